@@ -1,0 +1,47 @@
+"""Multi-view learning with energy-based models."""
+
+from mvh._lazy import lazy_getattr
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Bernoulli": "families",
+    "Binomial": "families",
+    "Categorical": "families",
+    "Gaussian": "families",
+    "NoisyReLU": "families",
+    "Poisson": "families",
+    "TruncatedGaussian": "families",
+    "Energy": "energies.base",
+    "Coupling": "energies.terms",
+    "Unary": "energies.terms",
+    "describe": "energies.description",
+    "conditional": "energies.conditionals",
+    "free_energy": "energies.marginals",
+    "init_state": "inference.sampling",
+    "gibbs": "inference.sampling",
+    "log_partition": "inference.partition",
+    "CD": "training.contrastive",
+    "PCD": "training.contrastive",
+    "ParallelTempering": "training.contrastive",
+    "MultiPrediction": "training.prediction",
+    "train": "training.loop",
+    "DivergenceError": "errors",
+    "FitWarning": "errors",
+    "Views": "data.views",
+    "read_views": "data.files",
+    "EnergyModel": "estimators.energy_model",
+    "Stack": "estimators.stack",
+    "load": "estimators.persistence",
+    "compare": "evaluation",
+    "datasets": "datasets",
+    "evaluation": "evaluation",
+    "zoo": "zoo",
+}
+
+__all__ = list(_HOMES)
+__getattr__ = lazy_getattr(__name__, _HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__

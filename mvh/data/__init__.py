@@ -1,0 +1,1 @@
+"""Views, their alignment, and files."""

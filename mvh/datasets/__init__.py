@@ -1,0 +1,1 @@
+"""Generators, loaders and features."""

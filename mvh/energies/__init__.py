@@ -1,0 +1,1 @@
+"""Declaring an energy, and what follows from its structure."""

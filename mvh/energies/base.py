@@ -1,0 +1,73 @@
+"""The class that a model's author subclasses."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from mvh.families.base import Family
+
+State = dict[str, Array]
+"""Block name -> values."""
+
+
+class Blocks(Mapping[str, Family]):
+    """An immutable, ordered, hashable mapping of names to families, so that compiled code can be keyed on it."""
+
+    def __init__(self, blocks: Mapping[str, Family]) -> None:
+        for name, family in blocks.items():
+            if not isinstance(name, str) or not isinstance(family, Family):
+                raise TypeError(f"Blocks map a name to a family such as mvh.Bernoulli(8); got {name!r}: {family!r}.")
+        self._blocks = dict(blocks)
+
+    def __getitem__(self, name: str) -> Family:
+        return self._blocks[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blocks)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and list(self.items()) == list(other.items())
+
+    def __or__(self, other: Mapping[str, Family]) -> "Blocks":
+        return Blocks({**self, **other})
+
+    def __repr__(self) -> str:
+        return repr(self._blocks)
+
+
+class Energy(nnx.Module):
+    """A model: `p(s)` is proportional to `exp(-energy(s))` times each family's base measure.
+
+    A subclass sets `visible` and `hidden` (name -> family) and defines `energy`. Everything else is derived.
+    """
+
+    visible: Mapping[str, Family] = Blocks({})
+    hidden: Mapping[str, Family] = Blocks({})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, Blocks(value) if name in ("visible", "hidden") else value)
+
+    @property
+    def blocks(self) -> Blocks:
+        """The visible blocks, then the hidden ones."""
+        if clash := sorted(self.visible.keys() & self.hidden.keys()):
+            raise ValueError(f"{clash[0]!r} names both a view and a hidden block. Rename one of them.")
+        return Blocks({**self.visible, **self.hidden})
+
+    def energy(self, s: State) -> Array:
+        """The scalar energy of one example."""
+        raise NotImplementedError(f"{type(self).__name__} must define energy(self, s).")
+
+    def constrain(self) -> None:
+        """Optional: move the parameters back into their allowed set. Runs after each update."""
+
+    def initialize(self, data: State) -> None:
+        """Optional: start the parameters from the training data, name -> (rows, *shape), with gaps filled."""

@@ -1,0 +1,1 @@
+"""Unit types: their supports, log-partitions, moments and samplers."""

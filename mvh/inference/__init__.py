@@ -1,0 +1,1 @@
+"""Sampling, posterior means and normalising constants."""

@@ -1,0 +1,29 @@
+"""Ready-made models, and the baselines to judge them by."""
+
+from mvh._lazy import lazy_getattr
+
+_HOMES = {
+    "MultiViewHarmonium": "multi_view_harmonium",
+    "MultiWingHarmonium": "multi_wing_harmonium",
+    "Harmonium": "harmonium",
+    "RBM": "rbm",
+    "RDBN": "rdbn",
+    "DeepMultiWingHarmonium": "deep_multi_wing_harmonium",
+    "CCA": "baselines.cca",
+    "LinearGaussian": "baselines.linear_gaussian",
+    "SharedGPLVM": "baselines.shared_gplvm",
+    "FOLSGPLVM": "baselines.fols_gplvm",
+    "GroupNMF": "baselines.group_nmf",
+    "MeanBaseline": "baselines.mean",
+    "RidgeBaseline": "baselines.ridge",
+    "NeighborsBaseline": "baselines.neighbors",
+    "KernelRidgeBaseline": "baselines.kernel_ridge",
+    "RandomBaseline": "baselines.chance",
+}
+
+__all__ = list(_HOMES)
+__getattr__ = lazy_getattr(__name__, _HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__

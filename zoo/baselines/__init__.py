@@ -1,0 +1,1 @@
+"""Models without an energy, behind the same interface."""
