@@ -1,1 +1,22 @@
 """Unit types: their supports, log-partitions, moments and samplers."""
+
+from mvh.families.base import Family, Natural
+from mvh.families.bernoulli import Bernoulli
+from mvh.families.binomial import Binomial
+from mvh.families.categorical import Categorical
+from mvh.families.gaussian import Gaussian
+from mvh.families.noisy_relu import NoisyReLU
+from mvh.families.poisson import Poisson
+from mvh.families.truncated_gaussian import TruncatedGaussian
+
+__all__ = [
+    "Bernoulli",
+    "Binomial",
+    "Categorical",
+    "Family",
+    "Gaussian",
+    "Natural",
+    "NoisyReLU",
+    "Poisson",
+    "TruncatedGaussian",
+]

@@ -3,9 +3,10 @@
 import abc
 import dataclasses
 import math
+import numbers
 import operator
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,15 @@ class Family(abc.ABC):
             raise ValueError(f"{type(self).__name__} needs a positive number of units, or a shape of them; got {n!r}.")
         object.__setattr__(self, "unit_shape", shape)
 
+    def __repr__(self) -> str:
+        n = self.unit_shape[0] if len(self.unit_shape) == 1 else self.unit_shape
+        return f"{type(self).__name__}({n}{''.join(f', {name}={value}' for name, value in self.options.items())})"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's keyword arguments."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "unit_shape"}
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one example's values."""
@@ -61,6 +71,12 @@ class Family(abc.ABC):
     def n_values(self) -> int | None:
         """How many values one unit can take, or None if infinitely many."""
         return None
+
+    def values(self) -> Array:
+        """The values one unit can take, along the first axis."""
+        if self.n_values is None:
+            raise ValueError(f"A {type(self).__name__} unit has infinitely many values.")
+        return jnp.arange(self.n_values, dtype=float)
 
     def per_element(self, per_unit: Array) -> Array:
         """Spread a per-unit array, such as a mask, over the elements of the values."""
@@ -104,3 +120,22 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def match(self, mean: Array, variance: Array) -> Natural:
         """Finite natural parameters with about this mean and, where the family has the freedom, this variance."""
+
+
+MIN_SHARE = 1e-4
+"""`match` keeps probabilities, rates and positive means at least this far from the edge of their range."""
+
+MIN_VARIANCE = 1e-6
+"""The least variance that `match` gives a continuous unit."""
+
+
+def positive_integer(value: Any, what: str) -> int:
+    """A constructor's argument as an int, or a ValueError that names it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{what} must be a positive integer; got {value!r}.")
+    return int(value)
+
+
+def keep_nan(draw: Array, field: Array) -> Array:
+    """A discrete draw in the dtype of its field, and NaN where that is: JAX's samplers would hide a diverged chain."""
+    return jnp.where(jnp.isnan(field), jnp.nan, draw.astype(field.dtype))
