@@ -26,11 +26,11 @@ class Poisson(Family):
         return jnp.where(x < 0, -jnp.inf, -gammaln(x + 1.0))
 
     def log_prob(self, natural: Natural, x: Array) -> Array:
-        beyond = _beyond(natural.field)
-        return log_poisson(_capped(natural.field), x) + beyond * (x - self.mean(natural))
+        return log_poisson(_capped(natural.field), x)
 
     def log_partition(self, natural: Natural) -> Array:
-        return self.mean(natural) * (1 + _beyond(natural.field))  # its slope is the mean, beyond the cap too
+        beyond = natural.field - _capped(natural.field)
+        return self.mean(natural) * (1 + beyond)  # its slope is the mean, beyond the cap too
 
     def mean(self, natural: Natural) -> Array:
         return jnp.exp(_capped(natural.field))
@@ -57,10 +57,6 @@ class Poisson(Family):
 
 def _capped(field: Array) -> Array:
     return jnp.where(field > MAX_LOG_RATE, MAX_LOG_RATE, field)
-
-
-def _beyond(field: Array) -> Array:
-    return jnp.where(field > MAX_LOG_RATE, field - MAX_LOG_RATE, 0)
 
 
 def log_poisson(log_rate: Array, x: Array) -> Array:
