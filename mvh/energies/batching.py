@@ -1,0 +1,21 @@
+"""Mapping over many rows or states in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_MOST_ELEMENTS = 2**24
+
+
+def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
+    """`vmap(function)(items)`, in chunks if need be. One item's temporaries hold about `elements` numbers."""
+    n = len(jax.tree.leaves(items)[0])
+    chunks = -(-n // max(1, _MOST_ELEMENTS // elements))
+    if chunks <= 1:
+        return jax.vmap(function)(items)
+    # Repeating the last item to fill the last chunk spares a second compilation of the function.
+    index = jnp.minimum(jnp.arange(chunks * -(-n // chunks)), n - 1).reshape(chunks, -1)
+    results = jax.lax.map(lambda rows: jax.vmap(function)(jax.tree.map(lambda x: jnp.asarray(x)[rows], items)), index)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], results)

@@ -1,0 +1,96 @@
+"""An energy at fixed parameters, as a function of the state, and the conditionals' parameters by autodiff."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.program import run, trace
+from mvh.energies.structure import Structure, analyse
+from mvh.families.base import Natural
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Staged:
+    """The energy of one example. It closes over the parameters, so make and use it inside one `jit` or `grad`."""
+
+    function: Callable[[State], Array]
+    visible: Blocks
+    hidden: Blocks
+    structure: Structure
+
+    @property
+    def blocks(self) -> Blocks:
+        """The visible blocks, then the hidden ones."""
+        return self.visible | self.hidden
+
+    def __call__(self, state: State) -> Array:
+        return self.function(state)
+
+    def with_function(self, function: Callable[[State], Array]) -> "Staged":
+        """Another energy, for which the caller vouches that this structure holds."""
+        return dataclasses.replace(self, function=function)
+
+    def natural(self, name: str, state: Mapping[str, Array]) -> Natural:
+        """The natural parameters of an "independent" block, given one example of the other blocks."""
+        family, form = self.blocks[name], self.structure.form[name]
+        if form.kind != "independent":
+            raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
+        field = jax.grad(lambda x: -self({**state, name: x}))
+        if not family.quadratic:  # The slope of a parabola at 1/2 is its rise from 0 to 1.
+            return Natural(field(jnp.full(family.shape, 0.5, float)))
+        return Natural(*jax.jvp(field, (jnp.zeros(family.shape),), (-jnp.ones(family.shape),)))
+
+    def quadratic(self, names: Sequence[str], state: Mapping[str, Array]) -> tuple[Array, Array]:
+        """The field (d,) and precision (d, d) of blocks in which the energy is jointly quadratic, for one example.
+
+        The blocks are flattened and concatenated. Under `vmap`, a precision that is the same for every example is
+        computed once.
+        """
+        if self.structure.degree(names) > 2:
+            raise ValueError(f"The energy is not jointly quadratic in {list(names)}.")
+        families = [self.blocks[name] for name in names]
+        ends = np.cumsum([family.size for family in families])
+
+        def gradient(flat: Array) -> Array:
+            parts = zip(names, families, jnp.split(flat, ends[:-1]), strict=True)
+            point = {name: part.reshape(family.shape) for name, family, part in parts}
+            slopes = jax.grad(lambda point: self({**state, **point}))(point)
+            return jnp.concatenate([slopes[name].ravel() for name in names])
+
+        slope, curvature = jax.linearize(gradient, jnp.zeros(ends[-1]))
+        return -slope, jax.vmap(curvature)(jnp.eye(ends[-1]))
+
+
+def stage(energy: Energy) -> Staged:
+    """Evaluate, once, all that depends on the parameters alone. The matmul precision in force now is kept."""
+    program = trace(energy)
+    varying, early, late = set(program.inputs.values()), [], []
+    for step in program.steps:
+        if varying.isdisjoint(step.inputs):
+            early.append(step)
+        else:
+            late.append(step)
+            varying.update(step.outputs)
+    fixed = run(early, program.constants | dict(zip(program.leaves, jax.tree.leaves(energy), strict=True)))
+
+    def function(state: State) -> Array:
+        values = {slot: jnp.asarray(state[name], float) for name, slot in program.inputs.items()}
+        for name, slot in program.inputs.items():
+            if values[slot].shape != program.shapes[slot]:
+                raise ValueError(f"One example of {name!r} has shape {program.shapes[slot]}; got {values[slot].shape}.")
+        return jnp.asarray(run(late, fixed | values)[program.output])
+
+    return Staged(function, program.visible, program.hidden, analyse(program))
+
+
+def is_proper(natural: Natural) -> Array:
+    """For each element, whether these parameters define a distribution."""
+    finite = jnp.isfinite(natural.field)
+    if natural.precision is None:
+        return finite
+    return finite & jnp.isfinite(natural.precision) & (natural.precision > 0)

@@ -1,0 +1,124 @@
+"""What an energy's formula proves about its conditionals, whatever the values of its parameters."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from mvh.energies import degrees
+from mvh.energies.base import Energy
+from mvh.energies.program import Program, Step, trace
+from mvh.energies.separability import tangling_step
+from mvh.families import Bernoulli, Categorical, Gaussian
+from mvh.families.base import Family
+
+
+class Form(NamedTuple):
+    """A block's conditional given all the others, and why it is no simpler."""
+
+    kind: Literal["independent", "gaussian", "generic"]
+    """The family's own law for each unit; a Gaussian with full covariance; or no closed form."""
+    reason: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Each block's form, the interaction graph and the update order. It errs only towards more dependence."""
+
+    names: tuple[str, ...]
+    forms: tuple[Form, ...]
+    terms: degrees.Terms
+    hidden: frozenset[str]
+
+    @functools.cached_property
+    def form(self) -> Mapping[str, Form]:
+        """Block -> the form of its conditional."""
+        return MappingProxyType(dict(zip(self.names, self.forms, strict=True)))
+
+    @functools.cached_property
+    def neighbours(self) -> Mapping[str, frozenset[str]]:
+        """Block -> the blocks that its conditional depends on."""
+        cliques = [{name for name, exponent in zip(self.names, term, strict=True) if exponent} for term in self.terms]
+        near = {name: frozenset[str]().union(*(c for c in cliques if name in c)) - {name} for name in self.names}
+        return MappingProxyType(near)
+
+    @functools.cached_property
+    def groups(self) -> tuple[tuple[str, ...], ...]:
+        """The update order: groups of hidden blocks, then of visible ones. A group's members don't interact."""
+        hidden = [name for name in self.names if name in self.hidden]
+        return self._colour(hidden) + self._colour(name for name in self.names if name not in self.hidden)
+
+    def degree(self, names: Iterable[str]) -> float:
+        """The energy's joint polynomial degree in these blocks; infinite if it isn't a polynomial in them."""
+        positions = self._positions(names)
+        return max(sum(term[i] for i in positions) for term in self.terms)
+
+    def constant_curvature(self, names: Iterable[str]) -> bool:
+        """Whether the energy is at most quadratic in these blocks, with a Hessian that depends on no other block."""
+        positions = self._positions(names)
+        return all((own := sum(term[i] for i in positions)) < 2 or own == sum(term) == 2 for term in self.terms)
+
+    def _positions(self, names: Iterable[str]) -> set[int]:
+        return {self.names.index(name) for name in ([names] if isinstance(names, str) else names)}
+
+    def _colour(self, names: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+        groups: list[list[str]] = []
+        for name in names:
+            group = next((group for group in groups if self.neighbours[name].isdisjoint(group)), None)
+            if group is None:
+                groups.append([name])
+            else:
+                group.append(name)
+        return tuple(map(tuple, groups))
+
+
+def structure(energy: Energy) -> Structure:
+    """The energy's structure. It is cached, and may be asked for while tracing."""
+    return analyse(trace(energy))
+
+
+@functools.lru_cache(maxsize=256)
+def analyse(program: Program) -> Structure:
+    """The structure of a traced energy."""
+    blocks = program.visible | program.hidden
+    constant = frozenset({(0,) * len(blocks)})
+    bounds: dict[int, degrees.Terms] = {
+        slot: frozenset({tuple(int(other == name) for other in blocks)}) for name, slot in program.inputs.items()
+    }
+    obstacles: dict[str, Step] = {}
+    for step in program.steps:
+        if any(slot in bounds for slot in step.inputs):
+            bound = degrees.propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
+            bounds.update(dict.fromkeys(step.outputs, bound))
+            for name, exponents in zip(blocks, zip(*bound, strict=True), strict=True):
+                if math.inf in exponents:
+                    obstacles.setdefault(name, step)
+    terms = bounds.get(program.output, constant)
+    forms = tuple(
+        Form("generic", f"it passes through {_title(obstacles[name])}")
+        if name in obstacles
+        else _polynomial_form(program, name, family, max(term[i] for term in terms))
+        for i, (name, family) in enumerate(blocks.items())
+    )
+    return Structure(tuple(blocks), forms, terms, frozenset(program.hidden))
+
+
+def _polynomial_form(program: Program, name: str, family: Family, degree: float) -> Form:
+    if degree <= 1:
+        return Form("independent")
+    if degree == 2 and (step := tangling_step(program, name)):
+        kind: Literal["gaussian", "generic"] = "gaussian" if isinstance(family, Gaussian) else "generic"
+        return Form(kind, f"its elements multiply each other in {_title(step)}")
+    if degree == 2 and (family.quadratic or isinstance(family, Bernoulli | Categorical)):  # On 0 and 1, x^2 is x.
+        return Form("independent")
+    return Form("generic", f"the energy has degree {degree} in it")
+
+
+def _title(step: Step) -> str:
+    name = step.primitive.name
+    if name.startswith(("custom_jvp", "custom_vjp")):
+        function = step.params["call_jaxpr"]
+        return f"{getattr(function, 'jaxpr', function).debug_info.func_name} (a custom derivative)"
+    return f"a comparison ({name})" if name in ("lt", "le", "gt", "ge", "eq", "ne") else name
