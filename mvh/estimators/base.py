@@ -1,0 +1,350 @@
+"""The interface of every model. A subclass sees only encoded blocks, through the hooks at the end of the class."""
+
+import contextlib
+import numbers
+import os
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import ClassifierTags, Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from mvh.data.containers import Name, Table
+from mvh.data.messages import listing, suggest
+from mvh.data.views import Views, is_one_view, named
+from mvh.errors import DivergenceError, FitWarning
+from mvh.estimators import limits, results, scoring
+from mvh.estimators.encoding import Data, family_name
+from mvh.estimators.progress import bar
+from mvh.estimators.schema import Schema, learn_schema
+
+__all__ = ["Data", "Estimator"]
+
+
+class Input(NamedTuple):
+    """The caller's views, matched to a model's."""
+
+    tables: dict[Name, Table]
+    n_rows: int
+    ids: pd.Index | None
+
+
+class Estimator(TransformerMixin, BaseEstimator):
+    """A model of several views.
+
+    Args:
+        families: view -> a family or its name, or one name for all views. Left out, families are inferred.
+        scale: whether to standardise Gaussian columns. Results are in the caller's units either way.
+        target: the name of the view that `y` is, that `predict` and `score` default to, and that `transform` ignores.
+        random_state: a seed.
+        progress: whether to show a bar. None shows one during long work, on a terminal.
+    """
+
+    _families: ClassVar[tuple[str, ...] | None] = None
+    """The families that the model supports, if not all."""
+
+    def __init__(
+        self,
+        *,
+        families: Any = None,
+        scale: bool = True,
+        target: Name | None = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.families = families
+        self.scale = scale
+        self.target = target
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from the views `X`. If `target` is set, `y` is that view, with NaN or None for unlabelled rows."""
+        if not isinstance(self.scale, bool | np.bool_):
+            raise ValueError(f"scale must be True or False; got {self.scale!r}.")
+        views = _join(X, y, self.target)
+        options = {"scale": bool(self.scale), "target": self.target, "supported": self._families}
+        return self._fit_encoded(*learn_schema(views, self.families, **options))  # type: ignore[arg-type]
+
+    def transform(self, X: Any) -> Any:
+        """The latent features of each row, given what is observed in it. The target is never read."""
+        source = self._read(X, ignore=[self._schema.target])
+        features = np.concatenate([self._features(data) for data in self._parts(source)])
+        return features if source.ids is None else pd.DataFrame(features, source.ids, self.get_feature_names_out())
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of `transform`'s columns."""
+        check_is_fitted(self)
+        return np.asarray(self._feature_names(), dtype=object)
+
+    def predict(self, X: Any, view: Name | None = None, *, return_std: bool = False) -> Any:
+        """A view's expected values, or its likeliest labels, given the other views. Its own values are ignored."""
+        encoding = self._schema.views[self._wanted(view)]
+        source = self._read(X, ignore=[encoding.name])
+        means, variances = self._moments(source, tuple(encoding.blocks), return_std)
+        mean = results.contain(encoding, results.to_values(encoding, encoding.decode(means)), source.ids)
+        return (mean, results.contain(encoding, encoding.decode_std(variances), source.ids)) if return_std else mean
+
+    def predict_proba(self, X: Any, view: Name | None = None) -> Any:
+        """The probability of each class of a categorical view, or of 1 in a Bernoulli view, given the other views."""
+        encoding = self._schema.views[self._wanted(view)]
+        source = self._read(X, ignore=[encoding.name])
+        return results.probabilities(encoding, self._moments(source, tuple(encoding.blocks), False)[0], source.ids)
+
+    def impute(self, X: Any, *, return_std: bool = False) -> Any:
+        """Name -> every view, with its gaps filled and its observed entries untouched."""
+        source = self._read(X)
+        means, variances = self._moments(source, tuple(self.schema_.blocks), return_std)
+        filled, std = {}, {}
+        for name, view in self.schema_.views.items():
+            table = source.tables.get(name)
+            values, observed = results.keep_observed(view, results.to_values(view, view.decode(means)), table)
+            filled[name] = results.contain(view, values, source.ids, table)
+            if return_std:
+                std[name] = results.contain(view, np.where(observed, 0, view.decode_std(variances)), source.ids, table)
+        return (filled, std) if return_std else filled
+
+    def sample(self, n: int, *, given: Any = None, random_state: Any = None) -> dict[Name, Any]:
+        """Name -> `n` draws, `(n, *shape)`; or `(n, m, *shape)` conditional on the `m` rows of `given`.
+
+        Without `random_state` each call gives new draws, unless the model's own `random_state` is set.
+        """
+        schema = self._schema
+        if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 1:
+            raise ValueError(f"n must be a positive whole number of draws; got {n!r}.")
+        source = None if given is None else self._read(given)
+        batch = (int(n),) if source is None else (int(n), source.n_rows)
+        self._check_result_size(np.prod(batch, dtype=float) * schema.size)
+        seeds = np.random.default_rng(_seed(self.random_state if random_state is None else random_state))
+        if source is None:
+            jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
+        else:
+            jobs = ((int(n), data) for data in self._parts(source, copies=n))
+        parts = [self._sample(size, data, _seed(seeds)) for size, data in jobs]
+        draws = {
+            block: self._finite(np.concatenate([p[block] for p in parts], len(batch) - 1).reshape(-1, *family.shape))
+            for block, family in schema.blocks.items()
+        }
+        samples = {}
+        for name, view in schema.views.items():
+            values = results.to_values(view, view.decode(draws).reshape(*batch, -1))
+            if source is not None:
+                values, _ = results.keep_observed(view, values, source.tables.get(name))
+            ids = pd.RangeIndex(n) if source is None and view.columns is not None else None
+            samples[name] = results.contain(view, values, ids)
+        return samples
+
+    def score_samples(self, X: Any) -> Any:
+        """The log-likelihood of each row's observed entries, in nats and in the caller's units."""
+        source = self._read(X)
+        views = self.schema_.views.values()
+        parts = [
+            np.asarray(self._log_likelihood(data), np.float64) + sum(view.log_jacobian(data) for view in views)
+            for data in self._parts(source)
+        ]
+        values = np.concatenate(parts)
+        return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood")
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """1 - SSE / SSE of the training mean, in scaled units: for the target, or else the mean over the views.
+
+        Each view is predicted from the others. With only one view, each column is predicted from its other half.
+        """
+        value = scoring.skill_in_parts(self, self._parts(self._read(X, y)))
+        if np.isnan(value):
+            what = "any view" if self.schema_.target is None else f"the target {self.schema_.target!r} (pass it as y)"
+            raise ValueError(f"There is nothing to score: no values of {what} that differ from the training mean.")
+        return value
+
+    def explained_variance(self, X: Any) -> pd.DataFrame:
+        """Feature by view: the share of the view's variance in `X` that the feature explains linearly, alone."""
+        source, schema = self._read(X), self.schema_
+        unread = () if schema.target is None else schema.groups[schema.target]
+        parts = ((self._features(scoring.hide(data, unread)), data) for data in self._parts(source))
+        table = pd.DataFrame(scoring.explained_variance(schema, parts), self.get_feature_names_out())
+        return table.rename_axis(index="feature", columns="view")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to one file, atomically. `mvh.load` reads it."""
+        from mvh.estimators.persistence import save
+
+        check_is_fitted(self)
+        save(self, path)
+
+    @property
+    def families_(self) -> dict[Name, str]:
+        """View -> its family's name; several names joined by "+" for a view that mixes kinds of column."""
+        views = self._schema.views
+        return {name: "+".join(dict.fromkeys(map(family_name, view.blocks.values()))) for name, view in views.items()}
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels of a target that is one categorical column, in the order of `predict_proba`."""
+        view = self.schema_.views.get(self.schema_.target)  # type: ignore[arg-type]
+        if view is None or view.width != 1 or not view.classes:
+            raise AttributeError("Only a model whose target is one categorical column has classes_.")
+        return results.label_array(view.classes[0])
+
+    def set_params(self, **params: Any) -> Self:
+        """Change constructor arguments, as in scikit-learn."""
+        known = self.get_params(deep=False)
+        for key in params:
+            if (name := key.partition("__")[0]) not in known:
+                raise ValueError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}.{suggest(name, known)} Its parameters are"
+                    f" {', '.join(known)}."
+                )
+        return super().set_params(**params)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "schema_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.dict = True
+        if hasattr(self, "classes_"):  # Scorers ask only classifiers for probabilities.
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        return tags
+
+    # The encoded space, for stacks and plots.
+
+    def _encode(self, X: Any, y: Any = None) -> Data:
+        """The caller's views as the model's blocks."""
+        source = self._read(X, y)
+        return self.schema_.encode_all(source.tables, source.n_rows)
+
+    def _fit_encoded(self, schema: Schema, data: Data, notes: Collection[str] = ()) -> Self:
+        """`fit` on encoded data. If it fails, the model is left as it was."""
+        before = dict(vars(self))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(setattr, self, "__dict__", before)
+            self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
+            self.schema_, self.notes_, self.seed_ = schema, list(notes), _seed(self.random_state)
+            self._fit(data)
+            on_failure.pop_all()
+        return self
+
+    # Steps that the public calls share.
+
+    @property
+    def _schema(self) -> Schema:
+        check_is_fitted(self)
+        return self.schema_
+
+    def _wanted(self, view: Name | None) -> Name:
+        if view is not None:
+            return self.schema_.view_name(view)
+        if self.schema_.target is None:
+            raise ValueError(f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}.")
+        return self.schema_.target
+
+    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
+        schema = self._schema
+        inputs = [name for name in schema.views if name != schema.target]
+        views = _join({inputs[0]: X} if len(inputs) == 1 and is_one_view(X) else X, y, schema.target)
+        if not views.shape[0]:
+            raise ValueError("The views have no rows.")
+        tables, notes = schema.match(views, ignore)
+        for note in notes:
+            warnings.warn(f"{note} Check the column names.", FitWarning, stacklevel=3)
+        return Input(tables, views.shape[0], views.index)
+
+    def _parts(self, source: Input, copies: int = 1) -> Iterator[Data]:
+        parts = list(limits.chunks(source.n_rows, self.schema_.size, copies))
+        with bar(source.n_rows, "Rows", self.progress if len(parts) > 1 else False) as shown:
+            for rows in parts:
+                yield self.schema_.encode(source.tables, rows)
+                shown.update(rows.stop - rows.start)
+
+    def _features(self, data: Data) -> np.ndarray:
+        return self._finite(np.asarray(self._transform(data), np.float64))
+
+    def _moments(self, source: Input, blocks: tuple[str, ...], variance: bool) -> tuple[Data, Data]:
+        """The means and, if asked, variances of these blocks' gaps; 0 for other entries."""
+        shapes = {block: (source.n_rows, *self.schema_.blocks[block].shape) for block in blocks}
+        self._check_result_size((1 + variance) * sum(np.prod(shape, dtype=float) for shape in shapes.values()))
+        moments = [{block: np.zeros(shape) for block, shape in shapes.items()} for _ in range(1 + variance)]
+        start = 0
+        for data in self._parts(source):
+            inferred = self._infer(data, blocks, bool(variance))
+            rows = slice(start, start := start + len(data[blocks[0]]))
+            for block in blocks:
+                for store, values in zip(moments, inferred[block], strict=False):
+                    if values is None:
+                        self._unsupported("give standard deviations")
+                    store[block][rows] = self._finite(np.where(np.isnan(data[block]), values, 0))
+        return moments[0], moments[1] if variance else {}
+
+    def _check_result_size(self, n_values: float) -> None:
+        limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
+
+    def _finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise DivergenceError(
+                f"{type(self).__name__} gave values that aren't finite. Check that these rows are in the same units"
+                " as the training data; if they are, fit again with a smaller model or learning rate."
+            )
+        return values
+
+    def _unsupported(self, what: str) -> NoReturn:
+        raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
+
+    # Hooks.
+
+    def _fit(self, data: Data) -> None:
+        """Learn from every block. `schema_` and `seed_` are set."""
+        raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""
+        self._unsupported("predict or impute views")
+
+    def _transform(self, data: Data) -> Any:
+        """The features, (rows, k)."""
+        self._unsupported("give latent features")
+
+    def _feature_names(self) -> list[str]:
+        """The names of the features."""
+        self._unsupported("give latent features")
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> dict[str, Any]:
+        """Block -> (n, *shape), or (n, rows, *shape) given data."""
+        self._unsupported("draw samples")
+
+    def _log_likelihood(self, data: Data) -> Any:
+        """The log density of each row's observed entries, in scaled units."""
+        self._unsupported("give a log-likelihood")
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """What was learned: plain values (families, arrays and fitted models may be among them), and named arrays."""
+        self._unsupported("be saved")
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        """The inverse of `_state`. The constructor's arguments, `schema_` and `seed_` are set."""
+        self._unsupported("be loaded")
+
+
+def _join(X: Any, y: Any, target: Name | None) -> Views:
+    """The views of `X`, with `y` as the target's if both are given."""
+    views = Views(X)
+    if target is None or y is None:
+        return views
+    target = next((name for name in views if str(name) == str(target)), target)
+    if isinstance(X, Views):
+        return views._with(target, y)
+    return Views({**named(X), target: y})
+
+
+def _seed(random_state: Any) -> int:
+    """A seed that NumPy and JAX both accept."""
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    if isinstance(random_state, numbers.Integral) and random_state >= 0:
+        return int(random_state) if random_state < 2**31 else _seed(np.random.default_rng(int(random_state)))
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        return int(check_random_state(random_state).randint(2**31 - 1))
+    raise ValueError(f"random_state must be None, a non-negative integer or a NumPy generator; got {random_state!r}.")

@@ -1,0 +1,189 @@
+"""Choosing a training view's families, blocks and scaling."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from flax import nnx
+
+from mvh.data.containers import Name, Table
+from mvh.data.messages import count, listing, suggest
+from mvh.estimators.encoding import Encoding, family_name
+from mvh.estimators.survey import Survey, looks_like_classes, ordered, survey
+from mvh.families import Binomial, Categorical, Family, Gaussian
+from mvh.families.names import FAMILIES
+
+_HIDDEN_PREFIXES = ("shared", "hidden", "private_", "prototype")
+
+Part = tuple[Family, np.ndarray]
+"""A family, and the flat column of each of its units."""
+
+
+def is_safe(name: Name) -> bool:
+    """Whether a view's name can be a block's: a key of an `nnx.Dict`, and unlike any hidden block's."""
+    return (
+        isinstance(name, str)
+        and re.fullmatch(r"[^\W\d_][\w -]*", name) is not None
+        and not name.startswith(_HIDDEN_PREFIXES)
+        and not hasattr(nnx.Dict, name)
+    )
+
+
+def claim(name: Name, taken: set[str]) -> str:
+    """A safe name like this one that isn't taken yet. It is added to `taken`."""
+    safe = str(name) if is_safe(name) else "view_" + re.sub(r"\W+", "_", str(name))
+    while safe in taken:
+        safe += "_"
+    taken.add(safe)
+    return safe
+
+
+def check_request(request: object) -> str | Family | None:
+    """One value of `families`, in its normal spelling."""
+    if request is None or isinstance(request, Family):
+        return request
+    for name, cls in FAMILIES.items():
+        if request is cls or (isinstance(request, str) and request.lower().replace("-", "_") == name):
+            return name
+    raise ValueError(f"Unknown family {request!r}.{suggest(request, FAMILIES)} The families are {', '.join(FAMILIES)}.")
+
+
+def detect(
+    table: Table,
+    request: str | Family | None,
+    *,
+    stem: str,
+    taken: set[str],
+    scale: bool,
+    is_target: bool,
+    supported: Sequence[str] | None,
+) -> tuple[Encoding, list[str]]:
+    """A view's encoding, and notes on it. Its blocks are named after `stem`, avoiding the names `taken`."""
+    notes = []
+    if request is None and is_target and "categorical" in (supported or FAMILIES) and looks_like_classes(table):
+        request = "categorical"
+        notes.append(
+            f"The whole numbers of target {table.name!r} are taken as classes. To take them as amounts, pass"
+            f" families={{{table.name!r}: 'gaussian'}}."
+        )
+    found = survey(table, all_labels=request == "categorical" or isinstance(request, Categorical))
+    if found.empty.all():
+        raise ValueError(f"View {table.name!r} has no observed values. Leave it out.")
+
+    if isinstance(request, Family):
+        found, parts = _given_part(table, found, request)
+    else:
+        if request == "categorical" and table.columns is None and table.values.dtype.kind in "biuf":
+            found = _with_classes(found, ordered({label for labels in found.classes.values() for label in labels}))
+        parts = _parts(table, found, request, supported)
+    for family, _ in parts:
+        if supported is not None and family_name(family) not in supported:
+            raise ValueError(
+                f"View {table.name!r} needs the {family_name(family)} family, and this model takes only"
+                f" {', '.join(supported)}. Recode the view, or use MultiViewHarmonium, which takes every family."
+            )
+
+    modelled = np.zeros(table.width, bool)
+    offset, spread = np.zeros(table.width), np.ones(table.width)
+    blocks, positions = {}, {}
+    for family, units in parts:
+        is_categorical = isinstance(family, Categorical)
+        # A constant has no density, but among discrete values it has an ordinary probability.
+        modelled[units] = ~found.empty[units] & (~found.constant[units] | (family.discrete and not is_categorical))
+        if scale and type(family) is Gaussian:
+            varying = units[modelled[units]]
+            offset[varying], spread[varying] = found.mean[varying], found.std[varying]
+        kind = f"{family_name(family)}{family.shape[-1] if is_categorical else ''}"
+        name = stem if len(parts) == 1 else claim(f"{stem}_{kind}", taken)
+        blocks[name], positions[name] = family, units
+        if len(parts) > 1:
+            notes.append(f"In view {table.name!r}, {family_name(family)}: {listing(map(table.column, units))}.")
+    for which, kind, fate in [(found.constant, "constant", "that constant"), (found.empty, "empty", "NaN")]:
+        if which.any():
+            names = listing(map(table.column, np.flatnonzero(which)))
+            notes.append(
+                f"View {table.name!r} has {count(which.sum(), f'{kind} column')}, predicted as {fate}: {names}."
+            )
+    constant = np.where(found.constant, found.low, np.nan)
+    arrays = offset, spread, modelled, constant
+    return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes
+
+
+def _with_classes(found: Survey, labels: list) -> Survey:
+    """The survey with the same classes in every observed column."""
+    high = np.where(found.empty, np.nan, len(labels) - 1)
+    return dataclasses.replace(found, classes=dict.fromkeys(found.classes, labels), high=high)
+
+
+def _given_part(table: Table, found: Survey, family: Family) -> tuple[Survey, list[Part]]:
+    """The whole view as the block that the user gave."""
+    if math.prod(family.unit_shape) != table.width:
+        hint = " Give one label for each unit, not one-hot rows." if isinstance(family, Categorical) else ""
+        raise ValueError(
+            f"View {table.name!r} has {count(table.width, 'column')}, but its family is {family!r}. Give that size, or"
+            f" just the name {family_name(family)!r}.{hint}"
+        )
+    if isinstance(family, Categorical):
+        pooled = ordered({label for labels in found.classes.values() for label in labels})
+        if all(label in range(family.classes) for label in pooled) and len(pooled) < family.classes:
+            pooled = list(range(family.classes))
+        if len(pooled) == family.classes:
+            found = _with_classes(found, pooled)
+        elif any(len(labels) != family.classes for labels in found.classes.values()):
+            raise ValueError(
+                f"View {table.name!r} has {len(pooled)} classes ({listing(pooled)}), but its family is {family!r}."
+                " Give just the name 'categorical'."
+            )
+    elif found.classes:
+        table.numbers(np.array(list(found.classes)))  # Names the first word.
+        return dataclasses.replace(found, classes={}), [(family, np.arange(table.width))]
+    return found, [(family, np.arange(table.width))]
+
+
+def _parts(table: Table, found: Survey, request: str | None, supported: Sequence[str] | None) -> list[Part]:
+    """Group a view's columns by kind."""
+    is_label = np.isin(np.arange(table.width), list(found.classes))
+    numeric = ~is_label & ~found.empty
+    varying = ~found.constant & ~found.empty
+    kinds = np.full(table.width, "", object)
+    if request is not None:
+        kinds[numeric] = request
+    elif found.binary[numeric].all():
+        kinds[numeric] = "bernoulli"
+    else:
+        kinds[numeric] = "gaussian"
+        is_table = table.columns is not None and hasattr(table.values, "iloc")
+        are_counts = not is_label.any() and np.all((found.whole & (found.low >= 0))[numeric])
+        flags = np.array([dtype.kind == "b" for dtype in table.dtypes])
+        if found.binary[numeric & varying].all() and (numeric & varying).any():
+            kinds[numeric] = np.where(found.binary[numeric], "bernoulli", "")
+        elif (is_table or is_label.any()) and (flags.any() or not are_counts):
+            kinds[numeric & varying & found.binary] = "bernoulli"
+    if request is None and supported is not None:
+        fallback = "gaussian" if "gaussian" in supported else next((s for s in supported if s != "categorical"), "")
+        if fallback:
+            kinds[[kind not in ("", *supported) for kind in kinds]] = fallback
+    for position, labels in found.classes.items():
+        kinds[position] = len(labels) if len(labels) > 1 else ""
+
+    # Columns without information are left out where that costs the view nothing: not its shape, and not its last block.
+    discrete = np.array([kind != "" and (isinstance(kind, int) or FAMILIES[kind].discrete) for kind in kinds])
+    kinds[~varying & ~discrete] = ""
+    distinct = list(dict.fromkeys(kinds[kinds != ""]))
+    if not distinct or (len(distinct) == 1 and len(table.shape) > 1):
+        kind = distinct[0] if distinct else (supported or ["gaussian"])[0]
+        stray = (kinds != kind) & ~found.empty & (is_label | isinstance(kind, int) | (kind == "bernoulli"))
+        if not distinct or not stray.any():
+            return [(_family(kind, table.shape or (1,), found, kinds != ""), np.arange(table.width))]
+    return [(_family(k, (int(np.sum(kinds == k)),), found, kinds == k), np.flatnonzero(kinds == k)) for k in distinct]
+
+
+def _family(kind: str | int, shape: tuple[int, ...], found: Survey, columns: np.ndarray) -> Family:
+    """`kind` is a family's name, or a number of classes."""
+    if isinstance(kind, int):
+        return Categorical(shape, classes=kind)
+    if kind == "binomial":
+        return Binomial(shape, trials=int(found.high[columns].max(initial=1)))
+    return FAMILIES[kind](shape)

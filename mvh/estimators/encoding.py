@@ -1,0 +1,141 @@
+"""One view's passage between the caller's units and the blocks that a model sees."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mvh.data.containers import Name, Table
+from mvh.data.messages import listing, suggest
+from mvh.families import Bernoulli, Binomial, Categorical, Family, Poisson, TruncatedGaussian
+from mvh.families.names import FAMILIES
+
+Data = dict[str, np.ndarray]
+"""Block name -> (rows, *family.shape), float32, in scaled units, with NaN for a gap."""
+
+
+def family_name(family: Family) -> str:
+    """'gaussian', 'bernoulli', ..."""
+    return next((name for name, cls in FAMILIES.items() if type(family) is cls), type(family).__name__.lower())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """How one view is encoded. Arrays have one entry for each flat column.
+
+    Between the two ends, a view is a float64 matrix of *codes*: numbers in the caller's units, and for a column of
+    labels the position of the label among its classes.
+    """
+
+    name: Name
+    shape: tuple[int, ...]
+    columns: pd.Index | None
+    blocks: dict[str, Family]
+    positions: dict[str, np.ndarray]
+    """Block -> the flat column of each unit. A column that carries no information may be in no block."""
+    classes: dict[int, list[Any]]
+    """Flat column -> its labels, for the columns of labels."""
+    offset: np.ndarray
+    scale: np.ndarray
+    modelled: np.ndarray
+    """False for a column that the model never sees: one that is empty, or constant and not discrete."""
+    constant: np.ndarray
+    """The code of a column that held one value in training, else NaN."""
+
+    @property
+    def width(self) -> int:
+        """The number of flat columns."""
+        return math.prod(self.shape)
+
+    def encode(self, table: Table | None, n_rows: int) -> Data:
+        """A table whose columns have been matched, as blocks. No table gives blocks of gaps."""
+        data = {}
+        for block, family in self.blocks.items():
+            positions = self.positions[block]
+            used = self.modelled[positions]
+            if table is None or not used.any():
+                data[block] = np.full((n_rows, *family.shape), np.nan, np.float32)
+                continue
+            codes = np.full((n_rows, len(positions)), np.nan)
+            if isinstance(family, Categorical):
+                codes[:, used] = self._class_codes(table, positions[used])
+                values = (codes[..., None] == np.arange(family.classes)).astype(np.float32)
+                values[np.isnan(codes)] = np.nan
+            else:
+                codes[:, used] = table.numbers(positions[used])
+                _check_support(family, codes, table, positions)
+                with np.errstate(over="ignore"):
+                    values = ((codes - self.offset[positions]) / self.scale[positions]).astype(np.float32)
+                remedy = "too large to compute with. Check its units, and fit with scale=True"
+                _refuse(np.abs(values) > 1e18, codes, table, positions, remedy)
+            data[block] = values.reshape(n_rows, *family.shape)
+        return data
+
+    def decode(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Means or draws, as codes: the likeliest class of a column of labels, and the constant of a constant one."""
+        n_rows = len(data[next(iter(self.blocks))])
+        codes = np.full((n_rows, self.width), np.nan)
+        for block, family in self.blocks.items():
+            positions, values = self.positions[block], np.asarray(data[block], np.float64)
+            values = values.argmax(-1) if isinstance(family, Categorical) else values
+            codes[:, positions] = values.reshape(n_rows, -1) * self.scale[positions] + self.offset[positions]
+        return np.where(self.modelled & np.isnan(self.constant), codes, self.constant)
+
+    def decode_std(self, variances: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Standard deviations in the caller's units. Labels have none."""
+        n_rows = len(variances[next(iter(self.blocks))])
+        std = np.full((n_rows, self.width), np.nan)
+        for block, family in self.blocks.items():
+            if not isinstance(family, Categorical):
+                variance = np.asarray(variances[block], np.float64).reshape(n_rows, -1)
+                std[:, self.positions[block]] = np.sqrt(variance.clip(0)) * self.scale[self.positions[block]]
+        return np.where(np.isnan(self.constant), np.where(self.modelled, std, np.nan), 0.0)
+
+    def log_jacobian(self, data: Data) -> np.ndarray:
+        """What turns each row's log density in scaled units into one in the caller's units."""
+        return sum(
+            ~np.isnan(data[block]).reshape(len(data[block]), len(positions), -1)[..., 0]
+            @ -np.log(self.scale[positions])
+            for block, positions in self.positions.items()
+        )
+
+    def _class_codes(self, table: Table, positions: np.ndarray) -> np.ndarray:
+        labels = table.labels(positions)
+        codes = np.empty(labels.shape)
+        for i, position in enumerate(positions):
+            classes = self.classes[position]
+            # A label read from a file is text, whatever it was in training.
+            known = {str(label): code for code, label in enumerate(classes)}
+            known |= {label: code for code, label in enumerate(classes)} | {None: np.nan}
+            codes[:, i] = [known.get(label, known.get(str(label), -1)) for label in labels[:, i]]
+            if len(unseen := np.flatnonzero(codes[:, i] < 0)):
+                label = labels[unseen[0], i]
+                raise ValueError(
+                    f"{table.where(unseen[0], position)} holds {label!r}, a class that wasn't in the training data"
+                    f" ({listing(classes)}).{suggest(label, classes)} Use NaN to treat it as missing, or fit with a"
+                    " pandas category that lists every class."
+                )
+        return codes
+
+
+def _check_support(family: Family, codes: np.ndarray, table: Table, positions: np.ndarray) -> None:
+    if isinstance(family, Bernoulli):
+        outside, support = (codes != 0) & (codes != 1), "0 or 1"
+    elif isinstance(family, Binomial):
+        outside = (codes < 0) | (codes > family.trials) | (codes != codes.round())
+        support = f"whole numbers from 0 to {family.trials}"
+    elif isinstance(family, Poisson | TruncatedGaussian):
+        outside, support = codes < 0, "no negative values"
+    else:
+        return
+    remedy = f"but the {family_name(family)} family takes {support}. Correct it, or fit with another family"
+    _refuse(outside & ~np.isnan(codes), codes, table, positions, f"{remedy}: families={{{table.name!r}: 'gaussian'}}")
+
+
+def _refuse(bad: np.ndarray, codes: np.ndarray, table: Table, positions: np.ndarray, why: str) -> None:
+    if bad.any():
+        row, column = np.argwhere(bad)[0]
+        raise ValueError(f"{table.where(row, positions[column])} holds {codes[row, column]:.10g}, {why}.")

@@ -1,0 +1,100 @@
+"""Results in the caller's containers: labels in place of codes, with ids and column names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mvh.data.containers import Table, are_words
+from mvh.estimators.encoding import Encoding
+from mvh.families import Bernoulli, Categorical
+
+
+def label_array(labels: list[Any]) -> np.ndarray:
+    """Labels as a vector: of numbers if they all are, else of objects."""
+    if len({type(label) for label in labels}) == 1 and isinstance(labels[0], int | float):
+        return np.array(labels)
+    return np.fromiter(labels, object, len(labels))
+
+
+def to_values(view: Encoding, codes: np.ndarray) -> np.ndarray:
+    """Codes with each class's label in place of its position. The rows may have more axes before them."""
+    if not view.classes:
+        return codes
+    labels = {position: label_array(classes) for position, classes in view.classes.items()}
+    dtypes = {x.dtype for x in labels.values()} | (set() if len(labels) == view.width else {codes.dtype})
+    values = (
+        np.zeros(codes.shape, dtypes.pop()) if len(labels) == view.width and len(dtypes) == 1 else codes.astype(object)
+    )
+    for position, classes in labels.items():
+        values[..., position] = classes[codes[..., position].astype(int)]
+    return values
+
+
+def keep_observed(view: Encoding, values: np.ndarray, table: Table | None) -> tuple[np.ndarray, np.ndarray]:
+    """The values with the table's own entries wherever it has any, and a mask of those entries."""
+    if table is None:
+        return values, np.zeros(values.shape[-2:], bool)
+    everything = np.arange(view.width)
+    # A column that was empty in training may hold anything now.
+    unknown = everything[~view.modelled & np.isnan(view.constant)]
+    text = np.union1d(list(view.classes), unknown[are_words(table.labels(unknown)).any(axis=0)]).astype(int)
+    if not len(text):
+        own = table.numbers(everything)
+    else:
+        own = np.empty((len(table), view.width), object)
+        own[:, text] = table.labels(text)
+        own[:, np.delete(everything, text)] = table.numbers(np.delete(everything, text))
+    observed = ~pd.isna(own)
+    merged = np.where(observed, own, values)
+    if merged.dtype != values.dtype and values.dtype != object and not are_words(merged).any():
+        narrow = merged.astype(np.float64).astype(values.dtype)
+        merged = narrow if np.all(narrow == merged) else merged
+    return merged, observed
+
+
+def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
+    """Flat rows in the view's shape: a DataFrame or Series if the rows have ids and the shape allows."""
+    if index is None or len(view.shape) > 1:
+        return values.reshape(*values.shape[:-1], *view.shape)
+    columns = view.columns if view.columns is not None or table is None else table.columns
+    if not view.shape:
+        name = view.name if columns is None or columns[0] is None else columns[0]
+        return _typed(pd.Series(values[:, 0], index, name=name))
+    return _typed(pd.DataFrame(values, index, columns))
+
+
+def _typed(result: Any) -> Any:
+    return result.infer_objects()
+
+
+def probabilities(view: Encoding, means: Mapping[str, np.ndarray], index: pd.Index | None) -> Any:
+    """Class probabilities of a view's columns of labels, and the probability of 1 in its yes/no columns."""
+    by_column: dict[int, np.ndarray] = {}
+    codes = view.decode(means)
+    for block, family in view.blocks.items():
+        positions = view.positions[block].tolist()
+        if isinstance(family, Categorical):
+            # A model that regresses on the one-hot values can stray outside the simplex.
+            p = np.asarray(means[block], np.float64).reshape(len(codes), len(positions), -1).clip(1e-12)
+            p /= p.sum(axis=-1, keepdims=True)
+            by_column |= {position: p[:, i] for i, position in enumerate(positions) if view.modelled[position]}
+        elif isinstance(family, Bernoulli):
+            by_column |= {position: codes[:, [position]].clip(0, 1) for position in positions}
+    if not view.classes and all(isinstance(family, Bernoulli) for family in view.blocks.values()):
+        return contain(view, codes.clip(0, 1), index)
+    by_column |= {position: np.ones((len(codes), 1)) for position, labels in view.classes.items() if len(labels) == 1}
+    if not by_column:
+        raise ValueError(f"View {view.name!r} has no classes or yes/no columns, so no probabilities. Use predict.")
+    positions = sorted(by_column)
+    parts = [by_column[position] for position in positions]
+    if index is not None and len(view.shape) <= 1:
+        frames = [pd.DataFrame(by_column[p], index, view.classes.get(p, [1])) for p in positions]
+        keys = positions if view.columns is None else view.columns.to_flat_index()[positions]
+        return frames[0] if view.width == 1 else pd.concat(frames, axis=1, keys=keys)
+    if view.width == 1:
+        return parts[0]
+    if len(parts) == view.width and len({p.shape for p in parts}) == 1:
+        return np.stack(parts, axis=1).reshape(len(codes), *view.shape, -1)
+    return parts

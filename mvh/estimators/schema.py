@@ -1,0 +1,169 @@
+"""What a fitted model remembers about its input: the views, their blocks and their scaling."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mvh.data.alignment import match_columns
+from mvh.data.containers import Name, Table
+from mvh.data.messages import listing, plain, suggest
+from mvh.data.views import Views
+from mvh.estimators import limits
+from mvh.estimators.detection import check_request, claim, detect, is_safe
+from mvh.estimators.encoding import Data, Encoding
+from mvh.families import Categorical, Family
+
+
+def resolve(key: object, names: Collection[Name], role: str = "view") -> Name:
+    """The view that the user means. 1 and "1" are the same."""
+    for name in names:
+        if str(name) == str(plain(key)):
+            return name
+    raise ValueError(f"Unknown {role} {plain(key)!r}.{suggest(key, names)} The views are {listing(names, 20)}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schema:
+    """Views, each encoded as one block or more."""
+
+    views: dict[Name, Encoding]
+    stems: dict[Name, str]
+    """View -> a safe name for it; the name of its block, if it has only one."""
+    means: Data
+    """Block -> its training mean, in scaled units; 0 where it was never observed."""
+    target: Name | None = None
+
+    @functools.cached_property
+    def blocks(self) -> dict[str, Family]:
+        """Block -> family, in order."""
+        return {block: family for view in self.views.values() for block, family in view.blocks.items()}
+
+    @functools.cached_property
+    def groups(self) -> dict[Name, tuple[str, ...]]:
+        """View -> its blocks."""
+        return {name: tuple(view.blocks) for name, view in self.views.items()}
+
+    @property
+    def size(self) -> int:
+        """The number of values in one encoded row."""
+        return sum(family.size for family in self.blocks.values())
+
+    def view_name(self, key: object) -> Name:
+        """The view that the user means by `key`, or a ValueError."""
+        return resolve(key, self.views)
+
+    def feature_names(self, sizes: Mapping[str, int]) -> list[str]:
+        """`<block>_<i>` for hidden blocks of these sizes. In `private_<stem or block>`, the view's own name shows."""
+        shown = {f"private_{key}": view for view, stem in self.stems.items() for key in (stem, *self.groups[view])}
+        used: Counter[str] = Counter()
+        names = []
+        for block, size in sizes.items():
+            label = f"private_{shown[block]}" if block in shown else block
+            names += [f"{label}_{i}" for i in range(used[label], used[label] + size)]
+            used[label] += size
+        return names
+
+    def element_names(self, block: str) -> list[str]:
+        """A name for each element of a block's flattened values: its column's, or `column=class`."""
+        view = next(view for view in self.views.values() if block in view.blocks)
+        family, names = view.blocks[block], []
+        for position in view.positions[block].tolist():
+            column = str(position if view.columns is None else view.columns[position])
+            if isinstance(family, Categorical):
+                labels = view.classes.get(position, [])
+                names += [f"{column}={c}" for c in (labels if len(labels) == family.classes else range(family.classes))]
+            else:
+                names.append(column)
+        return names
+
+    def match(self, views: Views, ignore: Collection[Name | None] = ()) -> tuple[dict[Name, Table], list[str]]:
+        """The caller's tables under the training names and columns, and notes on missing and extra columns."""
+        tables, notes = {}, []
+        for key, table in views._tables.items():
+            if (name := self.view_name(key)) not in ignore:
+                tables[name], found = match_columns(table, self.views[name].shape, self.views[name].columns)
+                notes += found
+        return tables, notes
+
+    def encode(self, tables: Mapping[Name, Table], rows: slice) -> Data:
+        """Some rows of matched tables, as every block."""
+        data = {}
+        for name, view in self.views.items():
+            data |= view.encode(tables[name].take(rows) if name in tables else None, rows.stop - rows.start)
+        return data
+
+    def encode_all(self, tables: Mapping[Name, Table], n_rows: int) -> Data:
+        """All the rows of matched tables, as every block."""
+        limits.check_training_size(n_rows, len(self.views), self.size)
+        data = {block: np.empty((n_rows, *family.shape), np.float32) for block, family in self.blocks.items()}
+        for rows in limits.chunks(n_rows, self.size):
+            for block, values in self.encode(tables, rows).items():
+                data[block][rows] = values
+        return data
+
+    @classmethod
+    def of_blocks(cls, blocks: Mapping[str, Family], data: Data) -> "Schema":
+        """The schema of data that is already encoded, such as the input of a stack's upper layer: a view a block."""
+        views: dict[Name, Encoding] = {}
+        for name, family in blocks.items():
+            n = math.prod(family.unit_shape)
+            classes = dict.fromkeys(range(n), list(range(family.shape[-1]))) if isinstance(family, Categorical) else {}  # noqa: RUF024
+            arrays = np.zeros(n), np.ones(n), np.ones(n, bool), np.full(n, np.nan)
+            views[name] = Encoding(
+                name, family.unit_shape, None, {name: family}, {name: np.arange(n)}, classes, *arrays
+            )
+        return cls(views, {name: name for name in blocks}, _means(data))
+
+
+def learn_schema(
+    views: Views, families: Any, *, scale: bool, target: object, supported: Sequence[str] | None
+) -> tuple[Schema, Data, list[str]]:
+    """The schema of training data, the data encoded, and notes on it."""
+    tables, (n_rows,) = views._tables, views.shape
+    limits.check_training_size(n_rows, len(tables), sum(table.width for table in tables.values()))
+    if n_rows < 2:
+        raise ValueError(f"Fitting needs at least 2 rows; got {n_rows}.")
+    target = None if target is None else resolve(target, tables, "target (pass it as y, or in X)")
+    if isinstance(families, Mapping):
+        requests = {resolve(key, tables, "view in families"): check_request(value) for key, value in families.items()}
+    else:
+        requests = dict.fromkeys(tables, check_request(families))
+
+    taken = {str(name) for name in tables if is_safe(name)}
+    stems = {name: str(name) if is_safe(name) else claim(name, taken) for name in tables}
+    encodings, notes = {}, list(views._notes)
+    for name, table in tables.items():
+        request = requests.get(name)
+        encodings[name], found = detect(
+            table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
+        )
+        notes += found
+        if isinstance(families, Mapping) and request not in (None, "categorical"):
+            _check_has_numbers(table, encodings[name], request)
+    if not any(np.any(view.modelled & np.isnan(view.constant)) for view in encodings.values()):
+        raise ValueError("Every column is constant or empty, so there is nothing to learn.")
+    schema = Schema(encodings, stems, {}, target)
+    data = schema.encode_all(tables, n_rows)
+    return dataclasses.replace(schema, means=_means(data)), data, notes
+
+
+def _check_has_numbers(table: Table, view: Encoding, request: object) -> None:
+    if isinstance(request, str) and len(view.classes) == view.width:
+        raise ValueError(
+            f"View {table.name!r} holds labels, such as {listing(view.classes[0], 3)}, so its family can't be"
+            f" {request!r}. Convert it to numbers, or use 'categorical'."
+        )
+
+
+def _means(data: Data) -> Data:
+    return {block: _mean(x[rows] for rows in limits.chunks(len(x), x[0].size)) for block, x in data.items()}
+
+
+def _mean(parts: Iterable[np.ndarray]) -> np.ndarray:
+    total, seen = sum(np.stack([np.nansum(x, 0, np.float64), np.sum(~np.isnan(x), 0)]) for x in parts)  # type: ignore[misc]
+    return (total / seen.clip(1)).astype(np.float32)

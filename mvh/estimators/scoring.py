@@ -1,0 +1,92 @@
+"""How well a model predicts each view from the others, and how much of each view its features explain."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mvh.data.containers import Name
+from mvh.estimators import limits
+from mvh.estimators.encoding import Data
+from mvh.estimators.schema import Schema
+
+if TYPE_CHECKING:
+    from mvh.estimators.base import Estimator
+
+
+def hide(data: Data, blocks: Iterable[str]) -> Data:
+    """The data with these blocks all gaps."""
+    return data | {block: np.full_like(data[block], np.nan) for block in blocks}
+
+
+def skill(model: "Estimator", data: Data) -> float:
+    """`score` on encoded data; NaN if nothing in it can be scored."""
+    n_rows = len(next(iter(data.values())))
+    parts = limits.chunks(n_rows, model.schema_.size)
+    return skill_in_parts(model, ({block: x[rows] for block, x in data.items()} for rows in parts))
+
+
+def skill_in_parts(model: "Estimator", parts: Iterable[Data]) -> float:
+    """`skill` of data that comes in chunks of rows."""
+    schema = model.schema_
+    views = list(schema.groups) if schema.target is None else [schema.target]
+    errors = np.zeros((len(views), 2))
+    for data in parts:
+        for i, view in enumerate(views):
+            for given in _tasks(schema, data, view):
+                errors[i] += _squared_errors(model, data, given, schema.groups[view])
+    ours, of_mean = errors[errors[:, 1] > 0].T
+    return float(np.mean(1 - ours / of_mean)) if len(ours) else np.nan
+
+
+def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
+    """What the model is given when `view` is scored: the other views or, if there are none, every other column."""
+    if len(schema.groups) > 1:
+        yield hide(data, schema.groups[view])
+        return
+    for parity in (0, 1):
+        given, start = {}, 0
+        for block, family in schema.blocks.items():
+            held_out = (np.indices(family.unit_shape).sum(axis=0) + start) % 2 == parity
+            given[block] = data[block].copy()
+            given[block][:, held_out] = np.nan
+            start += held_out.size
+        yield given
+
+
+def _squared_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str, ...]) -> np.ndarray:
+    """The model's and the training mean's, over the entries that `given` hides."""
+    scored = {block: np.isnan(given[block]) & ~np.isnan(data[block]) for block in blocks}
+    errors = np.zeros(2)
+    if any(mask.any() for mask in scored.values()):
+        predicted = model._infer(given, blocks, False)
+        for block, mask in scored.items():
+            truth = data[block].astype(np.float64)
+            guesses = np.asarray(predicted[block][0]), model.schema_.means[block]
+            errors += [np.sum((truth - guess)[mask] ** 2) for guess in guesses]
+    return errors
+
+
+def explained_variance(schema: Schema, parts: Iterable[tuple[np.ndarray, Data]]) -> dict[Name, np.ndarray]:
+    """View -> the share of its variance that each feature explains alone, from chunks of (features, data).
+
+    Each column is regressed on the feature over the rows where it is observed. Views that don't vary are left out.
+    """
+    sums: dict[Name, list[np.ndarray]] = {}
+    centre = None
+    for features, data in parts:
+        centre = features[0] if centre is None else centre
+        f = features - centre
+        for view, blocks in schema.groups.items():
+            x = np.hstack([(data[b].astype(np.float64) - schema.means[b]).reshape(len(f), -1) for b in blocks])
+            seen, x = (~np.isnan(x)).astype(np.float64), np.nan_to_num(x)
+            new = [seen.sum(0), x.sum(0), (x**2).sum(0), f.T @ seen, f.T**2 @ seen, f.T @ x]
+            sums[view] = [a + b for a, b in zip(sums[view], new, strict=True)] if view in sums else new
+    shares = {}
+    for view, (n, sx, sxx, sf, sff, sfx) in sums.items():
+        n = n.clip(1)
+        total, spread, covariance = np.sum(sxx - sx**2 / n), sff - sf**2 / n, sfx - sf * sx / n
+        if total > 1e-12 * sxx.sum():
+            explained = np.divide(covariance**2, spread, out=np.zeros_like(spread), where=spread > 1e-12 * sff)
+            shares[view] = (explained.sum(axis=1) / total).clip(0, 1)
+    return shares
