@@ -6,13 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_MOST_ELEMENTS = 2**24
+MOST_ELEMENTS = 2**24
+"""How many numbers one chunk's temporaries may hold."""
+
+ROWS = 128
+"""The batch size to budget for in a function of one example, which will itself be mapped over rows."""
 
 
 def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
     """`vmap(function)(items)`, in chunks if need be. One item's temporaries hold about `elements` numbers."""
     n = len(jax.tree.leaves(items)[0])
-    chunks = -(-n // max(1, _MOST_ELEMENTS // elements))
+    chunks = -(-n // max(1, MOST_ELEMENTS // elements))
     if chunks <= 1:
         return jax.vmap(function)(items)
     # Repeating the last item to fill the last chunk spares a second compilation of the function.

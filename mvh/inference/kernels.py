@@ -6,21 +6,18 @@ block's conditional invariant. An energy of +inf forbids a state. NaN or -inf at
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import norm
 
-from mvh.energies.batching import bounded_map
+from mvh.energies.batching import ROWS, bounded_map
 from mvh.families import TruncatedGaussian
 from mvh.families.base import Family
 
 BlockEnergy = Callable[[Array], Array]
 
-_ROWS = 256
-"""The batch size that memory is budgeted for."""
 _COUNT_PROPOSALS = 4
 _LANGEVIN_PROPOSALS = 20
 _SMALLEST_STEP, _LARGEST_STEP = 1e-4, 1e4
@@ -34,14 +31,14 @@ def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, fr
     return kernel(key, family, energy, x, free)
 
 
-def _site_gibbs(key: Array, family: Any, energy: BlockEnergy, x: Array, free: Array) -> Array:
+def _site_gibbs(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
     """Draw each unit in turn from its exact conditional, by trying all its values."""
     values = jnp.asarray(family.values(), x.dtype)
     log_base = family.log_base(values).reshape(len(values))
 
     def update(units: Array, i: Array) -> tuple[Array, Array]:
         energies = bounded_map(
-            lambda value: energy(units.at[i].set(value).reshape(x.shape)), values, elements=_ROWS * x.size
+            lambda value: energy(units.at[i].set(value).reshape(x.shape)), values, elements=ROWS * x.size
         )
         # A chain that starts in a forbidden region wanders until it finds the way out.
         logits = log_base - jnp.where(jnp.all(energies == jnp.inf), 0, energies)

@@ -1,0 +1,137 @@
+"""Summing blocks out of an energy exactly."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+
+from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.batching import MOST_ELEMENTS, ROWS, bounded_map
+from mvh.energies.checks import checked_state, require_proper
+from mvh.energies.staging import Staged, is_proper, stage
+from mvh.energies.structure import Structure, structure
+from mvh.families import Gaussian
+from mvh.families.enumeration import n_states, states
+
+MOST_STATES = 2**16
+"""How many joint states of hidden blocks `free_energy` will list."""
+
+
+def free_energy(energy: Energy, visible: Mapping[str, ArrayLike]) -> Array:
+    """Minus the log of each row's unnormalised probability, `(rows,)`: the log-likelihood is `-free_energy - log Z`.
+
+    The hidden blocks are summed out exactly, and the visible families' base measures are included. Hidden blocks may
+    interact if they are jointly Gaussian, or if listing up to 65,536 states of discrete ones leaves that case.
+
+    Raises `ValueError` for other hidden blocks, and `DivergenceError` if the sum is infinite (NaN inside `jit`).
+    """
+    _blocks_to_list(structure(energy), Blocks(energy.hidden))
+    if not energy.visible:
+        raise ValueError(f"{type(energy).__name__} has no visible blocks, so it has no free energy.")
+    values = _free_energy(energy, checked_state(visible, energy.blocks, energy.visible, "visible"))
+    require_proper(~jnp.isnan(values), f"The posterior of {list(energy.hidden)}" if energy.hidden else "The model")
+    return values
+
+
+def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array]) -> Array:
+    """One example's energy with these blocks summed out, or NaN if the sum is infinite.
+
+    Each must be "independent" and adjacent to none of the others, or belong to a jointly Gaussian set. `state` holds
+    the remaining blocks, whose base measures are not included.
+    """
+    if obstacle := _obstacle(staged.structure, staged.blocks, names):
+        raise ValueError(f"{list(names)} can't be summed out in closed form: {obstacle}.")
+    origin = {**state, **{name: jnp.zeros(staged.blocks[name].shape) for name in names}}
+    total = staged(origin)
+    for part in _connected(staged.structure, names):
+        if _is_independent(staged.structure, part):
+            natural = staged.natural(part[0], origin)
+            total -= jnp.where(is_proper(natural).all(), staged.blocks[part[0]].log_partition(natural).sum(), jnp.nan)
+        else:
+            field, precision = staged.quadratic(part, origin)
+            root = jnp.linalg.cholesky(precision)
+            whitened = solve_triangular(root, field, lower=True)
+            total -= 0.5 * (whitened @ whitened + len(field) * math.log(2 * math.pi)) - jnp.log(root.diagonal()).sum()
+    return total
+
+
+@jax.jit
+def _free_energy(energy: Energy, visible: State) -> Array:
+    with jax.default_matmul_precision("highest"):
+        staged = stage(energy)
+        listed = _blocks_to_list(staged.structure, staged.hidden)
+        rest = [name for name in staged.hidden if name not in listed]
+        width = sum(family.size for family in staged.blocks.values())
+        for part in _connected(staged.structure, rest):
+            if not _is_independent(staged.structure, part) and not staged.structure.constant_curvature(part):
+                width *= sum(staged.blocks[name].size for name in part)  # Each row has a Hessian of its own.
+
+        def closed(state: State) -> Array:
+            bases = (staged.blocks[name].log_base(x).sum() for name, x in state.items())
+            return summed_out(staged, rest, state) - sum(bases)
+
+        def enumerated(example: State) -> Array:
+            def at(index: Array) -> Array:
+                digits = zip(listed, jnp.unravel_index(index, tuple(listed.values())), strict=True)
+                return closed(example | {name: states(staged.blocks[name], i[None])[0] for name, i in digits})
+
+            every = jnp.arange(math.prod(listed.values()))
+            return -jax.nn.logsumexp(-bounded_map(at, every, elements=ROWS * width))
+
+        if listed:
+            per_row = max(width, min(width * math.prod(listed.values()), MOST_ELEMENTS // ROWS))
+            values = bounded_map(enumerated, visible, elements=per_row)
+        else:
+            values = bounded_map(closed, visible, elements=width)
+    return jnp.where(values == -jnp.inf, jnp.nan, values)
+
+
+@functools.lru_cache(maxsize=256)
+def _blocks_to_list(structure: Structure, hidden: Blocks) -> Mapping[str, int]:
+    """Block -> number of states, for the cheapest discrete blocks whose listing leaves the rest in closed form."""
+    awkward = [name for part in _connected(structure, hidden) if _obstacle(structure, hidden, part) for name in part]
+    counts = [(name, count) for name in awkward if (count := n_states(hidden[name]))]
+    for listed in sorted(_choices(counts, MOST_STATES), key=lambda listed: math.prod(listed.values())):
+        if not _obstacle(structure, hidden, [name for name in hidden if name not in listed]):
+            return listed
+    raise ValueError(
+        f"The hidden blocks can't be summed out exactly: {_obstacle(structure, hidden, hidden)}, and listing up to "
+        f"{MOST_STATES:,} discrete states doesn't get round that. mvh.gibbs can still sample them."
+    )
+
+
+def _choices(counts: Sequence[tuple[str, int]], budget: int) -> Iterator[dict[str, int]]:
+    """Every subset of the blocks with at most `budget` joint states."""
+    yield {}
+    for i, (name, count) in enumerate(counts):
+        if count <= budget:
+            yield from ({name: count} | others for others in _choices(counts[i + 1 :], budget // count))
+
+
+def _obstacle(structure: Structure, blocks: Blocks, names: Collection[str]) -> str | None:
+    """Why these blocks can't be summed out in closed form, if they can't."""
+    for name in names:
+        if structure.form[name].kind == "generic":
+            return f"{name!r} has no closed-form conditional ({structure.form[name].reason})"
+    for part in _connected(structure, names):
+        if len(part) > 1 and (structure.degree(part) > 2 or not all(isinstance(blocks[n], Gaussian) for n in part)):
+            return f"{list(part)} interact and are not jointly Gaussian"
+    return None
+
+
+def _is_independent(structure: Structure, part: Sequence[str]) -> bool:
+    return len(part) == 1 and structure.form[part[0]].kind == "independent"
+
+
+def _connected(structure: Structure, names: Collection[str]) -> list[tuple[str, ...]]:
+    """The connected parts of the interaction graph on these blocks."""
+    parts: list[tuple[str, ...]] = []
+    for name in names:
+        joined = [part for part in parts if not structure.neighbours[name].isdisjoint(part)]
+        parts = [part for part in parts if part not in joined] + [(*(n for part in joined for n in part), name)]
+    return parts

@@ -1,0 +1,113 @@
+"""Starting and running Gibbs chains."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mvh.energies.base import Energy, State
+from mvh.energies.checks import check_names, checked_state, concrete, require_proper
+from mvh.energies.staging import stage
+from mvh.energies.structure import structure
+from mvh.families.base import Family, Natural, positive_integer
+from mvh.inference.sweeps import sweep
+
+
+def init_state(key: Array, energy: Energy, n: int) -> State:
+    """Starting points of `n` chains, name -> `(n, *shape)`: independent draws at field 0 and precision 1."""
+    structure(energy)  # Refuses a faulty energy here, where it is first used.
+    blocks = energy.blocks
+    return dict(zip(blocks, _neutral_draws(key, tuple(blocks.values()), positive_integer(n, "n")), strict=True))
+
+
+def gibbs(
+    key: Array,
+    energy: Energy,
+    state: Mapping[str, ArrayLike],
+    *,
+    steps: int,
+    clamp: Mapping[str, ArrayLike] | None = None,
+) -> State:
+    """The state of a batch of chains after `steps` sweeps over every block.
+
+    `clamp` maps a block's name to `True`, or to a boolean mask of the units that stay fixed. A mask broadcasts to
+    `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole.
+
+    Raises `DivergenceError` if a chain meets a conditional that is not a distribution. Inside `jit`, that chain's
+    values in the block come back as NaN instead.
+    """
+    order = [name for group in structure(energy).groups for name in group]
+    blocks, clamp = energy.blocks, {} if clamp is None else clamp
+    start = checked_state(state, blocks, blocks, "state")
+    count = concrete(steps)
+    if count is not None and (count.shape or count.dtype.kind not in "iu" or count < 0):
+        raise ValueError(f"`steps` must be a whole number, 0 or more; got {steps!r}.")
+    if not isinstance(clamp, Mapping):
+        raise TypeError(f"`clamp` must map block names to True or to boolean masks, as in {{{order[-1]!r}: True}}.")
+    check_names(clamp, blocks, "clamp")
+    masks = {name: _checked_mask(name, blocks[name], len(start[name]), mask) for name, mask in clamp.items()}
+    whole = frozenset(name for name, mask in masks.items() if (flags := concrete(mask)) is not None and flags.all())
+
+    final, failures = _run(key, energy, start, steps, {name: masks[name] for name in masks.keys() - whole}, whole)
+    if all(concrete(failure) is not None for failure in failures.values()):
+        # Later failures are consequences of the first.
+        name = min(order, key=lambda name: np.min(failures[name]))
+        sweep_number = np.min(np.asarray(failures[name]))
+        if sweep_number < steps:
+            require_proper(failures[name] > sweep_number, f"At sweep {sweep_number + 1}, the conditional of {name!r}")
+    return {name: final[name] for name in blocks}
+
+
+@functools.partial(jax.jit, static_argnames=("families", "n"))
+def _neutral_draws(key: Array, families: tuple[Family, ...], n: int) -> list[Array]:
+    def draw(key: Array, family: Family) -> Array:
+        field = jnp.zeros((n, *family.shape))
+        return family.sample(key, Natural(field, jnp.ones_like(field) if family.quadratic else None))
+
+    return list(map(draw, jax.random.split(key, len(families)), families))
+
+
+@functools.partial(jax.jit, static_argnames="whole")
+def _run(
+    key: Array, energy: Energy, state: State, steps: int, masks: State, whole: frozenset[str]
+) -> tuple[State, State]:
+    """The final state, and for each block and chain the first sweep that left it non-finite (`steps` if none did)."""
+    staged = stage(energy)
+    clamp = {**masks, **dict.fromkeys(whole, True)}
+
+    def advance(step: Array, carry: tuple[State, State]) -> tuple[State, State]:
+        state = sweep(jax.random.fold_in(key, step), staged, carry[0], clamp)
+        finite = {name: jnp.isfinite(x).reshape(len(x), -1).all(1) for name, x in state.items()}
+        return state, {
+            name: jnp.minimum(first, jnp.where(finite[name], steps, step)) for name, first in carry[1].items()
+        }
+
+    never = {name: jnp.full(len(x), steps) for name, x in state.items()}
+    state, failures = jax.lax.fori_loop(0, steps, advance, (state, never))
+    failed = {name: jnp.expand_dims(failures[name] < steps, range(1, x.ndim)) for name, x in state.items()}
+    return {name: jnp.where(failed[name], jnp.nan, x) for name, x in state.items()}, failures
+
+
+def _checked_mask(name: str, family: Family, n: int, mask: ArrayLike) -> Array | np.ndarray:
+    """A per-unit mask. A categorical block's may also have the shape of its one-hot values."""
+    flags = mask if isinstance(mask, Array) else np.asarray(mask)
+    if flags.dtype != bool:
+        raise ValueError(f"clamp[{name!r}] must be True or a boolean mask of what stays fixed; got {flags.dtype}.")
+    units = (n, *family.unit_shape)
+    if _broadcasts(flags.shape, units):
+        return flags
+    if not _broadcasts(flags.shape, (n, *family.shape)):
+        raise ValueError(
+            f"clamp[{name!r}] has shape {flags.shape}, which doesn't broadcast to (chains, units) = {units}."
+        )
+    if (values := concrete(flags)) is not None and (values.any(-1) != values.all(-1)).any():
+        raise ValueError(f"clamp[{name!r}] fixes only some classes of a unit. Give one flag a unit, in shape {units}.")
+    return flags.all(-1)
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
