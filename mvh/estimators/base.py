@@ -21,6 +21,7 @@ from mvh.estimators import limits, results, scoring
 from mvh.estimators.encoding import Data, family_name
 from mvh.estimators.progress import bar
 from mvh.estimators.schema import Schema, learn_schema
+from mvh.estimators.unsaved import unsaved_arguments
 
 __all__ = ["Data", "Estimator"]
 
@@ -66,6 +67,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         """Learn from the views `X`. If `target` is set, `y` is that view, with NaN or None for unlabelled rows."""
         if not isinstance(self.scale, bool | np.bool_):
             raise ValueError(f"scale must be True or False; got {self.scale!r}.")
+        for sentence in unsaved_arguments(self):
+            raise ValueError(sentence)
         views = _join(X, y, self.target)
         options = {"scale": bool(self.scale), "target": self.target, "supported": self._families}
         return self._fit_encoded(*learn_schema(views, self.families, **options))  # type: ignore[arg-type]

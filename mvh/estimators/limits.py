@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_VIEWS = 1_000
-MAX_COLUMNS = 5_000_000
+MAX_COLUMNS = 2_000_000
 MAX_CLASSES = 10_000
 
 CHUNK_ROWS = 4096
