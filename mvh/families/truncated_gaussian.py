@@ -28,9 +28,12 @@ class TruncatedGaussian(QuadraticFamily):
         scale = jax.lax.rsqrt(self._precision(natural))
         return -natural.field * scale, scale
 
+    def log_base(self, x: Array) -> Array:
+        return jnp.where(x < 0, -jnp.inf, 0.0)
+
     def log_prob(self, natural: Natural, x: Array) -> Array:
         cut, scale = self._standardise(natural)
-        return jnp.where(x < 0, -jnp.inf, normal_tail.log_density(cut, x / scale) - jnp.log(scale))
+        return self.log_base(x) + normal_tail.log_density(cut, x / scale) - jnp.log(scale)
 
     def log_partition(self, natural: Natural) -> Array:
         cut, scale = self._standardise(natural)
