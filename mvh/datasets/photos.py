@@ -1,0 +1,121 @@
+"""A folder of photos and a file of their tags, as two views."""
+
+import codecs
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from sklearn.utils import check_scalar
+
+from mvh.data.messages import suggest
+from mvh.data.views import Views
+from mvh.datasets.correlogram import FEATURE_NAMES, autocorrelogram, to_rgb
+from mvh.estimators.progress import bar
+
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+HEADERS = {"", "file", "filename", "file_name", "id", "image", "name", "path", "photo"}
+SEPARATOR = re.compile("[,;\t]")
+
+
+def load_tagged_photos(
+    folder: str | os.PathLike[str],
+    tags: str | os.PathLike[str],
+    *,
+    min_count: int = 1,
+    max_side: int = 256,
+    progress: bool | None = None,
+) -> Views:
+    """Return the views "image" (autocorrelograms) and "tags" (0 or 1), as DataFrames indexed by file name.
+
+    Each line of the file `tags` names a photo under `folder`, with or without its suffix, and then its tags. A photo
+    with no line has missing tags. Tags on fewer than `min_count` photos are dropped. Photos are first shrunk to at most
+    `max_side` pixels a side, so that a distance means about the same in each.
+    """
+    check_scalar(max_side, "max_side", (int, np.integer), min_val=1)
+    root, tag_file = Path(folder).expanduser(), Path(tags).expanduser()
+    photos = _list_photos(root)
+    tagged = _read_tags(tag_file, photos)
+    counts = Counter(tag for words in tagged.values() for tag in words)
+    vocabulary = sorted(tag for tag, count in counts.items() if count >= min_count)
+    if not vocabulary:
+        raise ValueError(f"No tag in {tag_file} is on {min_count} or more photos. Add tags, or lower min_count.")
+    indicators = pd.DataFrame([[tag in words for tag in vocabulary] for words in tagged.values()], list(tagged))
+    index = pd.Index(photos, name="photo")
+    features = []
+    with bar(len(photos), "Reading photos", progress) as meter:
+        for name in photos:
+            features.append(_describe(root / name, max_side))
+            meter.update()
+    return Views(
+        {
+            "image": pd.DataFrame(features, index, FEATURE_NAMES),
+            "tags": indicators.astype(float).set_axis(vocabulary, axis=1).reindex(index),
+        }
+    )
+
+
+def _list_photos(root: Path) -> list[str]:
+    if not root.is_dir():
+        raise FileNotFoundError(f"{root} is not a folder. Give the folder that holds the photos.")
+    paths = (path.relative_to(root) for path in root.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
+    photos = sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
+    if not photos:
+        raise ValueError(f"{root} holds no photos. Their names must end in one of {', '.join(sorted(SUFFIXES))}.")
+    return photos
+
+
+def _read_tags(path: Path, photos: list[str]) -> dict[str, set[str]]:
+    spellings = defaultdict(set)
+    for photo in photos:
+        for name in (photo, photo.rpartition("/")[2]):
+            spellings[name].add(photo)
+            spellings[name.rpartition(".")[0]].add(photo)
+    spellings.update({photo: {photo} for photo in photos})
+
+    rows = _read_rows(path)
+    if rows and rows[0][1][0] not in spellings and rows[0][1][0].lower() in HEADERS:
+        (_, header), *rows = rows
+        if all(len(cells) == len(header) and set(cells[1:]) <= {"0", "1"} for _, cells in rows):
+            rows = [(i, [cells[0], *np.compress(np.array(cells[1:]) == "1", header[1:]).tolist()]) for i, cells in rows]
+
+    tagged = defaultdict(set)
+    for line, (name, *words) in rows:
+        matches = sorted(spellings.get(name.replace("\\", "/").removeprefix("./"), ()))
+        if not matches:
+            raise ValueError(f"{path}, line {line}: the folder has no photo called {name!r}.{suggest(name, photos)}")
+        if len(matches) > 1:
+            raise ValueError(f"{path}, line {line}: {name!r} could be {matches[0]} or {matches[1]}. Name it in full.")
+        tagged[matches[0]].update(word for word in words if word)
+    return dict(tagged)
+
+
+def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Return each line's number and cells. Spaces separate tags only in a file where nothing else does."""
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, with one line for each photo.") from None
+    lines = {i: line for i, line in enumerate(text.splitlines(), start=1) if line.strip(" ,;\t")}
+    rows = {i: [cell.strip(' "') for cell in SEPARATOR.split(line)] for i, line in lines.items()}
+    widest = max(map(len, rows.values()), default=0)
+    if widest == 1:
+        rows = {i: line.split() for i, line in lines.items()}
+    elif widest == 2:
+        rows = {i: [name, *" ".join(words).split()] for i, (name, *words) in rows.items()}
+    return list(rows.items())
+
+
+def _describe(path: Path, max_side: int) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            image.draft(None, (2 * max_side, 2 * max_side))  # JPEG decodes much faster at a fraction of its size.
+            picture = to_rgb(image)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} can't be read as a photo ({error}). Replace it or remove it.") from error
+    picture.thumbnail((max_side, max_side))
+    return autocorrelogram(picture)
