@@ -1,0 +1,83 @@
+"""What all plots share: axes, colours, and showing the user's text as text."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.text import Text
+
+COLOURS = ["#2a6fb0", "#e08a1e", "#2f9e6e", "#c8453f", "#8561b5", "#8a5a44", "#d873b4", "#55606b", "#a5a826", "#3bb8cc"]
+BLUE, ORANGE = COLOURS[:2]
+GREY = "#c3c9d0"
+
+_in_browser = ContextVar("in_browser", default=False)
+
+
+@contextmanager
+def browser_fonts() -> Iterator[None]:
+    """Keep characters that no installed font has, for figures whose text a browser will draw."""
+    token = _in_browser.set(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            yield
+    finally:
+        _in_browser.reset(token)
+
+
+def axes(ax: Axes | None) -> Axes:
+    """Return `ax`, or new axes from pyplot, under whichever backend the user has."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def literal(value: object, width: int = 28) -> str:
+    """Return a name as one short line that Matplotlib draws as it is. Characters with no font become escapes."""
+    text = "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Cn") else c for c in str(value))
+    if len(text) > width:
+        text = f"{text[: width // 2]}…{text[-(width // 2 - 1) :]}"
+    if not _in_browser.get():
+        text = "".join(c if c.isascii() or _font_with(c) else ascii(c)[1:-1] for c in text)
+    return text.replace("$", r"\$") if mpl.rcParams["text.parse_math"] else text
+
+
+def legend(ax: Axes, handles: Sequence[Any], names: Iterable[object], **options: Any) -> None:
+    """Add a legend. The leading space keeps names that start with an underscore, which Matplotlib would drop."""
+    ax.legend(handles, [f" {literal(name, 36)}" for name in names], frameon=False, handletextpad=0.3, **options)
+
+
+def finish(ax: Axes) -> Axes:
+    """Give every text the fonts that its characters need."""
+    for text in ax.findobj(Text):
+        if extra := {font for c in text.get_text() if not c.isascii() and (font := _font_with(c))}:
+            text.set_fontfamily([*text.get_fontfamily(), *sorted(extra)])
+    return ax
+
+
+def check_count(name: str, value: int) -> None:
+    """Refuse a number of things to draw that isn't a positive integer."""
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+
+
+@cache
+def _font_with(character: str) -> str | None:
+    regular = (f for f in font_manager.fontManager.ttflist if f.style == "normal" and f.weight in (400, "normal"))
+    for font in sorted(regular, key=lambda f: (f.name != "DejaVu Sans", "Sans" not in f.name, f.name)):
+        try:
+            if "Last Resort" not in font.name and font_manager.get_font(font.fname).get_char_index(ord(character)):
+                return font.name
+        except (OSError, RuntimeError):  # Matplotlib's list may name a font that has since been removed.
+            continue
+    return None

@@ -1,0 +1,94 @@
+"""What a comparison asks of every model, settled and checked before any is fitted."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mvh.data.containers import Name, Table
+from mvh.data.views import Views
+from mvh.estimators.base import Estimator
+from mvh.estimators.detection import check_request
+from mvh.estimators.schema import Schema, learn_schema, resolve
+from mvh.estimators.survey import looks_like_classes
+from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
+from mvh.evaluation.sheets import Layout
+from mvh.families import Categorical
+
+ARROW = " -> "
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A view to predict from others, with its training and true values and the metrics to take."""
+
+    given: tuple[Name, ...]
+    layout: Layout
+    table: Table
+    train: np.ndarray
+    truth: np.ndarray
+    scorers: dict[str, Scorer]
+
+    @property
+    def name(self) -> str:
+        """'a, b -> c'."""
+        target = self.layout.view.name
+        given = f"other columns of {target}" if target in self.given else ", ".join(map(str, self.given))
+        return f"{given or 'nothing'}{ARROW}{target}"
+
+
+def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
+    """Check the input, and turn `compare`'s tasks and metrics into `Task`s."""
+    scorers = None if metrics is None else chosen_scorers(metrics)
+    schema = _common_schema(models, train)
+    tables, _ = schema.match(test)
+    layouts = {name: Layout.of(view) for name, view in schema.views.items()}
+    truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
+    shown = [name for name, truth in truths.items() if not np.isnan(truth).all()]
+    pairs = _default_pairs(schema, shown) if tasks is None else _checked_pairs(tasks, schema, shown)
+    training = {target: layouts[target].read(train._tables[target]) for target in {target for _, target in pairs}}
+    return [
+        Task(given, layouts[t], tables[t], training[t], truths[t], scorers or default_scorers(layouts[t]))
+        for given, t in pairs
+    ]
+
+
+def _common_schema(models: Collection[Estimator], train: Views) -> Schema:
+    """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
+    classes = set()
+    for model in models:
+        asked = model.families if isinstance(model.families, Mapping) else dict.fromkeys(train, model.families)
+        requests = {resolve(key, train, "view in families"): check_request(value) for key, value in asked.items()}
+        classes |= {name for name, r in requests.items() if r == "categorical" or isinstance(r, Categorical)}
+        if model.target is not None:
+            target = resolve(model.target, train, "target (it must be a view of train)")
+            if requests.get(target) is None and looks_like_classes(train._tables[target]):
+                classes.add(target)
+    return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[0]
+
+
+def _default_pairs(schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:
+    if len(schema.views) == 1 and shown:
+        return [((shown[0],), shown[0])]
+    if len(shown) < 2:
+        raise ValueError("test needs values in two views or more: one to predict from, and one to check against.")
+    return [(tuple(name for name in shown if name != target), target) for target in shown]
+
+
+def _checked_pairs(tasks: Any, schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:
+    form = "tasks must be a list of (given views, target view), such as [(['a', 'b'], 'c')]"
+    pairs = []
+    for task in tasks if isinstance(tasks, Iterable) else [tasks]:
+        if not isinstance(task, tuple | list) or len(task) != 2:
+            raise ValueError(f"{form}; got {task!r} as a task.")
+        names = task[0] if isinstance(task[0], Iterable) and not isinstance(task[0], str) else [task[0]]
+        given, target = tuple(dict.fromkeys(map(schema.view_name, names))), schema.view_name(task[1])
+        if target in given:
+            raise ValueError(f"The task {task!r} gives away its target. Take {target!r} out of the given views.")
+        if absent := [name for name in (*given, target) if name not in shown]:
+            raise ValueError(f"The task {task!r} needs view {absent[0]!r}, of which test has no values.")
+        pairs.append((given, target))
+    if not pairs:
+        raise ValueError(f"{form}; got none.")
+    return list(dict.fromkeys(pairs))
