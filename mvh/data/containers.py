@@ -72,7 +72,7 @@ class Table:
         else:
             numeric = np.full(len(positions), self.values.dtype.kind in "biuf")
         if numeric.all():
-            result = self._cells(positions, np.float64)
+            result = np.ascontiguousarray(self._cells(positions, np.float64))  # Sums depend on the layout.
         else:
             result = np.empty((len(self), len(positions)))
             result[:, numeric] = self._cells(positions[numeric], np.float64)

@@ -1,24 +1,24 @@
-"""The interface of every model. A subclass sees only encoded blocks, through the hooks at the end of the class."""
+"""The interface of every model. A subclass sees only encoded blocks, through the methods of `Hooks`."""
 
 import contextlib
 import numbers
 import os
-import warnings
 from collections.abc import Collection, Iterator
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import ClassifierTags, Tags, check_random_state
+from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh.data.containers import Name, Table
+from mvh.data.containers import Name
 from mvh.data.messages import listing, suggest
-from mvh.data.views import Views, is_one_view, named
-from mvh.errors import DivergenceError, FitWarning
+from mvh.errors import DivergenceError
 from mvh.estimators import limits, results, scoring
-from mvh.estimators.encoding import Data, family_name
+from mvh.estimators.arguments import Input, as_seed, join, read
+from mvh.estimators.encoding import Data, Encoding, family_name
+from mvh.estimators.hooks import Hooks
 from mvh.estimators.progress import bar
 from mvh.estimators.schema import Schema, learn_schema
 from mvh.estimators.unsaved import unsaved_arguments
@@ -26,15 +26,7 @@ from mvh.estimators.unsaved import unsaved_arguments
 __all__ = ["Data", "Estimator"]
 
 
-class Input(NamedTuple):
-    """The caller's views, matched to a model's."""
-
-    tables: dict[Name, Table]
-    n_rows: int
-    ids: pd.Index | None
-
-
-class Estimator(TransformerMixin, BaseEstimator):
+class Estimator(Hooks, TransformerMixin, BaseEstimator):
     """A model of several views.
 
     Args:
@@ -69,7 +61,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             raise ValueError(f"scale must be True or False; got {self.scale!r}.")
         for sentence in unsaved_arguments(self):
             raise ValueError(sentence)
-        views = _join(X, y, self.target)
+        views = join(X, y, self.target)
         options = {"scale": bool(self.scale), "target": self.target, "supported": self._families}
         return self._fit_encoded(*learn_schema(views, self.families, **options))  # type: ignore[arg-type]
 
@@ -88,27 +80,30 @@ class Estimator(TransformerMixin, BaseEstimator):
         """A view's expected values, or its likeliest labels, given the other views. Its own values are ignored."""
         encoding = self._schema.views[self._wanted(view)]
         source = self._read(X, ignore=[encoding.name])
-        means, variances = self._moments(source, tuple(encoding.blocks), return_std)
-        mean = results.contain(encoding, results.to_values(encoding, encoding.decode(means)), source.ids)
-        return (mean, results.contain(encoding, encoding.decode_std(variances), source.ids)) if return_std else mean
+        codes, std = self._expected(source, [encoding], return_std)
+        mean = results.contain(encoding, results.to_values(encoding, codes[encoding.name]), source.ids)
+        return (mean, results.contain(encoding, std[encoding.name], source.ids)) if return_std else mean
 
     def predict_proba(self, X: Any, view: Name | None = None) -> Any:
         """The probability of each class of a categorical view, or of 1 in a Bernoulli view, given the other views."""
         encoding = self._schema.views[self._wanted(view)]
         source = self._read(X, ignore=[encoding.name])
-        return results.probabilities(encoding, self._moments(source, tuple(encoding.blocks), False)[0], source.ids)
+        self._check_result_size(source.n_rows * sum(family.size for family in encoding.blocks.values()))
+        parts = [means for means, _ in self._moments(source, [encoding], False)]
+        means = {block: np.concatenate([part[block] for part in parts]) for block in encoding.blocks}
+        return results.probabilities(encoding, means, source.ids)
 
     def impute(self, X: Any, *, return_std: bool = False) -> Any:
         """Name -> every view, with its gaps filled and its observed entries untouched."""
         source = self._read(X)
-        means, variances = self._moments(source, tuple(self.schema_.blocks), return_std)
-        filled, std = {}, {}
+        codes, std = self._expected(source, self.schema_.views.values(), return_std)
+        filled = {}
         for name, view in self.schema_.views.items():
             table = source.tables.get(name)
-            values, observed = results.keep_observed(view, results.to_values(view, view.decode(means)), table)
+            values, observed = results.keep_observed(view, results.to_values(view, codes.pop(name)), table)
             filled[name] = results.contain(view, values, source.ids, table)
             if return_std:
-                std[name] = results.contain(view, np.where(observed, 0, view.decode_std(variances)), source.ids, table)
+                std[name] = results.contain(view, np.where(observed, 0, std[name]), source.ids, table)
         return (filled, std) if return_std else filled
 
     def sample(self, n: int, *, given: Any = None, random_state: Any = None) -> dict[Name, Any]:
@@ -122,12 +117,12 @@ class Estimator(TransformerMixin, BaseEstimator):
         source = None if given is None else self._read(given)
         batch = (int(n),) if source is None else (int(n), source.n_rows)
         self._check_result_size(np.prod(batch, dtype=float) * schema.size)
-        seeds = np.random.default_rng(_seed(self.random_state if random_state is None else random_state))
+        seeds = np.random.default_rng(as_seed(self.random_state if random_state is None else random_state))
         if source is None:
             jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
         else:
             jobs = ((int(n), data) for data in self._parts(source, copies=n))
-        parts = [self._sample(size, data, _seed(seeds)) for size, data in jobs]
+        parts = [self._sample(size, data, as_seed(seeds)) for size, data in jobs]
         draws = {
             block: self._finite(np.concatenate([p[block] for p in parts], len(batch) - 1).reshape(-1, *family.shape))
             for block, family in schema.blocks.items()
@@ -150,6 +145,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             for data in self._parts(source)
         ]
         values = np.concatenate(parts)
+        self._finite(values[values != -np.inf])
         return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood")
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -157,11 +153,11 @@ class Estimator(TransformerMixin, BaseEstimator):
 
         Each view is predicted from the others. With only one view, each column is predicted from its other half.
         """
-        value = scoring.skill_in_parts(self, self._parts(self._read(X, y)))
-        if np.isnan(value):
+        errors = self._finite(scoring.squared_errors(self, self._parts(self._read(X, y))))
+        if not len(errors):
             what = "any view" if self.schema_.target is None else f"the target {self.schema_.target!r} (pass it as y)"
             raise ValueError(f"There is nothing to score: no values of {what} that differ from the training mean.")
-        return value
+        return scoring.skill_of(errors)
 
     def explained_variance(self, X: Any) -> pd.DataFrame:
         """Feature by view: the share of the view's variance in `X` that the feature explains linearly, alone."""
@@ -226,7 +222,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, self, "__dict__", before)
             self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
-            self.schema_, self.notes_, self.seed_ = schema, list(notes), _seed(self.random_state)
+            self.schema_, self.notes_, self.seed_ = schema, list(notes), as_seed(self.random_state)
             self._fit(data)
             on_failure.pop_all()
         return self
@@ -246,15 +242,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         return self.schema_.target
 
     def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
-        schema = self._schema
-        inputs = [name for name in schema.views if name != schema.target]
-        views = _join({inputs[0]: X} if len(inputs) == 1 and is_one_view(X) else X, y, schema.target)
-        if not views.shape[0]:
-            raise ValueError("The views have no rows.")
-        tables, notes = schema.match(views, ignore)
-        for note in notes:
-            warnings.warn(f"{note} Check the column names.", FitWarning, stacklevel=3)
-        return Input(tables, views.shape[0], views.index)
+        return read(self._schema, X, y, ignore)
 
     def _parts(self, source: Input, copies: int = 1) -> Iterator[Data]:
         parts = list(limits.chunks(source.n_rows, self.schema_.size, copies))
@@ -266,21 +254,30 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _features(self, data: Data) -> np.ndarray:
         return self._finite(np.asarray(self._transform(data), np.float64))
 
-    def _moments(self, source: Input, blocks: tuple[str, ...], variance: bool) -> tuple[Data, Data]:
-        """The means and, if asked, variances of these blocks' gaps; 0 for other entries."""
-        shapes = {block: (source.n_rows, *self.schema_.blocks[block].shape) for block in blocks}
-        self._check_result_size((1 + variance) * sum(np.prod(shape, dtype=float) for shape in shapes.values()))
-        moments = [{block: np.zeros(shape) for block, shape in shapes.items()} for _ in range(1 + variance)]
-        start = 0
+    def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
+        """For each chunk of rows, the means and, if asked, the variances of these views' gaps; 0 for other entries."""
+        blocks = tuple(block for view in views for block in view.blocks)
         for data in self._parts(source):
             inferred = self._infer(data, blocks, bool(variance))
-            rows = slice(start, start := start + len(data[blocks[0]]))
-            for block in blocks:
-                for store, values in zip(moments, inferred[block], strict=False):
-                    if values is None:
-                        self._unsupported("give standard deviations")
-                    store[block][rows] = self._finite(np.where(np.isnan(data[block]), values, 0))
-        return moments[0], moments[1] if variance else {}
+            if variance and any(inferred[block][1] is None for block in blocks):
+                self._unsupported("give standard deviations")
+            gaps = {block: np.isnan(data[block]) for block in blocks}
+            means = {block: self._finite(np.where(gaps[block], inferred[block][0], 0)) for block in blocks}
+            yield means, {b: self._finite(np.where(gaps[b], inferred[b][1], 0)) for b in blocks if variance}
+
+    def _expected(self, source: Input, views: Collection[Encoding], std: bool) -> tuple[dict, dict]:
+        """View -> the codes of its expected values and, if asked, view -> their standard deviations."""
+        self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
+        codes = {view.name: np.empty((source.n_rows, view.width)) for view in views}
+        spreads = {name: np.empty_like(x) for name, x in codes.items() if std}
+        stop = 0
+        for means, variances in self._moments(source, views, std):
+            rows = slice(stop, stop := stop + len(next(iter(means.values()))))
+            for view in views:
+                codes[view.name][rows] = view.decode(means)
+                if std:
+                    spreads[view.name][rows] = view.decode_std(variances)
+        return codes, spreads
 
     def _check_result_size(self, n_values: float) -> None:
         limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
@@ -292,62 +289,3 @@ class Estimator(TransformerMixin, BaseEstimator):
                 " as the training data; if they are, fit again with a smaller model or learning rate."
             )
         return values
-
-    def _unsupported(self, what: str) -> NoReturn:
-        raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
-
-    # Hooks.
-
-    def _fit(self, data: Data) -> None:
-        """Learn from every block. `schema_` and `seed_` are set."""
-        raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""
-        self._unsupported("predict or impute views")
-
-    def _transform(self, data: Data) -> Any:
-        """The features, (rows, k)."""
-        self._unsupported("give latent features")
-
-    def _feature_names(self) -> list[str]:
-        """The names of the features."""
-        self._unsupported("give latent features")
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> dict[str, Any]:
-        """Block -> (n, *shape), or (n, rows, *shape) given data."""
-        self._unsupported("draw samples")
-
-    def _log_likelihood(self, data: Data) -> Any:
-        """The log density of each row's observed entries, in scaled units."""
-        self._unsupported("give a log-likelihood")
-
-    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """What was learned: plain values (families, arrays and fitted models may be among them), and named arrays."""
-        self._unsupported("be saved")
-
-    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        """The inverse of `_state`. The constructor's arguments, `schema_` and `seed_` are set."""
-        self._unsupported("be loaded")
-
-
-def _join(X: Any, y: Any, target: Name | None) -> Views:
-    """The views of `X`, with `y` as the target's if both are given."""
-    views = Views(X)
-    if target is None or y is None:
-        return views
-    target = next((name for name in views if str(name) == str(target)), target)
-    if isinstance(X, Views):
-        return views._with(target, y)
-    return Views({**named(X), target: y})
-
-
-def _seed(random_state: Any) -> int:
-    """A seed that NumPy and JAX both accept."""
-    if isinstance(random_state, np.random.Generator):
-        return int(random_state.integers(2**31))
-    if isinstance(random_state, numbers.Integral) and random_state >= 0:
-        return int(random_state) if random_state < 2**31 else _seed(np.random.default_rng(int(random_state)))
-    if random_state is None or isinstance(random_state, np.random.RandomState):
-        return int(check_random_state(random_state).randint(2**31 - 1))
-    raise ValueError(f"random_state must be None, a non-negative integer or a NumPy generator; got {random_state!r}.")

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 from flax import nnx
@@ -91,7 +92,7 @@ def detect(
     for family, units in parts:
         is_categorical = isinstance(family, Categorical)
         # A constant has no density, but among discrete values it has an ordinary probability.
-        modelled[units] = ~found.empty[units] & (~found.constant[units] | (family.discrete and not is_categorical))
+        modelled[units] = ~found.empty[units] & (~found.constant[units] | (family.discrete & ~found.is_label[units]))
         if scale and type(family) is Gaussian:
             varying = units[modelled[units]]
             offset[varying], spread[varying] = found.mean[varying], found.std[varying]
@@ -109,6 +110,15 @@ def detect(
     constant = np.where(found.constant, found.low, np.nan)
     arrays = offset, spread, modelled, constant
     return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes
+
+
+def refuse_labels(table: Table, classes: dict[int, list], request: object) -> NoReturn:
+    """Raise, because a family of numbers was asked for where there are labels."""
+    position, labels = next(iter(classes.items()))
+    raise ValueError(
+        f"Column {table.column(position)!r} of view {table.name!r} holds labels, such as {listing(labels, 3)}, so its"
+        f" family can't be {request!r}. Convert it to numbers, or leave the view out of families."
+    )
 
 
 def _with_classes(found: Survey, labels: list) -> Survey:
@@ -137,14 +147,13 @@ def _given_part(table: Table, found: Survey, family: Family) -> tuple[Survey, li
                 " Give just the name 'categorical'."
             )
     elif found.classes:
-        table.numbers(np.array(list(found.classes)))  # Names the first word.
-        return dataclasses.replace(found, classes={}), [(family, np.arange(table.width))]
+        refuse_labels(table, found.classes, family)
     return found, [(family, np.arange(table.width))]
 
 
 def _parts(table: Table, found: Survey, request: str | None, supported: Sequence[str] | None) -> list[Part]:
     """Group a view's columns by kind."""
-    is_label = np.isin(np.arange(table.width), list(found.classes))
+    is_label = found.is_label
     numeric = ~is_label & ~found.empty
     varying = ~found.constant & ~found.empty
     kinds = np.full(table.width, "", object)

@@ -11,6 +11,14 @@ from mvh.estimators.encoding import Encoding
 from mvh.families import Bernoulli, Categorical
 
 
+class ClassTable(pd.DataFrame):
+    """Rows by classes. It also takes `table[:, j]`, which is how scikit-learn's scorers read a class's column."""
+
+    def __getitem__(self, key: Any) -> Any:
+        by_position = isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], slice)
+        return self.iloc[key] if by_position else super().__getitem__(key)
+
+
 def label_array(labels: list[Any]) -> np.ndarray:
     """Labels as a vector: of numbers if they all are, else of objects."""
     if len({type(label) for label in labels}) == 1 and isinstance(labels[0], int | float):
@@ -61,12 +69,8 @@ def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: T
     columns = view.columns if view.columns is not None or table is None else table.columns
     if not view.shape:
         name = view.name if columns is None or columns[0] is None else columns[0]
-        return _typed(pd.Series(values[:, 0], index, name=name))
-    return _typed(pd.DataFrame(values, index, columns))
-
-
-def _typed(result: Any) -> Any:
-    return result.infer_objects()
+        return pd.Series(values[:, 0], index, name=name).infer_objects()
+    return pd.DataFrame(values, index, columns).infer_objects()
 
 
 def probabilities(view: Encoding, means: Mapping[str, np.ndarray], index: pd.Index | None) -> Any:
@@ -92,7 +96,7 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray], index: pd.Ind
     if index is not None and len(view.shape) <= 1:
         frames = [pd.DataFrame(by_column[p], index, view.classes.get(p, [1])) for p in positions]
         keys = positions if view.columns is None else view.columns.to_flat_index()[positions]
-        return frames[0] if view.width == 1 else pd.concat(frames, axis=1, keys=keys)
+        return ClassTable(frames[0]) if view.width == 1 else pd.concat(frames, axis=1, keys=keys)
     if view.width == 1:
         return parts[0]
     if len(parts) == view.width and len({p.shape for p in parts}) == 1:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,17 @@ from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, plain, suggest
 from mvh.data.views import Views
 from mvh.estimators import limits
-from mvh.estimators.detection import check_request, claim, detect, is_safe
+from mvh.estimators.detection import check_request, claim, detect, is_safe, refuse_labels
 from mvh.estimators.encoding import Data, Encoding
 from mvh.families import Categorical, Family
 
 
-def resolve(key: object, names: Collection[Name], role: str = "view") -> Name:
+def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
     """The view that the user means. 1 and "1" are the same."""
     for name in names:
         if str(name) == str(plain(key)):
             return name
-    raise ValueError(f"Unknown {role} {plain(key)!r}.{suggest(key, names)} The views are {listing(names, 20)}.")
+    raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,9 +128,9 @@ def learn_schema(
     limits.check_training_size(n_rows, len(tables), sum(table.width for table in tables.values()))
     if n_rows < 2:
         raise ValueError(f"Fitting needs at least 2 rows; got {n_rows}.")
-    target = None if target is None else resolve(target, tables, "target (pass it as y, or in X)")
+    target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
     if isinstance(families, Mapping):
-        requests = {resolve(key, tables, "view in families"): check_request(value) for key, value in families.items()}
+        requests = {resolve(key, tables, " in families"): check_request(value) for key, value in families.items()}
     else:
         requests = dict.fromkeys(tables, check_request(families))
 
@@ -143,8 +143,10 @@ def learn_schema(
             table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
         )
         notes += found
-        if isinstance(families, Mapping) and request not in (None, "categorical"):
-            _check_has_numbers(table, encodings[name], request)
+        # One name for all views is meant for their numbers; a name for this very view is meant for it.
+        meant = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
+        if meant and len(encodings[name].classes) == table.width:
+            refuse_labels(table, encodings[name].classes, request)
     if not any(np.any(view.modelled & np.isnan(view.constant)) for view in encodings.values()):
         raise ValueError("Every column is constant or empty, so there is nothing to learn.")
     schema = Schema(encodings, stems, {}, target)
@@ -152,18 +154,13 @@ def learn_schema(
     return dataclasses.replace(schema, means=_means(data)), data, notes
 
 
-def _check_has_numbers(table: Table, view: Encoding, request: object) -> None:
-    if isinstance(request, str) and len(view.classes) == view.width:
-        raise ValueError(
-            f"View {table.name!r} holds labels, such as {listing(view.classes[0], 3)}, so its family can't be"
-            f" {request!r}. Convert it to numbers, or use 'categorical'."
-        )
-
-
 def _means(data: Data) -> Data:
-    return {block: _mean(x[rows] for rows in limits.chunks(len(x), x[0].size)) for block, x in data.items()}
+    return {block: _mean(x) for block, x in data.items()}
 
 
-def _mean(parts: Iterable[np.ndarray]) -> np.ndarray:
-    total, seen = sum(np.stack([np.nansum(x, 0, np.float64), np.sum(~np.isnan(x), 0)]) for x in parts)  # type: ignore[misc]
+def _mean(x: np.ndarray) -> np.ndarray:
+    total, seen = np.zeros((2, *x.shape[1:]))
+    for rows in limits.chunks(len(x), total.size):
+        total += np.nansum(x[rows], axis=0, dtype=np.float64)
+        seen += np.sum(~np.isnan(x[rows]), axis=0)
     return (total / seen.clip(1)).astype(np.float32)

@@ -23,20 +23,24 @@ def skill(model: "Estimator", data: Data) -> float:
     """`score` on encoded data; NaN if nothing in it can be scored."""
     n_rows = len(next(iter(data.values())))
     parts = limits.chunks(n_rows, model.schema_.size)
-    return skill_in_parts(model, ({block: x[rows] for block, x in data.items()} for rows in parts))
+    return skill_of(squared_errors(model, ({block: x[rows] for block, x in data.items()} for rows in parts)))
 
 
-def skill_in_parts(model: "Estimator", parts: Iterable[Data]) -> float:
-    """`skill` of data that comes in chunks of rows."""
+def skill_of(errors: np.ndarray) -> float:
+    """The mean share of the training mean's error that the model removes."""
+    return float(np.mean(1 - errors[:, 0] / errors[:, 1])) if len(errors) else np.nan
+
+
+def squared_errors(model: "Estimator", parts: Iterable[Data]) -> np.ndarray:
+    """A row of (the model's error, the training mean's) for each view that can be scored, from chunks of data."""
     schema = model.schema_
     views = list(schema.groups) if schema.target is None else [schema.target]
     errors = np.zeros((len(views), 2))
     for data in parts:
         for i, view in enumerate(views):
             for given in _tasks(schema, data, view):
-                errors[i] += _squared_errors(model, data, given, schema.groups[view])
-    ours, of_mean = errors[errors[:, 1] > 0].T
-    return float(np.mean(1 - ours / of_mean)) if len(ours) else np.nan
+                errors[i] += _task_errors(model, data, given, schema.groups[view])
+    return errors[errors[:, 1] > 0]
 
 
 def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
@@ -54,7 +58,7 @@ def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
         yield given
 
 
-def _squared_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str, ...]) -> np.ndarray:
+def _task_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str, ...]) -> np.ndarray:
     """The model's and the training mean's, over the entries that `given` hides."""
     scored = {block: np.isnan(given[block]) & ~np.isnan(data[block]) for block in blocks}
     errors = np.zeros(2)

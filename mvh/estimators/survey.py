@@ -24,6 +24,11 @@ class Survey:
     std: np.ndarray
 
     @property
+    def is_label(self) -> np.ndarray:
+        """Columns of labels."""
+        return np.isin(np.arange(len(self.count)), list(self.classes))
+
+    @property
     def empty(self) -> np.ndarray:
         """Columns that were never observed."""
         return self.count == 0

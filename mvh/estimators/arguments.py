@@ -1,0 +1,57 @@
+"""The arguments of the public calls, checked and put in one form."""
+
+import numbers
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import check_random_state
+
+from mvh.data.containers import Name, Table
+from mvh.data.views import Views, is_one_view, named
+from mvh.errors import FitWarning
+from mvh.estimators.schema import Schema
+
+
+class Input(NamedTuple):
+    """The caller's views, matched to a model's."""
+
+    tables: dict[Name, Table]
+    n_rows: int
+    ids: pd.Index | None
+
+
+def read(schema: Schema, X: Any, y: Any, ignore: Collection[Name | None]) -> Input:
+    """Match `X` and `y` to a fitted model's views. Those in `ignore` give their ids and nothing else."""
+    inputs = [name for name in schema.views if name != schema.target]
+    views = join({inputs[0]: X} if len(inputs) == 1 and is_one_view(X) else X, y, schema.target)
+    if not views.shape[0]:
+        raise ValueError("The views have no rows.")
+    tables, notes = schema.match(views, ignore)
+    for note in notes:
+        warnings.warn(f"{note} Check the column names.", FitWarning, stacklevel=4)
+    return Input(tables, views.shape[0], views.index)
+
+
+def join(X: Any, y: Any, target: Name | None) -> Views:
+    """The views of `X`, with `y` as the target's if both are given."""
+    views = Views(X)
+    if target is None or y is None:
+        return views
+    target = next((name for name in views if str(name) == str(target)), target)
+    if isinstance(X, Views):
+        return views._with(target, y)
+    return Views({**named(X), target: y})
+
+
+def as_seed(random_state: Any) -> int:
+    """A seed that NumPy and JAX both accept."""
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    if isinstance(random_state, numbers.Integral) and random_state >= 0:
+        return int(random_state) if random_state < 2**31 else as_seed(np.random.default_rng(int(random_state)))
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        return int(check_random_state(random_state).randint(2**31 - 1))
+    raise ValueError(f"random_state must be None, a non-negative integer or a NumPy generator; got {random_state!r}.")
