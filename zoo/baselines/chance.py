@@ -1,0 +1,43 @@
+"""The baseline that guesses."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from mvh.estimators.base import Estimator
+from mvh.families import Categorical
+from mvh.zoo.baselines.columns import Columns, Data, Moments, fill
+
+
+class RandomBaseline(Estimator):
+    """Predict uniform random values over each column's training range: the "random" row of Kang and Choi (2011).
+
+    The draws are seeded by `random_state` and the row's observed values, so equal rows get equal guesses. For a
+    categorical view they are normalised into probabilities. The deviation reported is that of the uniform law.
+    """
+
+    def _fit(self, data: Data) -> None:
+        x = Columns(self.schema_.blocks).join(data)
+        self._low, self._high = fill(np.fmin.reduce(x), 0.0), fill(np.fmax.reduce(x), 0.0)
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+        columns = Columns(self.schema_.blocks)
+        x = fill(columns.join(data), np.inf) + 0.0  # one spelling for gaps, and one for zero
+        for row in x:
+            digest = hashlib.blake2b(row.tobytes(), digest_size=8).digest()
+            row[:] = np.random.default_rng([self.seed_, int.from_bytes(digest)]).uniform(self._low, self._high)
+        spread = np.broadcast_to((self._high - self._low) ** 2 / 12, x.shape)
+        moments: Moments = {}
+        for name in blocks:
+            guess = columns.cut(x, name)
+            if isinstance(columns.blocks[name], Categorical):
+                guess = (guess + 1e-12) / (guess + 1e-12).sum(axis=-1, keepdims=True)
+            moments[name] = guess, columns.cut(spread, name) if variance else None
+        return moments
+
+    def _state(self) -> tuple[dict[str, Any], Data]:
+        return {}, {"low": self._low, "high": self._high}
+
+    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+        self._low, self._high = arrays["low"], arrays["high"]
