@@ -1,7 +1,8 @@
 """Markov kernels for one example of a block that has no closed-form conditional.
 
 Each takes the energy as a function of the block alone and a per-unit mask of the units that may move, and leaves the
-block's conditional invariant. An energy of +inf forbids a state. NaN or -inf at the chain's own state gives NaN.
+block's conditional invariant. An energy of +inf forbids a state. NaN or -inf at the chain's own state gives NaN;
+at a Metropolis proposal, which may be far enough out to overflow, it gives a rejection.
 """
 
 import math
@@ -62,7 +63,7 @@ def _count_metropolis(key: Array, family: Family, energy: BlockEnergy, x: Array,
         count = jnp.maximum(counts[i] + jump, 0)
         proposed = energy(counts.at[i].set(count).reshape(x.shape))
         log_ratio = current - proposed + family.log_base(count) - family.log_base(counts[i])
-        accept = free.ravel()[i] & (counts[i] + jump >= 0) & (log_ratio > -slack)
+        accept = free.ravel()[i] & (counts[i] + jump >= 0) & jnp.isfinite(proposed) & (log_ratio > -slack)
         return (counts.at[i].set(jnp.where(accept, count, counts[i])), jnp.where(accept, proposed, current)), None
 
     start = jnp.where(free, jnp.maximum(jnp.round(x), 0), x)  # Whole jumps never leave a fractional start.
@@ -74,8 +75,8 @@ def _count_metropolis(key: Array, family: Family, energy: BlockEnergy, x: Array,
 def _langevin(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
     """Metropolis-adjusted Langevin proposals on a jittered ladder of step sizes, so that some suit any scale.
 
-    Every other proposal moves only a random subset of the units, which lets wide units move beside narrow ones.
-    On [0, inf) proposals are reflected at zero. The test uses the energy's value, so a wrong gradient only slows it.
+    Every other proposal is a random walk of a random subset of the units. That lets wide units move beside narrow
+    ones, and keeps the chain mixing where the gradient misleads. On [0, inf) proposals are reflected at zero.
     """
     reflect = isinstance(family, TruncatedGaussian)
     evaluate = _with_gradient(energy, x)
@@ -90,20 +91,21 @@ def _langevin(key: Array, family: Family, energy: BlockEnergy, x: Array, free: A
 
     def update(current: tuple[Array, Array, Array], rung: Array) -> tuple[tuple[Array, Array, Array], None]:
         point, value, gradient = current
-        scalar_key, subset_key, noise_key = jax.random.split(jax.random.fold_in(key, rung), 3)
-        jitter, share, threshold = jax.random.uniform(scalar_key, (3,), x.dtype)
+        draws = jax.random.normal(jax.random.fold_in(key, rung), (3 + 2 * x.size,), x.dtype)  # One call compiles fast.
+        (jitter, share, threshold), (noise, lots) = norm.cdf(draws[:3]), draws[3:].reshape(2, *x.shape)
+        walks = rung % 2 == 1
         height = (rung // 2 + jitter) / (_LANGEVIN_PROPOSALS // 2)
         step = _LARGEST_STEP * jnp.exp(height * math.log(_SMALLEST_STEP / _LARGEST_STEP))
-        chance = jnp.where(rung % 2, jnp.maximum(free.sum(), 2) ** -share, 1)
-        moves = free & (jax.random.uniform(subset_key, x.shape) < chance)
+        moves = free & (~walks | (norm.cdf(lots) < jnp.maximum(free.sum(), 2) ** -share))
 
-        forward = centre(point, gradient, step)
-        moved = forward + step * jax.random.normal(noise_key, x.shape, x.dtype)
+        forward = centre(point, jnp.where(walks, 0, gradient), step)
+        moved = forward + step * noise
         new_point = jnp.where(moves, jnp.abs(moved) if reflect else moved, point).astype(x.dtype)
         new_value, new_gradient = evaluate(new_point)
-        backward = centre(new_point, new_gradient, step)
+        backward = centre(new_point, jnp.where(walks, 0, new_gradient), step)
         correction = log_proposal(point, backward, step) - log_proposal(new_point, forward, step)
-        accept = jnp.log1p(-threshold) < value - new_value + jnp.sum(correction, where=moves)
+        log_ratio = value - new_value + jnp.sum(correction, where=moves)
+        accept = jnp.isfinite(new_value) & (jnp.log(threshold) < log_ratio)
         return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new_point, new_value, new_gradient), current), None
 
     start = jnp.where(free, jnp.abs(x), x) if reflect else x

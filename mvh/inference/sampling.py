@@ -54,9 +54,9 @@ def gibbs(
 
     final, failures = _run(key, energy, start, steps, {name: masks[name] for name in masks.keys() - whole}, whole)
     if all(concrete(failure) is not None for failure in failures.values()):
-        # Later failures are consequences of the first.
-        name = min(order, key=lambda name: np.min(failures[name]))
-        sweep_number = np.min(np.asarray(failures[name]))
+        failures = jax.device_get(failures)
+        name = min(order, key=lambda name: failures[name].min())  # Later failures follow from the first.
+        sweep_number = failures[name].min()
         if sweep_number < steps:
             require_proper(failures[name] > sweep_number, f"At sweep {sweep_number + 1}, the conditional of {name!r}")
     return {name: final[name] for name in blocks}
