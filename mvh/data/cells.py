@@ -1,0 +1,174 @@
+"""Turn a column of text into numbers or categories, without guessing."""
+
+import re
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from mvh.data.numerals import is_ambiguous, is_number, proves, to_number
+from mvh.data.reading import TEXT, RawTable, Reading, fold, option
+
+# Gaps in any column, and gaps only among numbers: "none" or "-" may well be a category.
+_GAPS = {"", "NA", "na", "?", ".", "\\N"}
+_GAPS_ANY_CASE = {"n/a", "#n/a", "#na", "n.a.", "nan", "-nan", "null", "<na>", "nat"}
+_DASHES = {"-", "--", "---", "\u2013", "\u2014"}
+_NUMERIC_GAPS = {"na", "none", "missing", "unknown", "..", *_DASHES}
+_YES_NO = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}"
+    rf"|{_MONTH} \d\d?,? \d{{4}})(?:[T ]\d.*)?",
+    re.I,
+)
+_SPACES = re.compile(r"\s+")
+
+
+def is_gap(text: str, *, among_numbers: bool = True) -> bool:
+    """Whether `text` is one of the usual spellings of a missing value."""
+    lower = text.lower()
+    return text in _GAPS or lower in _GAPS_ANY_CASE or (among_numbers and lower in _NUMERIC_GAPS)
+
+
+def is_dates(column: np.ndarray) -> bool:
+    """Whether a column holds dates and nothing else."""
+    values = [text for text in set(column.tolist()) if not is_gap(text)] if column.dtype == TEXT else []
+    return bool(values) and all(_DATE.fullmatch(text) for text in values)
+
+
+def is_codes(column: np.ndarray) -> bool:
+    """Whether a column is all digits, some with leading zeros: codes such as 007, not amounts."""
+    padded = np.strings.startswith(column, "0") & np.strings.isdigit(column) & (np.strings.str_len(column) > 1)
+    return bool(padded.any()) and all(text.isdigit() or is_gap(text) for text in column.tolist())
+
+
+def as_text(column: np.ndarray) -> np.ndarray:
+    """Any column as text, with whole numbers written without a point and gaps empty."""
+    if column.dtype == TEXT:
+        return column
+    return np.array(["" if value != value else str(value).removesuffix(".0") for value in column.tolist()], TEXT)
+
+
+def as_categories(column: np.ndarray) -> pd.Categorical:
+    """A column as labels."""
+    texts = as_text(column).tolist()
+    distinct = set(texts)
+    signs = any("+" in text for text in distinct)  # "-" beside "+" is a test's result
+    labels = {
+        text: np.nan if is_gap(text, among_numbers=False) or (text in _DASHES and not signs) else _SPACES.sub(" ", text)
+        for text in distinct
+    }
+    return pd.Categorical([labels[text] for text in texts])
+
+
+class ColumnParser:
+    """Reads the columns of one table. They share what they show about the decimal mark."""
+
+    def __init__(self, table: RawTable, reading: Reading) -> None:
+        self.table, self.reading = table, reading
+        self._known_numbers = set(map(fold, reading.numbers))
+
+    def parse(self, j: int) -> np.ndarray | pd.Categorical:
+        """Column `j` as float64 (yes/no as 1/0), or as categories."""
+        column = self.table.columns[j]
+        values = column if column.dtype != TEXT else self._numbers(j)
+        if values is None:
+            return as_categories(column)
+        infinite = np.flatnonzero(np.isinf(values))
+        if infinite.size:
+            raise ValueError(f"{self._cell(infinite[0], j)}, which is infinite. Correct it, or leave the cell empty.")
+        return values
+
+    def _numbers(self, j: int) -> np.ndarray | None:
+        column = self.table.columns[j]
+        known = fold(self.table.names[j]) in self._known_numbers
+        if not known and is_codes(column):
+            return None
+        if self._points_are_decimal and not (np.strings.find(column, "_") >= 0).any():  # float() accepts 1_2
+            try:
+                return np.where((column == "") | (column == "NA"), "nan", column).astype(np.float64)
+            except ValueError:
+                pass
+        texts = column.tolist()
+        distinct = {text for text in texts if not is_gap(text)}
+        if distinct and all(text.lower() in _YES_NO for text in distinct):
+            return np.array([_YES_NO.get(text.lower(), np.nan) for text in texts])
+        words = {text for text in distinct if not is_number(text)}
+        if words:
+            self._refuse_stray_word(j, words, distinct - words, known)
+            return None
+        return self._written_numbers(j)
+
+    def _refuse_stray_word(self, j: int, words: set[str], numbers: set[str], known: bool) -> None:
+        texts = self.table.columns[j].tolist()
+        rows = [i for i, text in enumerate(texts) if text in words]
+        if not known and len(numbers) <= len(words) and sum(text in numbers for text in texts) < len(rows):
+            return
+        others = f" ({len(rows) - 1:,} more cells of the column are not either)" if len(rows) > 1 else ""
+        header = " If that row is the header, give its number with header= (--header)." if rows[0] < 3 else ""
+        raise ValueError(
+            f"{self._cell(rows[0], j)}, which is not a number{others}. Correct it or leave the cell empty; "
+            f"if the column holds categories, pass {option('text', self.table.names[j])}.{header}"
+        )
+
+    def _written_numbers(self, j: int) -> np.ndarray:
+        written = self._written(j).tolist()
+        mark = self._mark(j, written)
+        values = np.full(len(written), np.nan)
+        for i, (text, stored) in enumerate(zip(written, self.table.columns[j].tolist(), strict=True)):
+            if is_gap(stored):
+                continue
+            value = to_number(text, mark) if text else float(stored)
+            if value is None:
+                raise ValueError(
+                    f"{self._cell(i, j)}, but the column's decimal mark is {mark!r}. Use one mark throughout."
+                )
+            values[i] = value
+        return values
+
+    def _mark(self, j: int, written: list[str]) -> str:
+        if self.reading.decimal:
+            return self.reading.decimal
+        marked = [(i, text) for i, text in enumerate(written) if "." in text or "," in text]
+        for _, text in marked:
+            for mark in ".,":
+                if proves(text, mark):
+                    return mark
+        doubtful = next((i for i, text in marked if is_ambiguous(text)), None)
+        if doubtful is None or ("," not in written[doubtful] and self._points_are_decimal):
+            return "."
+        if self._has_decimal_commas != self._has_decimal_points:
+            return "," if self._has_decimal_commas else "."
+        text = written[doubtful]
+        raise ValueError(
+            f"{self._cell(doubtful, j)}, which could be {to_number(text, '.'):g} or {to_number(text, ','):g}. "
+            f"Pass {option('decimal', '.')} for the first or {option('decimal', ',')} for the second."
+        )
+
+    @cached_property
+    def _points_are_decimal(self) -> bool:
+        if self.reading.decimal:
+            return self.reading.decimal == "."
+        # Semicolons come from spreadsheets in countries where 1.234 is a thousand and more.
+        return not self._has_decimal_commas and (self.table.separator != ";" or self._has_decimal_points)
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return self._shows(",")
+
+    @cached_property
+    def _has_decimal_points(self) -> bool:
+        return self._shows(".")
+
+    def _shows(self, mark: str) -> bool:
+        columns = (self._written(j) for j, column in enumerate(self.table.columns) if column.dtype == TEXT)
+        return any(proves(text, mark) for cells in columns for text in cells[np.strings.find(cells, mark) >= 0])
+
+    def _written(self, j: int) -> np.ndarray:
+        """The column without the cells that a workbook stores as numbers."""
+        column = self.table.columns[j]
+        return column if self.table.typed is None else np.where(self.table.typed[j], "", column)
+
+    def _cell(self, i: int, j: int) -> str:
+        table = self.table
+        return f"{table.place(i)}, {table.feature} {table.names[j]!r} is {str(table.columns[j][i])[:60]!r}"

@@ -1,0 +1,182 @@
+"""Read people's files into views."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from mvh.data.binary_files import read_annotated, read_numpy, read_parquet
+from mvh.data.delimited import read_delimited
+from mvh.data.layout import find_table
+from mvh.data.messages import listing, suggest
+from mvh.data.reading import Reading, fold
+from mvh.data.tables import to_frame
+from mvh.data.views import Views
+from mvh.data.workbooks import read_workbook
+
+T = TypeVar("T")
+PerView = T | Mapping[str, T]
+Paths = Mapping[str, str | os.PathLike[str]]
+
+_WORKBOOKS = (".xlsx", ".xlsm")
+_ARRAYS = (".npy", ".npz")
+_CONTAINERS = {
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+    ".npy": read_numpy,
+    ".npz": read_numpy,
+    ".h5ad": read_annotated,
+    ".h5mu": read_annotated,
+}
+_WITH_PARTS = (*_WORKBOOKS, ".npz", ".h5ad", ".h5mu")
+_FOREIGN = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".mat", ".rds", ".pkl", ".zip", ".mtx", ".mvh")
+
+
+def read_views(
+    paths: Paths,
+    *,
+    id: PerView[str | bool | None] = None,
+    transpose: PerView[bool] = False,
+    header: PerView[int | None] = None,
+    decimal: PerView[str | None] = None,
+    encoding: PerView[str | None] = None,
+    text: PerView[str | Sequence[str]] = (),
+) -> Views:
+    """Read one file per view into DataFrames indexed by sample id.
+
+    Every option is one value for all files, or a dict of view name -> value. Each DataFrame's `attrs["notes"]`
+    says how it was read. Whatever is left out or assumed raises a `UserWarning`, and a file that could mean
+    two things raises a `ValueError` naming the option that settles it.
+
+    Args:
+        paths: view name -> CSV or TSV (also compressed), xlsx, Parquet, npy, npz, h5ad or h5mu file.
+            `"book.xlsx:Sheet2"` picks a sheet, array, layer or modality.
+        id: the column of ids, or False to pair rows by position. By default it is the first column if its
+            header is blank or id-like, or its values are unique text.
+        transpose: whether features are in rows.
+        header: the header's row number, from 1, or 0 if there is none. By default it is found.
+        decimal: `"."` or `","`. By default the numbers themselves tell.
+        encoding: a text file's encoding, if it is not Unicode or Windows-1252.
+        text: columns to read as categories whatever they hold.
+    """
+    options = {"id": id, "transpose": transpose, "header": header, "decimal": decimal, "encoding": encoding}
+    return read_all(paths, readings_for(paths, text=text, **options))
+
+
+def readings_for(paths: Paths, **options: Any) -> dict[str, Reading]:
+    """Check the options of `read_views`, and deal them out to the views."""
+    if not isinstance(paths, Mapping) or not paths:
+        raise ValueError("Give a dict of view name -> path, such as {'rna': 'rna.csv'}.")
+    readings = {view: Reading(view) for view in paths}
+    for name, value in options.items():
+        for view, setting in (value if isinstance(value, Mapping) else dict.fromkeys(paths, value)).items():
+            if view not in readings:
+                raise ValueError(f"{name} names the view {view!r}, which has no file.{suggest(view, list(paths))}")
+            setattr(readings[view], name, setting)
+    for reading in readings.values():
+        reading.text = [reading.text] if isinstance(reading.text, str) else list(reading.text)
+        if reading.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {reading.decimal!r}.")
+        if not (reading.header is None or (isinstance(reading.header, int) and reading.header >= 0)):
+            raise ValueError(f"header must be a row number from 1, or 0 for no header, not {reading.header!r}.")
+        if not (reading.id is None or reading.id is False or isinstance(reading.id, str)):
+            raise ValueError(f"id must be a column's name, or False to pair rows by position, not {reading.id!r}.")
+        if reading.transpose not in (True, False):
+            raise ValueError("transpose must be True, False, or a dict such as {'rna': True}.")
+    return readings
+
+
+def read_all(paths: Paths, readings: Mapping[str, Reading]) -> Views:
+    """Read every file, and check that their rows can be paired."""
+    asked = [name for reading in readings.values() for name in reading.text if name not in reading.features]
+    frames = {}
+    for view, path in paths.items():
+        frames[view] = _read(os.fspath(path), readings[view])
+    columns = [name for frame in frames.values() for name in frame.columns]
+    for name in asked:
+        if fold(name) not in map(fold, columns):
+            raise ValueError(f"No file has the column {name!r} to read as text.{suggest(name, columns)}")
+    _check_pairing(frames, paths)
+    views = Views(frames)
+    views._notes[:0] = [note for frame in frames.values() for note in frame.attrs["notes"]]  # for a model's notes_
+    return views
+
+
+def split_part(source: str) -> tuple[Path, str | None]:
+    """Separate "book.xlsx:Sheet2" into the file and the part of it."""
+    file, _, part = source.rpartition(":")
+    if file.lower().endswith(_WITH_PARTS) and not os.path.exists(source):
+        return Path(file).expanduser(), part
+    return Path(source).expanduser(), None
+
+
+def _read(source: str, reading: Reading) -> pd.DataFrame:
+    path, part = split_part(source)
+    suffix = path.suffix.lower()
+    if not path.exists():
+        near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+        raise FileNotFoundError(f"{path}: there is no such file.{near}")
+    try:
+        if path.is_dir():
+            raise ValueError("it is a folder. Name a file.")
+        if path.is_file() and not path.stat().st_size:
+            raise ValueError("the file is empty.")
+        if suffix in _FOREIGN:
+            raise ValueError(f"{suffix} files can't be read as tables. Save it as CSV, xlsx or Parquet.")
+        if suffix in _CONTAINERS:
+            frame = _binary(_CONTAINERS[suffix], path, part, reading)
+        else:
+            grid = (
+                _binary(read_workbook, path, part, reading) if suffix in _WORKBOOKS else read_delimited(path, reading)
+            )
+            frame = to_frame(find_table(grid, reading), reading)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error.__cause__
+    frame.attrs["notes"] = [f"{source}: {note}" for note in (*reading.notes, *reading.cautions)]
+    for caution in reading.cautions:
+        warnings.warn(f"{source}: {caution}", stacklevel=4)
+    return frame
+
+
+def _binary(reader: Any, path: Path, part: str | None, reading: Reading) -> Any:
+    try:
+        return reader(path, part, reading)
+    except (ValueError, ImportError, MemoryError, PermissionError):
+        raise
+    except Exception as error:  # each library reports a broken file in its own way
+        raise ValueError(
+            f"it is damaged, protected by a password, or not a {path.suffix} file ({type(error).__name__}: {error})."
+        ) from error
+
+
+def _check_pairing(frames: dict[str, pd.DataFrame], paths: Paths) -> None:
+    keyed = {view: frame for view, frame in frames.items() if not isinstance(frame.index, pd.RangeIndex)}
+    plain = [view for view in frames if view not in keyed]
+    if plain and keyed:
+        index = next(iter(keyed.values())).index
+        arrays = all(split_part(os.fspath(paths[view]))[0].suffix.lower() in _ARRAYS for view in plain)
+        if not arrays or not all(frame.index.equals(index) for frame in keyed.values()):
+            raise ValueError(
+                f"There are ids in {listing(keyed)} but none in {listing(plain)}. Name the column of ids with "
+                "id= (--id), or pair all rows by position with id=False (--no-id)."
+            )
+    if plain and len({len(frame) for frame in frames.values()}) > 1:
+        sizes = ", ".join(f"{view!r} has {len(frame):,}" for view, frame in frames.items())
+        raise ValueError(f"Rows without ids are paired by position, but their numbers differ: {sizes}.")
+    for view in plain if keyed else ():
+        frames[view].index = index
+    for view, frame in keyed.items():
+        others = [other for name, other in keyed.items() if name != view]
+        if others and not any(frame.index.isin(other.index).any() for other in others):
+            turned = any(
+                frame.columns.isin([*other.index, *other.columns]).mean() > 0.5 or frame.index.isin(other.columns).any()
+                for other in others
+            )
+            hint = " If a file has features in rows, pass transpose=True (--transpose, or --transpose-view VIEW)."
+            raise ValueError(
+                f"No id in {view!r} ({listing(frame.index, 3)}) is in another file ({listing(others[0].index, 3)})."
+                + (hint if turned else " Name the column of ids with id= (--id).")
+            )
