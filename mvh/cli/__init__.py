@@ -1,1 +1,80 @@
-"""The command line."""
+"""The command line. Heavy libraries are imported only once a command runs, so that `mvh --help` is instant."""
+
+import importlib
+import os
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from mvh.cli.arguments import parse
+from mvh.cli.console import forget_notes, note
+from mvh.errors import DivergenceError
+
+_MISTAKES = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. The exit status is 0, 2 for a user's mistake, 1 for a failure, or 128 plus a signal."""
+    args = Namespace()
+    try:
+        args = parse(sys.argv[1:] if argv is None else list(argv))
+        _run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        resume = " Run the same command to resume." if getattr(args, "checkpoint", None) else ""
+        print(f"\nmvh: interrupted.{resume}", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("MVH_DEBUG"):
+            raise
+        message, status = _explain(error, args)
+        print(f"mvh: error: {message}", file=sys.stderr)
+        return status
+    return 0
+
+
+def _run(args: Namespace) -> None:
+    _cache_compilations()
+    forget_notes()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8")
+    module, function = args.run.split(":")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        getattr(importlib.import_module(f"mvh.cli.{module}"), function)(args)
+
+
+def _explain(error: Exception, args: Namespace) -> tuple[str, int]:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}.", 2
+    if isinstance(error, MemoryError):
+        return "out of memory. Use fewer rows or columns, or a smaller model.", 2
+    if isinstance(error, _MISTAKES):
+        return str(error), 2
+    if isinstance(error, DivergenceError):
+        return str(error), 1
+    what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if isinstance(error, TypeError) and getattr(args, "set", None):
+        return f"check the values in --set {' '.join(args.set)} ({what}).", 2
+    return f"unexpected {what}. Run again with MVH_DEBUG=1 to see where.", 1
+
+
+def _cache_compilations() -> None:
+    """Keep JAX's compiled code between runs, unless the user has made a choice. JAX reads this as it is imported."""
+    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mvh"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # no home folder, or a read-only one
+        return
+    if os.access(folder, os.W_OK):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

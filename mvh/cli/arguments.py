@@ -1,0 +1,143 @@
+"""The commands and their flags."""
+
+import difflib
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from mvh import __version__
+
+DEFAULT_MODEL = "multi-view-harmonium"
+BASELINES = ("cca", "ridge-baseline", "mean-baseline")
+_EXAMPLES = """examples:
+  mvh demo
+  mvh fit rna=rna.csv drugs=drugs.csv -o model.mvh --report report.html
+  mvh predict model.mvh rna=new.csv --view drugs -o predicted.csv
+
+'mvh COMMAND --help' lists a command's options."""
+_TABLE = "a .csv, .tsv, .csv.gz, .xlsx or .parquet file, or - for CSV on standard output"
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See '{self.prog} --help'.")
+
+
+def parse(argv: list[str]) -> Namespace:
+    """The arguments of one command. `run` names its function, as "module:function"."""
+    parser, commands = _build()
+    if not argv or argv[0].startswith("-"):
+        parser.parse_args(argv or ["--help"])
+    if argv[0] not in commands:
+        parser.error(f"unknown command {argv[0]!r}.{_nearest(argv[0], commands)}")
+    command = commands[argv[0]]
+    args, unknown = command.parse_known_intermixed_args(argv[1:])  # so that flags may stand between files
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        command.error(f"unknown argument {unknown[0]!r}.{_nearest(flag, command._option_string_actions)}")
+    return args
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _build() -> tuple[ArgumentParser, dict[str, Any]]:
+    parser = _Parser(prog="mvh", description="Learn from several views of the same samples.", epilog=_EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"mvh {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, text: str) -> ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        sub.set_defaults(run=f"{module}:{name}")
+        return sub
+
+    demo = command("demo", "demo", "fit, compare and report on built-in handwritten digits")
+    demo.add_argument("-o", "--output", default="mvh-demo", metavar="FOLDER", help="default: %(default)s")
+    _add_seed(demo)
+
+    fit = command("fit", "fitting", "fit a model to files, one for each view")
+    fit.add_argument("-o", "--output", default="model.mvh", metavar="FILE", help="default: %(default)s")
+    fit.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a name from 'mvh models', or file.py:Class (default: %(default)s)"
+    )
+    fit.add_argument("--checkpoint", metavar="FILE", help="save progress here, and resume from it if it exists")
+    _add_training(fit)
+
+    predict = command("predict", "applying", "predict one view from the others")
+    _add_saved_model(predict)
+    predict.add_argument("--view", help="the view to predict (default: the target, or the only view not given)")
+    predict.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE} (the default)")
+    kind = predict.add_mutually_exclusive_group()
+    kind.add_argument("--std", action="store_true", help="add each column's standard deviation, as COLUMN_std")
+    kind.add_argument("--probabilities", action="store_true", help="give each class's probability, not a label")
+
+    transform = command("transform", "applying", "give each sample's latent features")
+    _add_saved_model(transform)
+    transform.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE} (the default)")
+
+    impute = command("impute", "applying", "fill the gaps in every view")
+    _add_saved_model(impute)
+    impute.add_argument("-o", "--output", default="filled", metavar="FOLDER", help="default: %(default)s")
+    impute.add_argument("--format", default="csv", choices=["csv", "tsv", "csv.gz", "tsv.gz", "xlsx", "parquet"])
+    impute.add_argument("--std", action="store_true", help="also write standard deviations, as VIEW_std")
+
+    compare = command("compare", "fitting", "score models and baselines on held-out samples")
+    compare.add_argument("-o", "--output", metavar="FILE", help=f"write every score to {_TABLE}")
+    compare.add_argument(
+        "--models",
+        "--model",
+        action="append",
+        metavar="A,B",
+        help=f"names or file.py:Class (default: {','.join((DEFAULT_MODEL, *BASELINES))})",
+    )
+    _add_training(compare)
+
+    for sub in (fit, predict, transform, impute, compare):
+        _add_files(sub)
+    command("models", "models", "list the models, or one model's options").add_argument("name", nargs="?")
+    return parser, commands.choices
+
+
+def _add_seed(parser: ArgumentParser) -> None:
+    def seed(text: str) -> int:
+        if not text.isdecimal():
+            raise ArgumentTypeError(f"{text!r} is not a whole number from 0")
+        return int(text)
+
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help="default: 0")
+
+
+def _add_training(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a model's option: n_shared=8, trainer__k=5")
+    add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, bernoulli, poisson, ...")
+    add("--target", metavar="VIEW", help="the view to predict, such as labels")
+    add("--report", metavar="FILE.html", help="write a page of plots, with held-out scores beside baselines")
+    _add_seed(parser)
+
+
+def _add_saved_model(parser: ArgumentParser) -> None:
+    parser.add_argument("saved", metavar="MODEL.mvh", help="a file that 'mvh fit' wrote")
+    parser.add_argument("--model", metavar="FILE.py:CLASS", help="your own class, if the model was fitted with one")
+
+
+def _add_files(parser: ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="VIEW=FILE", help="a bare FILE is named after itself")
+    group = parser.add_argument_group("reading files", "A value is for every file; VIEW=VALUE is for one.")
+
+    def add(flag: str, metavar: str, text: str) -> None:
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+
+    add("--id", "COLUMN", "the column of ids (default: the first, if it looks like one)")
+    group.add_argument("--no-id", action="store_true", help="pair rows by position")
+    group.add_argument("--transpose", action="store_true", help="features are in rows, in every file")
+    add("--transpose-view", "VIEW", "features are in rows, in this view's file")
+    add("--header", "ROW", "the header's row number, or 0 for none (default: found)")
+    add("--decimal", "MARK", "'.' or ',' (default: found)")
+    add("--encoding", "NAME", "such as cp1251 (default: Unicode, else Windows-1252)")
+    add("--text", "COLUMN", "read this column as categories")

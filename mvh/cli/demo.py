@@ -1,0 +1,57 @@
+"""The `demo` command: predict the right half of a handwritten digit from its left."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
+from mvh.cli.console import say
+from mvh.cli.fitting import print_scores, report, run_comparison, split
+from mvh.cli.paths import check_outputs, make_folder
+from mvh.data.atomic import atomic_write
+from mvh.data.views import Views
+from mvh.datasets.digits import load_digit_halves
+from mvh.estimators.registry import model_class
+
+MODELS = (DEFAULT_MODEL, *BASELINES)
+
+
+def demo(args: Namespace) -> None:
+    """Compare the default model with baselines, and write a picture of its predictions and a report."""
+    folder = make_folder(args.output)
+    picture, page = folder / "predicted-halves.png", folder / "report.html"
+    check_outputs([picture, page], [])
+    say(
+        "Handwritten digits, cut down the middle. Each model predicts one half from the other; lower errors are better."
+    )
+    views, digits = load_digit_halves()
+    train, test = split(views, args.seed)
+    train_digits, test_digits = (part["digit"] for part in split(Views({"digit": digits}), args.seed))
+    models = {name: model_class(name)(random_state=args.seed) for name in MODELS}
+    comparison, fitted = run_comparison(models, train, test)
+    print_scores(comparison)
+    _draw(fitted, test[np.unique(test_digits, return_index=True)[1]], picture)
+    say(f"Wrote {picture}.")
+    model = next(iter(fitted.values()))
+    contents = {"train": train, "test": test, "labels": train_digits, "image_shapes": dict.fromkeys(views, (8, 4))}
+    report(page, model=model, comparison=comparison, title="Halves of handwritten digits", **contents)
+    say("Next, your own files: mvh fit a=a.csv b=b.csv --report report.html")
+
+
+def _draw(fitted: dict[str, Any], examples: Views, path: Path) -> None:
+    """A row for the truth and for each model; the given half in grey, the predicted half in blue."""
+    rows = {"truth": examples["right"]} | {name: model.predict(examples, "right") for name, model in fitted.items()}
+    figure = Figure(figsize=(9, 0.75 * len(rows) + 0.5), layout="constrained")
+    figure.suptitle("The first held-out example of each digit: left half given (grey), right half predicted (blue)")
+    for axes, (name, halves) in zip(figure.subplots(len(rows), examples.shape[0]), rows.items(), strict=True):
+        for ax, left, right in zip(axes, examples["left"], halves, strict=True):
+            colours = "Greys" if name == "truth" else "Blues"
+            ax.imshow(left.reshape(8, 4), cmap="Greys", vmin=0, vmax=16, extent=(0, 4, 0, 8))
+            ax.imshow(right.reshape(8, 4), cmap=colours, vmin=0, vmax=16, extent=(4, 8, 0, 8))
+            ax.set(xlim=(0, 8), xticks=[], yticks=[])
+        axes[0].set_ylabel(name, rotation=0, ha="right", va="center")
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary, dpi=130)

@@ -1,0 +1,158 @@
+"""The commands that train: fit and compare."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mvh.cli.applying import check_table_output, emit
+from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
+from mvh.cli.console import note, print_table, say
+from mvh.cli.models import build, configure, find_class, has_option, options_of, parse_settings, split_pairs
+from mvh.cli.paths import check_outputs, read_inputs, view_paths
+from mvh.data.messages import count, listing, suggest
+from mvh.data.views import Views
+from mvh.estimators.registry import kebab
+from mvh.estimators.schema import resolve
+from mvh.evaluation.comparison import fit_and_compare
+
+_HELD_OUT = 0.2
+_FEWEST_ROWS = 10
+_TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".h5ad", ".h5mu", ".py")
+
+
+def fit(args: Namespace) -> None:
+    """Fit one model on every row and save it."""
+    paths = view_paths(args)
+    _check_names(args.report, args.output)
+    check_outputs([args.output, args.checkpoint, args.report], paths.values())
+    model = _new_model(args.model, args, paths)
+    configure(model, args.model, parse_settings(args.set))
+    if args.checkpoint:
+        if not has_option(model, "checkpoint"):
+            raise ValueError(f"{args.model} doesn't train in steps, so it takes no --checkpoint.")
+        model.set_params(checkpoint=os.path.expanduser(args.checkpoint))
+    views = read_inputs(args, paths)
+    say(f"Fitting {args.model} on {_describe(views)}.")
+    model.fit(views)
+    for sentence in model.notes_:
+        note(sentence)
+    model.save(args.output)
+    say(f"Wrote {args.output}. Families: {', '.join(f'{view}={name}' for view, name in model.families_.items())}.")
+    if args.report:
+        say("For the report's scores, fitting a copy and baselines with some rows held out.")
+        report(args.report, model=model, train=views, title=os.path.basename(args.output))
+
+
+def compare(args: Namespace) -> None:
+    """Fit models on most of the rows, and score them on the rest."""
+    paths = view_paths(args)
+    _check_names(args.report)
+    check_table_output(args.output, list(paths.values()))
+    check_outputs([args.report], paths.values())
+    names = [name.strip() for value in args.models or () for name in value.split(",") if name.strip()]
+    models = {_label(name): _new_model(name, args, paths) for name in names or (DEFAULT_MODEL, *BASELINES)}
+    if len(models) < len(names):
+        raise ValueError(f"Two of the models have the same name: {listing(names, 20)}.")
+    _share_settings(models, parse_settings(args.set))
+    train, test = split(read_inputs(args, paths), args.seed)
+    comparison, fitted = run_comparison(models, train, test, args.target)
+    if args.output != "-":
+        print_scores(comparison)
+    if args.output:
+        emit(comparison, args.output)
+    if args.report:
+        first = next(iter(fitted.values()), None)
+        report(args.report, model=first, train=train, test=test, comparison=comparison, title="Model comparison")
+
+
+def split(views: Views, seed: int) -> tuple[Views, Views]:
+    """Training rows and held-out rows, at random."""
+    order = np.random.default_rng(seed).permutation(views.shape[0])
+    if len(order) < _FEWEST_ROWS:
+        raise ValueError(f"Held-out scores need at least {_FEWEST_ROWS} rows; there are {len(order)}.")
+    cut = round(len(order) * _HELD_OUT)
+    return views[np.sort(order[cut:])], views[np.sort(order[:cut])]
+
+
+def run_comparison(
+    models: dict[str, Any], train: Views, test: Views, target: str | None = None
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The scores, and the fitted models. With a target, only it is predicted."""
+    say(f"Fitting {', '.join(models)} on {count(train.shape[0], 'row')}, to score on {test.shape[0]:,} others.")
+    given = [view for view in train if view != target]
+    comparison, fitted = fit_and_compare(models, train, test, tasks=[(given, target)] if target and given else None)
+    for sentence in next((model.notes_ for model in fitted.values()), ()):
+        note(sentence)
+    for name, sentence in zip(comparison["model"], comparison["note"], strict=True):
+        if sentence:
+            note(f"{name}: {sentence}")
+    return comparison, fitted
+
+
+def print_scores(comparison: pd.DataFrame) -> None:
+    """A table for each task: a row for each model, a column for each metric."""
+    for task, scores in comparison.groupby("task", sort=False):
+        rows = [[str(task), *scores["metric"].unique(), "seconds"]]
+        for name, own in scores.groupby("model", sort=False):
+            values = ["-" if np.isnan(value) else f"{value:#.3g}".rstrip(".") for value in own["value"]]
+            rows.append([f"  {name}", *values, f"{own['fit_seconds'].iloc[0]:.1f}"])
+        print()
+        print_table(rows)
+    print(flush=True)
+
+
+def report(path: Any, **contents: Any) -> None:
+    """Write the HTML report."""
+    from mvh.evaluation.report import write_report  # Matplotlib is slow to import
+
+    write_report(path, **contents)
+    say(f"Wrote {path}.")
+
+
+def _check_names(report: str | None, model: str = "") -> None:
+    if report and not report.lower().endswith((".html", ".htm")):
+        raise ValueError(f"--report takes the name of an .html file; got {report!r}.")
+    if model.lower().endswith(_TABLES):
+        raise ValueError(f"fit writes a model, not a table, so it won't write {model!r}. Use a name such as model.mvh.")
+
+
+def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Any:
+    families = {
+        resolve(view, paths, " in --family"): family
+        for view, family in split_pairs(args.family, "--family", "rna=poisson")
+    }
+    model = build(find_class(name)).set_params(random_state=args.seed)
+    if families:
+        model.set_params(families=families)
+    if args.target is not None:
+        model.set_params(target=resolve(args.target, paths, " in --target"))
+    return model
+
+
+def _label(name: str) -> str:
+    return kebab(name.rpartition(":")[2])
+
+
+def _share_settings(models: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Give "key" to every model that has such an option, and "model.key" to that model alone."""
+    own: dict[str, dict[str, Any]] = {name: {} for name in models}
+    for key in sorted(settings, key=lambda key: "." in key):
+        name, dot, option = key.rpartition(".")
+        if dot and _label(name) not in models:
+            raise ValueError(f"--set {key} names a model that isn't being compared.{suggest(name, models)}")
+        takers = [_label(name)] if dot else [label for label, model in models.items() if has_option(model, key)]
+        if not takers:
+            known = {option for model in models.values() for option in options_of(model)}
+            raise ValueError(f"None of the models has the option {key!r}.{suggest(key, known)}")
+        for taker in takers:
+            own[taker][option] = settings[key]
+    for name, model in models.items():
+        configure(model, name, own[name])
+
+
+def _describe(views: Views) -> str:
+    widths = ", ".join(f"{name} ({count(table.width, 'column')})" for name, table in views._tables.items())
+    return f"{count(views.shape[0], 'row')}: {widths}"

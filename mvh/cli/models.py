@@ -1,0 +1,156 @@
+"""From --model and --set to an estimator, and the `models` command."""
+
+import ast
+import importlib.util
+import inspect
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mvh
+from mvh.cli.console import print_table
+from mvh.data.messages import listing, suggest
+from mvh.energies.base import Energy
+from mvh.estimators.base import Estimator
+from mvh.estimators.persistence import load
+from mvh.estimators.registry import kebab, model_class, model_names
+
+_WORDS = {"true": True, "false": False, "none": None}
+_TRAINERS = ("CD", "PCD", "ParallelTempering", "MultiPrediction")
+
+
+def models(args: Namespace) -> None:
+    """List the models, or describe one and list its options."""
+    if args.name:
+        cls = find_class(args.name)
+        print(f"{inspect.getdoc(cls)}\n\nOptions for --set, with their defaults:")
+        print_table([(f"  {key}", repr(value)) for key, value in options_of(build(cls)).items()])
+        return
+    rows = []
+    for name in model_names():
+        try:
+            rows.append((name, (inspect.getdoc(model_class(name)) or "").partition("\n")[0]))
+        except ImportError as error:  # one broken plug-in mustn't hide the others
+            rows.append((name, f"(can't be loaded: {error})"))
+    print_table(rows)
+
+
+def find_class(name: str) -> Any:
+    """A registered model, or a model or energy from "file.py:Class"."""
+    file, _, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"Say which class of the file to use, as in {name}:Wings.")
+    if not file.endswith(".py"):
+        return model_class(name)
+    module = _run_file(Path(file).expanduser())
+    classes = {key: cls for key, cls in vars(module).items() if inspect.isclass(cls)}
+    usable = [key for key, cls in classes.items() if issubclass(cls, Energy | Estimator)]
+    if attribute not in usable:
+        has = f" It has {listing(usable)}." if usable else ""
+        raise ValueError(f"{file} has no Energy or model class {attribute!r}.{suggest(attribute, usable)}{has}")
+    return classes[attribute]
+
+
+def _run_file(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: there is no such file.")
+    spec = importlib.util.spec_from_file_location(f"_mvh_user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as `python file.py` would, for the modules beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        where = f", line {lines[-1]}" if lines else ""
+        raise ValueError(f"{path}{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.resolve().parent))
+    return module
+
+
+def load_model(path: str, own: str | None) -> Any:
+    """A saved model. `own` is the user's "file.py:Class", if it was fitted with one."""
+    if "=" in path and not Path(path).exists():
+        raise ValueError(f"The model's file comes first, before {path!r}. 'mvh fit' writes one.")
+    try:
+        return load(path, energy=None if own is None else find_class(own))
+    except ValueError as error:
+        if "energy=" not in str(error):
+            raise
+        raise ValueError(f"{error} On the command line: --model FILE.py:CLASS.") from error
+
+
+def build(cls: Any) -> Any:
+    """An estimator with default options."""
+    return mvh.EnergyModel(cls) if issubclass(cls, Energy) else cls()
+
+
+def options_of(model: Any) -> dict[str, Any]:
+    """What --set can change, with its present values: the model's options, and those of a user's energy."""
+    options = {key: value for key, value in model.get_params().items() if key not in ("energy", "options")}
+    return options | _energy_options(model)
+
+
+def _energy_options(model: Any) -> dict[str, Any]:
+    energy = model.get_params(deep=False).get("energy")
+    if not inspect.isclass(energy):
+        return {}
+    own = list(inspect.signature(energy.__init__).parameters.values())[2:]  # after self and the views
+    return {p.name: p.default for p in own if p.name != "rngs" and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def has_option(model: Any, key: str) -> bool:
+    """Whether `key`, or the part of it before "__", is one of the model's options."""
+    return key.partition("__")[0] in options_of(model)
+
+
+def configure(model: Any, name: str, settings: Mapping[str, Any]) -> None:
+    """Change a model's options. `trainer` is set before `trainer__k`."""
+    for key in sorted(settings, key=lambda key: key.count("__")):
+        known, parent = options_of(model), key.rpartition("__")[0]
+        if key in _energy_options(model):
+            model.set_params(options={**(model.options or {}), key: settings[key]})
+        elif key in known:
+            model.set_params(**{key: settings[key]})
+        elif parent == "trainer" and parent in known and known[parent] is None:
+            raise ValueError(f"Say which trainer {key} is for, as in --set trainer=pcd --set {key}={settings[key]}.")
+        else:
+            raise ValueError(f"{name} has no option {key!r}.{suggest(key, known)} 'mvh models {name}' lists them.")
+
+
+def parse_settings(pairs: list[str]) -> dict[str, Any]:
+    """The values of --set: Python literals, true, false, none, a trainer's name, or else text."""
+    settings = {}
+    for key, text in split_pairs(pairs, "--set", "n_shared=8"):
+        prefix, dot, option = key.rpartition(".")
+        key = prefix + dot + option.replace("-", "_")
+        settings[key] = _trainer(text) if option == "trainer" else _literal(text)
+    return settings
+
+
+def split_pairs(pairs: list[str], flag: str, example: str) -> list[tuple[str, str]]:
+    """Each "a=b" as (a, b)."""
+    for pair in pairs:
+        if not all(part.strip() for part in pair.partition("=")):
+            raise ValueError(f"{flag} needs the form {flag} {example}; got {pair!r}.")
+    return [(pair.partition("=")[0].strip(), pair.partition("=")[2].strip()) for pair in pairs]
+
+
+def _literal(text: str) -> Any:
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _trainer(text: str) -> Any:
+    names = {kebab(name): name for name in _TRAINERS}
+    if text.lower() == "none":
+        return None
+    if kebab(text) not in names:
+        raise ValueError(f"Unknown trainer {text!r}.{suggest(text, names)} The trainers are {', '.join(names)}.")
+    return getattr(mvh, names[kebab(text)])()
