@@ -9,6 +9,16 @@ _HOMES = {
     "precision_recall_area": "metrics",
     "precision_recall_curve": "metrics",
     "scaled_rmse": "metrics",
+    "plot_explained_variance": "factor_plots",
+    "plot_latents": "factor_plots",
+    "plot_top_weights": "factor_plots",
+    "plot_learning_curve": "fit_plots",
+    "plot_missing": "fit_plots",
+    "plot_precision_recall": "fit_plots",
+    "plot_predictions": "fit_plots",
+    "plot_images": "image_plots",
+    "plot_weight_images": "image_plots",
+    "write_report": "report",
 }
 
 __all__ = list(_HOMES)

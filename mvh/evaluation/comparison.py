@@ -57,7 +57,14 @@ def fit_and_compare(
         with _noting(notes, name):
             fitted[name] = _fit(clone(model), train)
         rows += score_model(name, fitted.get(name), test, planned, perf_counter() - start, notes)
-    return pd.DataFrame(rows, columns=COLUMNS), fitted
+    return tabulate(rows, models), fitted
+
+
+def tabulate(rows: list[tuple], models: Mapping[str, Estimator]) -> pd.DataFrame:
+    """The comparison. It remembers each model's class, so that a report can tell which is which."""
+    table = pd.DataFrame(rows, columns=COLUMNS)
+    table.attrs["classes"] = {name: type(model).__name__ for name, model in models.items()}
+    return table
 
 
 def score_model(

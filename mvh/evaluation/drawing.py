@@ -9,6 +9,8 @@ from functools import cache
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
+import pandas as pd
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.text import Text
@@ -55,6 +57,30 @@ def literal(value: object, width: int = 28) -> str:
 def legend(ax: Axes, handles: Sequence[Any], names: Iterable[object], **options: Any) -> None:
     """Add a legend. The leading space keeps names that start with an underscore, which Matplotlib would drop."""
     ax.legend(handles, [f" {literal(name, 36)}" for name in names], frameon=False, handletextpad=0.3, **options)
+
+
+def heatmap(ax: Axes, table: pd.DataFrame, pattern: str) -> None:
+    """Shade a table of non-negative numbers. They are written in, by `pattern`, where there is room."""
+    values = table.to_numpy()
+    limit = values.max(initial=0.01)
+    image = ax.imshow(values, "Blues", vmin=0, vmax=limit, aspect="auto", interpolation="nearest")
+    if table.shape[1] <= 10:
+        for (row, column), x in np.ndenumerate(values):
+            colour = "white" if x > 0.6 * limit else "black"
+            ax.text(column, row, pattern.format(x=x), ha="center", va="center", color=colour, size="small")
+    else:
+        ax.figure.colorbar(image, ax=ax, format=pattern)
+    names = [literal(name, 18) for name in table.columns]
+    crowded = len(names) * max(map(len, names), default=0) > 42
+    ax.set_xticks(range(len(names)), names, **({"rotation": 35, "ha": "right"} if crowded else {}))
+    ax.set_yticks(range(len(table)), map(literal, table.index))
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+
+
+def percent(share: float) -> str:
+    """A share that is rounded neither down to none nor up to all."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def finish(ax: Axes) -> Axes:

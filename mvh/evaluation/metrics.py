@@ -82,7 +82,11 @@ def precision_recall_curve(truth: Any, scores: Any) -> tuple[np.ndarray, np.ndar
 
 def precision_recall_area(truth: Any, scores: Any) -> float:
     """The area under `precision_recall_curve`: each precision times the recall gained at that j."""
-    precision, recall = precision_recall_curve(truth, scores)
+    return area(*precision_recall_curve(truth, scores))
+
+
+def area(precision: np.ndarray, recall: np.ndarray) -> float:
+    """The area under a curve of steps."""
     return float(precision @ np.diff(recall, prepend=0))
 
 

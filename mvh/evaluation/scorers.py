@@ -87,7 +87,7 @@ def _log_loss(o: Outcome) -> float:
 
 
 def _coverage(o: Outcome) -> float:
-    columns = o.need(o.layout.where("number") & np.isnan(o.layout.view.constant)[o.layout.positions], "amounts")
+    columns = o.need(o.layout.where("number") & o.layout.varies, "amounts")
     assert o.std is not None
     return metrics.interval_coverage(o.truth[:, columns], o.mean[:, columns], o.std[:, columns])
 
@@ -103,9 +103,7 @@ SCORERS = {
     "mae": Scorer(_error(metrics.mae), "MAE", "the average size of an error, in the data's own units", -1),
     "accuracy": Scorer(_accuracy, "Accuracy", "the share of labels that were predicted correctly", 1),
     "log_loss": Scorer(_log_loss, "Log loss", "the average surprise at the true label, in nats", -1),
-    "auc": Scorer(
-        lambda o: metrics.auc(*o.tags()), "AUC", "the chance that a yes outranks a no; guesses get 0.5", 1
-    ),
+    "auc": Scorer(lambda o: metrics.auc(*o.tags()), "AUC", "the chance that a yes outranks a no; guesses get 0.5", 1),
     "average_precision": Scorer(
         lambda o: metrics.average_precision(*o.tags()),
         "Average precision",
@@ -128,8 +126,8 @@ def default_scorers(layout: Layout) -> dict[str, Scorer]:
     """The metrics that suit a view's columns, the most telling first."""
     has = set(layout.kinds)
     wanted = {
-        "scaled_rmse": bool(has & {"number", "binary"}),
-        "rmse": "number" in has,
+        "scaled_rmse": "number" in has,  # Among yes/no columns alone, the rarest would decide it.
+        "rmse": bool(has & {"number", "binary"}),
         "auc": "binary" in has,
         "average_precision": has - {"empty"} == {"binary"} and layout.view.width > 1,
         "accuracy": "class" in has,

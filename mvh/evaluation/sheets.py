@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mvh.data.containers import Name, Table
-from mvh.estimators.base import Estimator, Input
+from mvh.estimators.arguments import Input
+from mvh.estimators.base import Estimator
 from mvh.estimators.encoding import Encoding
 from mvh.families import Bernoulli
 
@@ -41,17 +42,27 @@ class Layout:
         return np.isin(self.kinds, kinds)
 
     @property
+    def varies(self) -> np.ndarray:
+        """A mask of the columns that were neither constant nor empty in training."""
+        return (self.view.modelled & np.isnan(self.view.constant))[self.positions]
+
+    @property
     def labelled(self) -> dict[int, np.ndarray]:
         """A flat column of labels -> the columns of its classes."""
         return {int(i): np.flatnonzero(self.positions == i) for i in np.unique(self.positions[self.where("class")])}
 
     @property
+    def stems(self) -> list[str]:
+        """A name for each of the view's own columns."""
+        view = self.view
+        if view.width == 1 and (view.columns is None or view.columns[0] is None):
+            return [str(view.name)]
+        return [f"column {i}" for i in range(view.width)] if view.columns is None else list(map(str, view.columns))
+
+    @property
     def names(self) -> list[str]:
         """Each column's name; `column = class` for a class."""
-        view = self.view
-        stems = [f"column {i}" for i in range(view.width)] if view.columns is None else list(map(str, view.columns))
-        if view.width == 1 and (view.columns is None or view.columns[0] is None):
-            stems = [str(view.name)]
+        view, stems = self.view, self.stems
         names = [stems[i] for i in self.positions]
         for position, columns in self.labelled.items():
             for column, label in zip(columns, view.classes[position], strict=True):
@@ -86,9 +97,17 @@ class Layout:
         means, spreads = zip(*answers, strict=True)
         return np.where(even[self.positions], *means), np.where(even[self.positions], *spreads) if std else None
 
+    def predict_from_others(self, model: Estimator, source: Input) -> tuple[np.ndarray, np.ndarray | None]:
+        """`predict`, given the model's other views or, if it has none, this view's other columns."""
+        name = self.view.name
+        return self.predict(model, source, [other for other in model.schema_.views if other != name] or [name])
+
     def _fill(self, model: Estimator, source: Input, std: bool) -> tuple[np.ndarray, np.ndarray | None]:
         own = model.schema_.views[self.view.name]
-        means, variances = model._moments(source, tuple(own.blocks), std)
+        chunks = zip(*model._moments(source, [own], std), strict=True)
+        means, variances = (
+            {b: np.concatenate([p[b] for p in parts], dtype=float) for b in parts[0]} for parts in chunks
+        )
         values = own.decode(means)[:, self.positions]
         units = {int(p): (block, i) for block, positions in own.positions.items() for i, p in enumerate(positions)}
         for position, columns in self.labelled.items():
@@ -117,10 +136,10 @@ def _one_hot(labels: Any, classes: list[Any]) -> np.ndarray:
     return (found[:, None] == np.arange(len(classes))).astype(float)
 
 
-def read_view(model: Estimator, X: Any, view: Name) -> tuple[Layout, Input, np.ndarray]:
+def read_view(model: Estimator, X: Any, view: Name | None) -> tuple[Layout, Input, np.ndarray]:
     """A view's layout in a fitted model, all of `X` matched to that model, and the view's values."""
     source = model._read(X)
-    name = model.schema_.view_name(view)
+    name = model._wanted(view)
     if name not in source.tables:
         raise ValueError(f"X has no view {name!r}. Pass rows that have it.")
     layout = Layout.of(model.schema_.views[name])

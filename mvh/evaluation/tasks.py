@@ -59,10 +59,10 @@ def _common_schema(models: Collection[Estimator], train: Views) -> Schema:
     classes = set()
     for model in models:
         asked = model.families if isinstance(model.families, Mapping) else dict.fromkeys(train, model.families)
-        requests = {resolve(key, train, "view in families"): check_request(value) for key, value in asked.items()}
+        requests = {resolve(key, train, " in families"): check_request(value) for key, value in asked.items()}
         classes |= {name for name, r in requests.items() if r == "categorical" or isinstance(r, Categorical)}
         if model.target is not None:
-            target = resolve(model.target, train, "target (it must be a view of train)")
+            target = resolve(model.target, train, " as the target: it must be a view of train")
             if requests.get(target) is None and looks_like_classes(train._tables[target]):
                 classes.add(target)
     return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[0]

@@ -33,7 +33,7 @@ def test_defaults_suit_each_view_and_match_scikit_learn():
             ("b, tags, kind -> a", "rmse"): np.mean(errors["a"].to_numpy() ** 2) ** 0.5,
             ("a, tags, kind -> b", "scaled_rmse"): scaled["b"],
             ("a, tags, kind -> b", "rmse"): np.mean(errors["b"].to_numpy() ** 2) ** 0.5,
-            ("a, b, kind -> tags", "scaled_rmse"): scaled["tags"],
+            ("a, b, kind -> tags", "rmse"): np.mean(errors["tags"].to_numpy() ** 2) ** 0.5,
             ("a, b, kind -> tags", "auc"): metrics.roc_auc_score(test["tags"], tags),
             ("a, b, kind -> tags", "average_precision"): metrics.label_ranking_average_precision_score(
                 test["tags"][tagged], tags[tagged]

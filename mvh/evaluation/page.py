@@ -1,0 +1,108 @@
+"""HTML in which every string is text unless this module made it."""
+
+import base64
+import html
+import io
+from collections.abc import Callable, Iterable
+
+import matplotlib as mpl
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mvh.evaluation.drawing import browser_fonts
+
+PLOT_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mvh",
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlepad": 10,
+    "axes.edgecolor": "#8b949e",
+    "xtick.color": "#3d4650",
+    "ytick.color": "#3d4650",
+}
+CSS = """
+* { box-sizing: border-box; }
+body { margin: 0; background: #f5f6f8; color: #1d242c; font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
+main { max-width: 1080px; margin: auto; padding: 28px 24px 48px; }
+h1 { font-size: 28px; line-height: 1.2; margin: 0 0 4px; }
+h2 { font-size: 19px; margin: 30px 0 10px; }
+h3 { font-size: 15px; margin: 0 0 6px; }
+p { margin: 6px 0; }
+.quiet, figcaption, thead th { color: #55606b; }
+.card { background: white; border: 1px solid #dfe3e8; border-radius: 8px; padding: 14px 16px; margin: 0;
+  overflow-x: auto; break-inside: avoid; }
+.grid { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); }
+.verdict { border-left: 6px solid #e08a1e; margin-top: 18px; }
+.verdict.good { border-left-color: #2f9e6e; }
+.verdict.poor { border-left-color: #c8453f; }
+.verdict strong { font-size: 18px; }
+table { width: 100%; border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
+th, td { padding: 4px 6px; text-align: right; overflow-wrap: normal; }
+th { font-weight: normal; }
+th:first-child { text-align: left; max-width: 16em; overflow-wrap: break-word; }
+thead th { font-size: 12px; line-height: 1.2; vertical-align: bottom; border-bottom: 1px solid #dfe3e8; }
+.subject th, .subject td { font-weight: bold; }
+.track { width: 24%; min-width: 50px; }
+.bar { height: 11px; border-radius: 2px; background: #c3c9d0; print-color-adjust: exact; }
+.subject .bar { background: #2a6fb0; }
+img { display: block; width: 100%; }
+figcaption, ul { font-size: 13px; margin: 8px 0 0; }
+ul { padding-left: 20px; }
+"""
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+class Markup(str):
+    """Finished HTML."""
+
+
+def tag(name: str, /, *children: object, **attributes: str) -> Markup:
+    """An element. Children that aren't `Markup` are escaped, lists are spliced, and `kind` stands for `class`."""
+    pairs = {"class" if key == "kind" else key: value for key, value in attributes.items() if value}
+    start = name + "".join(f' {key}="{html.escape(value)}"' for key, value in pairs.items())
+    return Markup(f"<{start}>" if name in ("img", "meta") else f"<{start}>{_join(children)}</{name}>")
+
+
+def bullets(items: Iterable[object]) -> Markup:
+    """A list, or nothing if there are no items."""
+    entries = [tag("li", item) for item in items]
+    return tag("ul", entries, kind="quiet") if entries else Markup()
+
+
+def table(header: Iterable[object], rows: list[Markup]) -> Markup:
+    """A table of finished rows."""
+    return tag("table", tag("thead", tag("tr", [tag("th", cell, scope="col") for cell in header])), tag("tbody", rows))
+
+
+def figure(draw: Callable[..., Axes], caption: str) -> Markup:
+    """A captioned plot, drawn without pyplot. It is SVG with live text, so the reader's fonts show any script."""
+    buffer = io.BytesIO()
+    with style.context("default"), mpl.rc_context(PLOT_STYLE), browser_fonts():  # type: ignore[arg-type]
+        canvas = Figure(figsize=(5.2, 3.6), layout="constrained")
+        draw(ax=canvas.add_subplot())
+        canvas.savefig(buffer, format="svg", dpi=160, metadata={"Date": None})
+    title = canvas.axes[0].get_title().replace(r"\$", "$")
+    source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return tag("figure", tag("img", src=source, alt=title), tag("figcaption", caption), kind="card")
+
+
+def document(title: str, body: list[Markup]) -> str:
+    """A whole page, which may load and run nothing."""
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", **{"http-equiv": "Content-Security-Policy", "content": POLICY}),
+        tag("title", title),
+        tag("style", Markup(CSS)),
+    ]
+    return "<!doctype html>\n" + tag("html", tag("head", head), tag("body", tag("main", body)), lang="en") + "\n"
+
+
+def _join(children: Iterable[object]) -> str:
+    return "".join(
+        child if isinstance(child, Markup) else _join(child) if isinstance(child, list) else html.escape(str(child))
+        for child in children
+    )
