@@ -14,7 +14,7 @@ from mvh.energies.checks import check_names, checked_state, concrete, require_pr
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.sweeps import sweep
+from mvh.inference.sweeps import Clamp, sweep
 
 
 def init_state(key: Array, energy: Energy, n: int) -> State:
@@ -77,7 +77,7 @@ def _run(
 ) -> tuple[State, State]:
     """The final state, and for each block and chain the first sweep that left it non-finite (`steps` if none did)."""
     staged = stage(energy)
-    clamp = {**masks, **dict.fromkeys(whole, True)}
+    clamp: Clamp = {**masks, **dict.fromkeys(whole, True)}
 
     def advance(step: Array, carry: tuple[State, State]) -> tuple[State, State]:
         state = sweep(jax.random.fold_in(key, step), staged, carry[0], clamp)
@@ -106,7 +106,7 @@ def _checked_mask(name: str, family: Family, n: int, mask: ArrayLike) -> Array |
         )
     if (values := concrete(flags)) is not None and (values.any(-1) != values.all(-1)).any():
         raise ValueError(f"clamp[{name!r}] fixes only some classes of a unit. Give one flag a unit, in shape {units}.")
-    return flags.all(-1)
+    return flags[..., 0]
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
