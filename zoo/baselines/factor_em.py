@@ -21,8 +21,8 @@ class Priors:
 
 
 def step_cost(x: np.ndarray, n_factors: int) -> float:
-    """Roughly the multiplications in one EM step."""
-    return x.shape[1] * n_factors * (len(x) + len(patterns(np.isnan(x))) * n_factors)
+    """The rough cost of one EM step, in multiplications."""
+    return x.size * (n_factors + 200) + len(patterns(np.isnan(x))) * (x.shape[1] * n_factors**2 + 10**4)
 
 
 def affordable_factors(x: np.ndarray) -> int:

@@ -16,7 +16,7 @@ from mvh.zoo.baselines.search import descend
 _REGULARIZATIONS = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3)
 _TRIAL_STEPS = 10
 _TRIAL_ROWS = 2000
-_FIT_BUDGET = 5e10
+_FIT_BUDGET = 1e10
 
 
 class LinearGaussian(LinearModel):
@@ -68,7 +68,7 @@ class LinearGaussian(LinearModel):
 
     def _fit_fast(self, x: np.ndarray) -> FactorModel:
         self._layout, self.regularization_ = self._choose(x)
-        steps = int(np.clip(_FIT_BUDGET / step_cost(x, self._layout.n_factors), 30, 2000))
+        steps = int(np.clip(_FIT_BUDGET / step_cost(x, self._layout.n_factors), 30, 400))
         return fit_factors(x, self._layout, self.regularization_, steps)
 
     def _choose(self, x: np.ndarray) -> tuple[FactorLayout, float]:
