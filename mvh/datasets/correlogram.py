@@ -1,4 +1,4 @@
-"""The colour autocorrelogram (Huang et al. 1997)."""
+"""The colour autocorrelogram: how each colour clusters in a picture."""
 
 from collections.abc import Iterator
 

@@ -82,7 +82,7 @@ def _read_tags(path: Path, photos: list[str]) -> dict[str, set[str]]:
         if all(len(cells) == len(header) and set(cells[1:]) <= {"0", "1"} for _, cells in rows):
             rows = [(i, [cells[0], *np.compress(np.array(cells[1:]) == "1", header[1:]).tolist()]) for i, cells in rows]
 
-    tagged = defaultdict(set)
+    tagged: dict[str, set[str]] = defaultdict(set)
     for line, (name, *words) in rows:
         matches = sorted(spellings.get(name.replace("\\", "/").removeprefix("./"), ()))
         if not matches:
@@ -94,7 +94,7 @@ def _read_tags(path: Path, photos: list[str]) -> dict[str, set[str]]:
 
 
 def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Return each line's number and cells. Spaces separate tags only in a file where nothing else does."""
+    """Return each line's number and cells. Spaces separate tags only where neither marks nor lines do."""
     raw = path.read_bytes()
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -105,7 +105,7 @@ def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
     widest = max(map(len, rows.values()), default=0)
     if widest == 1:
         rows = {i: line.split() for i, line in lines.items()}
-    elif widest == 2:
+    elif widest == 2 and len({cells[0] for cells in rows.values()}) == len(rows):
         rows = {i: [name, *" ".join(words).split()] for i, (name, *words) in rows.items()}
     return list(rows.items())
 

@@ -17,7 +17,7 @@ STEMS = {
     "training": "smallnorb-5x46789x9x18x6x2x96x96-training",
     "testing": "smallnorb-5x01235x9x18x6x2x96x96-testing",
 }
-DTYPES = {0x1E3D4C55: np.dtype("uint8"), 0x1E3D4C54: np.dtype("<i4")}
+DTYPES: dict[int, np.dtype] = {0x1E3D4C55: np.dtype("uint8"), 0x1E3D4C54: np.dtype("<i4")}
 CATEGORIES = {"airplane": 2, "car": 4}
 POSE = ["instance", "elevation", "azimuth", "lighting"]
 CHUNK_BYTES = 1 << 24

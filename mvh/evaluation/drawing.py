@@ -72,7 +72,7 @@ def heatmap(ax: Axes, table: pd.DataFrame, pattern: str) -> None:
         ax.figure.colorbar(image, ax=ax, format=pattern)
     names = [literal(name, 18) for name in table.columns]
     crowded = len(names) * max(map(len, names), default=0) > 42
-    ax.set_xticks(range(len(names)), names, **({"rotation": 35, "ha": "right"} if crowded else {}))
+    ax.set_xticks(range(len(names)), names, rotation=35 * crowded, ha="right" if crowded else "center")
     ax.set_yticks(range(len(table)), map(literal, table.index))
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

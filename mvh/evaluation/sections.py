@@ -84,6 +84,8 @@ def findings(model: Estimator, rows: Views, labels: Any, shapes: Mapping[Name, S
         views = list(model.explained_variance(rows).columns)[:MAX_VIEWS]
     except NotImplementedError:
         return []
+    except FAILURES as error:
+        return [tag("p", f"There are no factors to show. {error}", kind="card")]
     plots = [
         figure(
             partial(factor_plots.plot_explained_variance, model, rows),

@@ -94,8 +94,10 @@ class Layout:
         even = np.indices(self.view.shape or (1,)).sum(axis=0).ravel() % 2 == 0
         halves = (dataclasses.replace(tables[name], picks=np.where(h, -1, tables[name].picks)) for h in (even, ~even))
         answers = [self._fill(model, source._replace(tables=tables | {name: half}), std) for half in halves]
-        means, spreads = zip(*answers, strict=True)
-        return np.where(even[self.positions], *means), np.where(even[self.positions], *spreads) if std else None
+        (mean_even, std_even), (mean_odd, std_odd) = answers
+        pick = even[self.positions]
+        spread = None if std_even is None or std_odd is None else np.where(pick, std_even, std_odd)
+        return np.where(pick, mean_even, mean_odd), spread
 
     def predict_from_others(self, model: Estimator, source: Input) -> tuple[np.ndarray, np.ndarray | None]:
         """`predict`, given the model's other views or, if it has none, this view's other columns."""

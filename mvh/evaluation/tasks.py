@@ -41,7 +41,7 @@ class Task:
 def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
     """Check the input, and turn `compare`'s tasks and metrics into `Task`s."""
     scorers = None if metrics is None else chosen_scorers(metrics)
-    schema = _common_schema(models, train)
+    schema = common_schema(models, train)
     tables, _ = schema.match(test)
     layouts = {name: Layout.of(view) for name, view in schema.views.items()}
     truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
@@ -54,7 +54,7 @@ def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, m
     ]
 
 
-def _common_schema(models: Collection[Estimator], train: Views) -> Schema:
+def common_schema(models: Collection[Estimator], train: Views) -> Schema:
     """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
     classes = set()
     for model in models:

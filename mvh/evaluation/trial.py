@@ -1,5 +1,7 @@
 """A fitted model beside baselines on held-out rows, for a report that was given no comparison."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
@@ -8,27 +10,44 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
 from mvh.evaluation.comparison import compare, score_model, tabulate
-from mvh.evaluation.sheets import read_view
-from mvh.evaluation.tasks import plan
+from mvh.evaluation.sheets import Layout
+from mvh.evaluation.tasks import common_schema, plan
 
 BASELINES = ("KernelRidgeBaseline", "NeighborsBaseline", "RidgeBaseline", "MeanBaseline")
 HELD_OUT = 0.2
 MIN_ROWS = 20
 
 
+def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> tuple[Views, Views]:
+    """Training rows, and a random fifth or so to score on.
+
+    Training keeps a row of every class, and a row that shows a column of amounts to be more than 0 and 1. Otherwise a
+    model would refuse the held-out rows.
+    """
+    n = views.shape[0]
+    held = np.random.default_rng(seed).permutation(n) < round(HELD_OUT * n)
+    for name, view in common_schema(models, views).views.items():
+        layout = Layout.of(view)
+        values = layout.read(views._tables[name])
+        amounts = layout.where("number") & ~np.isin(values, (0, 1)) & ~np.isnan(values)
+        telling = amounts | (layout.where("class") & (values == 1))
+        for column in np.flatnonzero(telling.any(axis=0) & ~telling[~held].any(axis=0)):
+            if not telling[~held, column].any():
+                held[telling[:, column].argmax()] = False
+    if not held.any():
+        raise ValueError("No row can be held out: each has a class or an amount that no other row shows.")
+    return views[~held], views[held]
+
+
 def refit_without_some(model: Estimator, views: Views) -> tuple[Estimator, Views, Views]:
     """A copy of the model fitted on most of the rows; those rows; and the others."""
-    if (n := views.shape[0]) < MIN_ROWS:
+    if views.shape[0] < MIN_ROWS:
         raise ValueError(f"Holding rows out takes {MIN_ROWS} or more of them.")
-    held = np.random.default_rng(0).permutation(n) < HELD_OUT * n
-    for name in (name for name in views if model.schema_.views[model.schema_.view_name(name)].classes):
-        layout, _, values = read_view(model, views, name)
-        members = values[:, layout.where("class")] == 1
-        held[members[:, members.any(axis=0) & ~members[~held].any(axis=0)].argmax(axis=0)] = False  # Every class stays.
+    train, test = hold_out([model], views)
     copy = clone(model)
     if "checkpoint" in copy.get_params():
         copy.set_params(checkpoint=None)
-    return copy.fit(views[~held]), views[~held], views[held]
+    return copy.fit(train), train, test
 
 
 def beside_baselines(model: Estimator, train: Views, test: Views) -> pd.DataFrame:

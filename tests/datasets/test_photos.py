@@ -45,6 +45,10 @@ def test_options_and_tags_with_spaces(folder):
     assert not views["image"].filter(like="_d3").to_numpy().any()
 
 
+def test_a_tag_on_each_line_keeps_its_spaces(folder):
+    assert list(load(folder, "007,new york\n007,sky\n")["tags"]) == ["new york", "sky"]
+
+
 def test_mistakes_are_named(folder):
     with pytest.raises(ValueError, match=r"line 2: .* no photo called '07\.png'\. Did you mean '007\.png'"):
         load(folder, "b sky\n07.png sea")

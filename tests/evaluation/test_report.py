@@ -10,7 +10,7 @@ import pytest
 import mvh
 from mvh import zoo
 from mvh.evaluation import sections, write_report
-from mvh.evaluation.trial import beside_baselines, refit_without_some
+from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some
 from mvh.evaluation.verdict import judge
 from tests.evaluation.helpers import Joint, split, tables
 
@@ -72,6 +72,14 @@ def test_rare_classes_stay_in_training_and_a_target_is_the_only_task():
     assert copy is not model and len(set(seen["y"])) == 12 and seen.shape[0] + held.shape[0] == 40
     table = beside_baselines(copy, seen, held)
     assert set(table.task) == {"a -> y"} and table.value[0] == np.mean(copy.predict(held) == held["y"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sparse_counts_never_look_like_yes_or_no_in_the_training_rows(seed):
+    counts = np.random.default_rng(0).integers(2, size=(40, 3))
+    counts[np.random.default_rng(seed).permutation(40).argmin(), 0] = 2
+    train, test = hold_out([], mvh.Views(counts), seed)
+    assert train["view0"].max() == 2 and test.shape == (7,)
 
 
 def test_a_comparison_alone_even_after_a_trip_through_csv(tmp_path):
