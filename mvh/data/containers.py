@@ -47,7 +47,7 @@ class Table:
         """These rows, by position."""
         return dataclasses.replace(self, rows=self.rows[rows], ids=None if self.ids is None else self.ids[rows])
 
-    def column(self, position: int) -> object:
+    def column(self, position: int | np.integer) -> object:
         """A flat column's name, or else its index in the row."""
         if self.columns is not None:
             return plain(self.columns[position])
@@ -62,7 +62,8 @@ class Table:
     def labels(self, positions: np.ndarray) -> np.ndarray:
         """These columns as Python objects, with None for a gap."""
         cells = self._cells(positions, object)
-        return np.frompyfunc(_label, 1, 1)(np.where(pd.isna(cells), None, cells))
+        cells[pd.isna(cells)] = None
+        return np.asarray(np.frompyfunc(_label, 1, 1)(cells))
 
     def numbers(self, positions: np.ndarray) -> np.ndarray:
         """These columns as float64, with NaN for a gap. Words and infinities are errors."""
@@ -117,7 +118,7 @@ class Table:
             cells = self.values[rows].reshape(len(rows), -1)[:, columns].astype(dtype)
         if cells.shape == (len(self), len(picks)):
             return cells
-        result = np.full((len(self), len(picks)), np.nan, dtype)
+        result: np.ndarray = np.full((len(self), len(picks)), np.nan, dtype)
         result[np.ix_(self.rows >= 0, picks >= 0)] = cells
         return result
 
@@ -169,7 +170,7 @@ def _as_array(name: Name, data: Any) -> Any:
     if sparse.issparse(data):
         return data.toarray() if data.ndim == 1 else data.tocsr()
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(np.float64 if data.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(data.astype(np.float64 if data.dtype.kind in "biuf" else object), np.nan)
     try:
         values = np.asarray(data)
         if isinstance(data, list | tuple) and values.dtype.kind == "U":

@@ -1,6 +1,5 @@
 """The arguments of the public calls, checked and put in one form."""
 
-import numbers
 import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -50,7 +49,7 @@ def as_seed(random_state: Any) -> int:
     """A seed that NumPy and JAX both accept."""
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
-    if isinstance(random_state, numbers.Integral) and random_state >= 0:
+    if isinstance(random_state, int | np.integer) and random_state >= 0:
         return int(random_state) if random_state < 2**31 else as_seed(np.random.default_rng(int(random_state)))
     if random_state is None or isinstance(random_state, np.random.RandomState):
         return int(check_random_state(random_state).randint(2**31 - 1))

@@ -62,8 +62,8 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         for sentence in unsaved_arguments(self):
             raise ValueError(sentence)
         views = join(X, y, self.target)
-        options = {"scale": bool(self.scale), "target": self.target, "supported": self._families}
-        return self._fit_encoded(*learn_schema(views, self.families, **options))  # type: ignore[arg-type]
+        learned = learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
+        return self._fit_encoded(*learned)
 
     def transform(self, X: Any) -> Any:
         """The latent features of each row, given what is observed in it. The target is never read."""

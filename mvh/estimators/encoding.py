@@ -96,11 +96,11 @@ class Encoding:
 
     def log_jacobian(self, data: Data) -> np.ndarray:
         """What turns each row's log density in scaled units into one in the caller's units."""
-        return sum(
-            ~np.isnan(data[block]).reshape(len(data[block]), len(positions), -1)[..., 0]
-            @ -np.log(self.scale[positions])
-            for block, positions in self.positions.items()
-        )
+        total = np.zeros(len(data[next(iter(self.blocks))]))
+        for block, positions in self.positions.items():
+            observed = ~np.isnan(data[block].reshape(len(total), len(positions), -1)[..., 0])
+            total -= observed @ np.log(self.scale[positions])
+        return total
 
     def _class_codes(self, table: Table, positions: np.ndarray) -> np.ndarray:
         labels = table.labels(positions)
@@ -108,7 +108,7 @@ class Encoding:
         for i, position in enumerate(positions):
             classes = self.classes[position]
             # A label read from a file is text, whatever it was in training.
-            known = {str(label): code for code, label in enumerate(classes)}
+            known: dict[Any, float] = {str(label): code for code, label in enumerate(classes)}
             known |= {label: code for code, label in enumerate(classes)} | {None: np.nan}
             codes[:, i] = [known.get(label, known.get(str(label), -1)) for label in labels[:, i]]
             if len(unseen := np.flatnonzero(codes[:, i] < 0)):

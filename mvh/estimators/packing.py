@@ -146,7 +146,9 @@ def _build(cls: type, params: dict[str, Any], fitted: dict[str, Any] | None = No
 
 
 def _schema(views: list[dict[str, Any]], **rest: Any) -> Schema:
-    return Schema({view["name"]: Encoding(**view | {"columns": _columns(view["columns"])}) for view in views}, **rest)
+    for view in views:
+        view["columns"] = _columns(view["columns"])
+    return Schema({view["name"]: Encoding(**view) for view in views}, **rest)
 
 
 def _columns(saved: tuple[list[Any], list[Any]] | None) -> pd.Index | None:

@@ -22,7 +22,7 @@ def load(path: str | os.PathLike[str], *, energy: type | Sequence[type] | None =
         energy: your own `Energy` class, if the model was built from one, or a list of them for a stack. Your own
             subclass of a model goes here too.
     """
-    classes = [] if energy is None else list(energy) if isinstance(energy, list | tuple) else [energy]
+    classes: list[Any] = [] if energy is None else list(energy) if isinstance(energy, list | tuple) else [energy]
     if not all(isinstance(cls, type) for cls in classes):
         raise ValueError(f"energy must be a class or a list of classes; got {energy!r}.")
     content, arrays = read_archive(path)

@@ -10,7 +10,7 @@ from mvh.data.messages import suggest
 
 def kebab(class_name: str) -> str:
     """'MultiViewHarmonium' -> 'multi-view-harmonium'. Capitals in a run stay together: 'GroupNMF' -> 'group-nmf'."""
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|_", "-", class_name).lower()
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]|GPLVM)|_", "-", class_name).lower()
 
 
 def model_names() -> list[str]:

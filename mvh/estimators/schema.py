@@ -92,7 +92,7 @@ class Schema:
 
     def encode(self, tables: Mapping[Name, Table], rows: slice) -> Data:
         """Some rows of matched tables, as every block."""
-        data = {}
+        data: Data = {}
         for name, view in self.views.items():
             data |= view.encode(tables[name].take(rows) if name in tables else None, rows.stop - rows.start)
         return data

@@ -192,7 +192,8 @@ def test_the_callers_data_is_left_unchanged():
     X["a"][0, 0] = X["m"].loc["001", "sex"] = np.nan
     before = copy.deepcopy(X)
     model = Normal(scale=False).fit(X)
-    model.impute(X)["a"][:] = 0
+    assert not np.shares_memory(model.impute({"a": X["a"]})["a"], X["a"])
+    model.impute(X)
     model.score(X), model.transform(X), model.predict(X, "a"), model.sample(1, given=X)
     assert_array_equal(X["a"], before["a"])
     assert (X["b"] != before["b"]).nnz == 0

@@ -17,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 import mvh
 from mvh.estimators import archive
 from mvh.estimators.packing import pack, unpack
+from mvh.estimators.unsaved import NotSaved
 from tests.estimators.helpers import Normal, make_arrays, make_frames, make_mixed
 
 
@@ -139,6 +140,21 @@ def test_code_among_the_arguments_is_left_out_and_that_is_stated(path, code):
     with pytest.raises(ValueError, match="set_params"):
         loaded.fit(X)
     assert loaded.set_params(extra=None).fit(X).notes_ == []
+
+
+def test_built_in_trainers_and_zoo_energies_need_no_help(path):
+    class Own(mvh.PCD):
+        pass
+
+    extra = [
+        mvh.MultiPrediction(likelihood=mvh.CD(3)),
+        mvh.ParallelTempering(k=np.int32(2), temperatures=4),
+        mvh.zoo.RBM.Energy,
+    ]
+    *loaded, own = round_trip(Normal(extra=[*extra, Own()]).fit(make_arrays()), path).extra
+    assert repr(loaded[:2]) == "[MultiPrediction(likelihood=CD(k=3)), ParallelTempering(k=2, temperatures=4)]"
+    assert loaded[2] is mvh.zoo.RBM.Energy
+    assert own == NotSaved("Own")
 
 
 def test_an_unregistered_class_must_be_passed(path):

@@ -6,7 +6,7 @@ from tests.estimators.helpers import Normal, make_arrays
 
 
 def test_names_are_kebab_case():
-    assert {"multi-view-harmonium", "rbm", "shared-gplvm", "group-nmf", "kernel-ridge-baseline"} <= set(model_names())
+    assert {"multi-view-harmonium", "rbm", "fols-gplvm", "group-nmf", "kernel-ridge-baseline"} <= set(model_names())
     assert model_class("mean-baseline") is model_class("MeanBaseline") is mvh.zoo.MeanBaseline
 
 
