@@ -102,9 +102,11 @@ class ColumnParser:
     def _refuse_stray_word(self, j: int, words: set[str], numbers: set[str], known: bool) -> None:
         texts = self.table.columns[j].tolist()
         rows = [i for i, text in enumerate(texts) if text in words]
-        if not known and len(numbers) <= len(words) and sum(text in numbers for text in texts) < len(rows):
+        # Many cells of "<0.1" or "ND" don't hide the measurements beside them.
+        measured = len(numbers) + any(not text.isdigit() for text in numbers) > len(words)
+        if not (known or measured) and sum(text in numbers for text in texts) < len(rows):
             return
-        others = f" ({len(rows) - 1:,} more cells of the column are not either)" if len(rows) > 1 else ""
+        others = f" (the first of {len(rows):,} such cells)" if len(rows) > 1 else ""
         header = " If that row is the header, give its number with header= (--header)." if rows[0] < 3 else ""
         raise ValueError(
             f"{self._cell(rows[0], j)}, which is not a number{others}. Correct it or leave the cell empty; "

@@ -105,7 +105,7 @@ def _decode(data: bytes, reading: Reading) -> str:
 
 def _split(lines: Iterable[str], separator: str | None, *, strict: bool) -> Any:
     if separator == " ":
-        lines = (line.strip() for line in lines)
+        lines = (re.sub("^# +", "#", line.strip()) for line in lines)  # NumPy starts a header with "# "
     # NUL was removed from the text, so it splits nothing.
     return csv.reader(lines, delimiter=separator or "\0", skipinitialspace=True, strict=strict)
 

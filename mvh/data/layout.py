@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from mvh.data.cells import is_gap
+from mvh.data.headers import FEATURE_TITLES, find_top
 from mvh.data.messages import listing
-from mvh.data.numerals import is_number, to_number
-from mvh.data.reading import TEXT, Grid, RawTable, Reading, option
+from mvh.data.numerals import is_number
+from mvh.data.reading import TEXT, Grid, RawTable, Reading
 from mvh.data.row_ids import is_id_name
-
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 100, 60
 
 
 def find_table(grid: Grid, reading: Reading) -> RawTable:
@@ -18,23 +17,11 @@ def find_table(grid: Grid, reading: Reading) -> RawTable:
     used = (grid.cells != "").any(axis=0)
     if not used.any():
         raise ValueError("the file is empty.")
-    top = _stated_header(grid, reading) if reading.header is not None else _find_header(grid, reading)
-    if top is None:
-        body, names = grid, None
-        if reading.header is None:
-            start = _first_data_row(_sample(grid)[1]) or 0
-            body = _take(grid, slice(_sample(grid)[0][start], None))
-            reading.notes.append("there is no header, since the first row holds data.")
-    else:
-        body = _take(grid, slice(top + 1, None))
-        names = grid.cells[top].copy()
-    above = (grid.cells[: len(grid.cells) - len(body.cells) - (top is not None)] != "").any(axis=1)
-    if above.any() and reading.header is None:
-        reading.cautions.append(f"skipped row {listing(grid.lines[: len(above)][above])} above the table.")
-    body = _without_padding(body, reading)
+    top, has_header = find_top(grid, reading)
+    names = grid.cells[top].copy() if has_header else None
+    body = _without_padding(_take(grid, slice(top + has_header, None)), reading)
     if names is not None and grid.lengths is not None:
-        assert top is not None
-        names = _fit_header(names, int(grid.lengths[top]), body)
+        names = _fit_header(names, int(grid.lengths[top]), body, reading)
     filled = (body.cells != "").any(axis=0)
     keep = np.flatnonzero(filled if names is None else filled | (names != ""))
     if names is None:  # only positions name these columns, so the empty ones stay
@@ -58,105 +45,6 @@ def _take(grid: Grid, rows: slice | np.ndarray) -> Grid:
     )
 
 
-def _stated_header(grid: Grid, reading: Reading) -> int | None:
-    if not reading.header:
-        return None
-    found = np.flatnonzero(grid.lines == reading.header)
-    if not found.size or not (grid.cells[found[0]] != "").any():
-        raise ValueError(f"row {reading.header} is empty, so it can't be the header. Rows count from 1.")
-    return int(found[0])
-
-
-def _sample(grid: Grid) -> tuple[np.ndarray, list[list[str]]]:
-    """The first rows that aren't empty, and where they are."""
-    filled = grid.cells != ""
-    rows = np.flatnonzero(filled.any(axis=1))[:_SAMPLE_ROWS]
-    columns = np.flatnonzero(filled[rows].any(axis=0))[:_SAMPLE_COLUMNS]
-    return rows, grid.cells[np.ix_(rows, columns)].tolist()
-
-
-def _kinds(rows: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells are numbers, and which are words, among the columns that hold mostly numbers."""
-    numbers = np.array([[is_number(cell) for cell in row] for row in rows])
-    words = np.array([[not is_gap(cell) for cell in row] for row in rows]) & ~numbers
-    numeric = numbers.any(axis=0) & (numbers[1:].sum(axis=0) >= words[len(rows) // 2 :].sum(axis=0))
-    return numbers & numeric, words & numeric
-
-
-def _first_data_row(rows: list[list[str]]) -> int | None:
-    numbers, words = _kinds(rows)
-    width = _usual_width(rows)
-    for i, row in enumerate(rows):
-        full = sum(map(bool, row)) > width / 2 or (i == 0 and not row[0])
-        if numbers[i].sum() > words[i].sum() and full and not _is_comment(row):
-            return i
-    return None
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    """The most cells that a row fills, passing over a single overlong row."""
-    counts = sorted(sum(map(bool, row)) for row in rows)
-    return counts[-2] if len(counts) > 2 else counts[-1]
-
-
-def _is_comment(row: list[str]) -> bool:
-    return row[0].startswith("#") and not is_gap(row[0]) and not row[0][1:2].isalnum()
-
-
-def _find_header(grid: Grid, reading: Reading) -> int | None:
-    """The header is the fullest row above the first row of numbers, or else that row if its numbers are names."""
-    places, rows = _sample(grid)
-    first, width = _first_data_row(rows), _usual_width(rows)
-    longest = grid.lengths[places].max() if grid.lengths is not None else 0
-
-    def fullness(i: int) -> float:
-        count = len(set(rows[i]) - {""})
-        short = grid.lengths is not None and grid.lengths[places[i]] == longest - 1 and longest <= _SAMPLE_COLUMNS
-        corner = 1 if not rows[i][0] else (1 if count > 1 else 0.5) if short else 0  # R and pandas leave it out
-        return min(count + corner, width) - _is_comment(rows[i]) / 4
-
-    if first != 0:
-        best = max(range(len(rows) if first is None else first), key=fullness)
-        nearly_full = max(fullness(best), sum(map(bool, rows[best]))) > width / 2
-        if first is None or (nearly_full and not (_is_comment(rows[best]) and fullness(best) < width - 0.5)):
-            return int(places[best])
-    assert first is not None
-    extra = np.zeros(0) if grid.lengths is None else grid.lengths[places[first + 1 :]] - grid.lengths[places[first]]
-    short = extra.size > 0 and (extra == 1).all()
-    return int(places[first]) if short or _numbers_are_names(rows[first:], grid.lines[places[first]]) else None
-
-
-def _numbers_are_names(rows: list[list[str]], line: int) -> bool:
-    """Whether a first row of numbers is a header (years, wavelengths, sample numbers) or the first sample."""
-    numbers, words = _kinds(rows)
-    cells = [cell for cell, number in zip(rows[0], numbers[0], strict=True) if number]
-    values = np.array([_value(cell) for cell in cells])
-    below = [_value(cell) for row, mask in zip(rows[1:], numbers[1:], strict=True) for cell in np.array(row)[mask]]
-    labels = [row[0] for row in rows[1:]]
-    labelled = len(set(labels)) == len(labels) and all(label.isdigit() or not is_number(label) for label in labels)
-    if words[0].any() or is_id_name(rows[0][0]) or (not rows[0][0] and labelled):
-        return True
-    if len(set(cells)) < len(cells):
-        return False
-    if not all(cell.isdigit() for cell in cells):
-        steps = np.diff(values)
-        if len(values) < 8 or not ((steps > 0).all() or (steps < 0).all()):
-            return False
-    elif (values.tolist() == list(range(len(values))) and (len(values) > 2 or any(value % 1 for value in below))) or (
-        len(values) > 2 and np.mean([value % 1 != 0 for value in below] or [0]) > 0.9
-    ):
-        return True
-    raise ValueError(
-        f"row {line} ({listing(rows[0], 4)}) could be a header or data. "
-        f"Pass {option('header', int(line))} if it names the columns, or {option('header', 0)} if nothing does."
-    )
-
-
-def _value(cell: str) -> float:
-    value = to_number(cell, ".") or to_number(cell, ",") or 0.0
-    return value if np.isfinite(value) else 0.5
-
-
 def _without_padding(body: Grid, reading: Reading) -> Grid:
     """Drop blank lines and footnotes. Rows of empty cells stay: without ids they are samples that lack this view."""
     counts = (body.cells != "").sum(axis=1)
@@ -168,7 +56,7 @@ def _without_padding(body: Grid, reading: Reading) -> Grid:
         # A footnote is a lone cell after the last full row, set off by a blank row or a "#".
         after = rows[rows > np.flatnonzero(counts > 1)[-1]]
         apart = [i for i in after if counts[i - 1] == 0 or body.cells[i, 0].startswith("#")]
-        if apart:
+        if apart and not any(map(is_number, body.cells[apart[0] :].ravel().tolist())):
             reading.cautions.append(f"skipped row {listing(body.lines[rows[rows >= apart[0]]])} below the table.")
             rows = rows[rows < apart[0]]
     keep = np.arange(len(counts)) <= rows[-1]
@@ -179,7 +67,7 @@ def _without_padding(body: Grid, reading: Reading) -> Grid:
     return body if keep.all() else _take(body, keep)
 
 
-def _fit_header(names: np.ndarray, length: int, body: Grid) -> np.ndarray:
+def _fit_header(names: np.ndarray, length: int, body: Grid, reading: Reading) -> np.ndarray:
     """Shift R's header, which has no cell over the row names, and refuse any other row longer than the header."""
     assert body.lengths is not None
     over = (body.cells[:, length:] != "").any(axis=1)
@@ -187,7 +75,9 @@ def _fit_header(names: np.ndarray, length: int, body: Grid) -> np.ndarray:
         return names
     labels = body.cells[:, 0].tolist()
     one_more = (body.lengths[(body.cells != "").any(axis=1)] == length + 1).all()
-    if one_more and names[0] and not is_id_name(names[0]) and len(set(labels)) == len(labels):
+    row_names = len(set(labels)) == len(labels) and all(label.isdigit() or not is_number(label) for label in labels)
+    if one_more and row_names and names[0] and not is_id_name(names[0]):
+        reading.notes.append("the header is one cell short, as R writes it, so the first column is taken as names.")
         return np.roll(names, 1)
     i = np.flatnonzero(over)[0]
     raise ValueError(
@@ -228,7 +118,7 @@ def _transposed(header: np.ndarray | None, body: Grid, keep: np.ndarray) -> RawT
     labels = body.cells[:, keep[0]].tolist()
     named = not all(is_number(label) or is_gap(label) for label in labels)
     if header is not None and not named:  # numbers that name features, such as gene ids or wavelengths
-        named = not header[0] or is_id_name(header[0]) or header[0].lower() in ("gene", "feature", "variable")
+        named = not header[0] or is_id_name(header[0]) or header[0].lower() in FEATURE_TITLES
         if not named and len(set(labels)) == len(labels) and all(label.isdigit() for label in labels):
             raise ValueError(
                 f"the first column, {header[0]!r}, could name the features or be a sample. "

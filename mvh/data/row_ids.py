@@ -12,7 +12,7 @@ from mvh.data.reading import RawTable, Reading, fold, option
 
 _THINGS = "sample|patient|subject|participant|specimen|donor|case|cell|record|row|obs|user|customer|item"
 _SURE = re.compile(rf"(.* )?(id|ids|identifier|uuid|barcode)|id .*|({_THINGS})(id|s? (names?|no|nr|number|code))")
-_LIKELY = re.compile(rf"({_THINGS})s?|index|key|names?|row ?names?|unnamed 0")
+_LIKELY = re.compile(rf"({_THINGS})s?|index|key|names?|row ?names?|unnamed 0( \d+)?")
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?")
 
 
@@ -43,7 +43,8 @@ def id_columns(table: RawTable, reading: Reading) -> list[int]:
             column = as_text(table.columns[j])
             measured = any(_FRACTION.fullmatch(text) for text in column[:100].tolist())
             unnamed = j == 0 and (table.keyed or not name)
-            if unnamed or (not measured and (j == 0 or _distinct(column) or _is_sure(name))):
+            presumed = j == 0 and reading.id is None  # so that a repeated sample is reported
+            if unnamed or (not measured and (presumed or _distinct(column) or _is_sure(name))):
                 found.append(j)
     return found
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from mvh import load, read_views
 from mvh.cli import demo
+from mvh.cli.models import find_class
 
 RIDGE = "--model ridge-baseline"
 
@@ -136,3 +137,29 @@ def test_a_model_from_a_file(mvh, tables):
     assert "--model FILE.py:CLASS" in mvh("predict model.mvh a.csv", status=2).err
     predicted = table(io.StringIO(mvh("predict model.mvh a.csv --model mine.py:Mine").out))
     np.testing.assert_allclose(predicted.iloc[0], tables["b"].mean(), rtol=1e-5)
+
+
+OWN_ENERGY = """
+import mvh
+
+class Pair(mvh.Energy):
+    def __init__(self, views, *, rngs, n_hidden=8):
+        self.visible = views
+        self.hidden = {"shared": mvh.Bernoulli(n_hidden)}
+        self.own = mvh.Unary(views["a"])
+        self.wing = mvh.Coupling(views["a"], self.hidden["shared"], rngs=rngs)
+
+    def energy(self, s):
+        return self.own(s["a"]) + self.wing(s["a"], s["shared"])
+"""
+
+
+def test_an_energy_from_a_file_with_nested_options_and_a_checkpoint(mvh, tables):
+    Path("pair.py").write_text(OWN_ENERGY)
+    fit = "fit a.csv --model pair.py:Pair --set epochs=1 --checkpoint progress"
+    assert "Did you mean 'n_hidden'" in mvh(f"{fit} --set n_hiden=2", status=2).err
+    assert "--set trainer=pcd" in mvh(f"{fit} --set trainer__k=2", status=2).err
+    assert "Did you mean 'trainer__k'" in mvh(f"{fit} --set trainer=cd --set trainer__kk=2", status=2).err
+    mvh(f"{fit} --set trainer__k=2 --set trainer=cd --set n_hidden=2")
+    assert load("model.mvh", energy=find_class("pair.py:Pair")).trainer.k == 2
+    assert mvh("transform model.mvh a.csv --model pair.py:Pair").out.startswith("id,shared_0,shared_1\n000,")

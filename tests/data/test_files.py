@@ -117,6 +117,10 @@ def test_what_is_skipped_or_assumed_is_reported(read, content, warning):
         (CLEAN.replace("Köln", "Москва").replace("ü", "u").encode("cp1251"), r"row 3 isn't UTF-8.*--encoding"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR\x01\x02", "isn't a text file"),
+        ("s1,cat\ns2,dog\ns3,cat\n", "could be a header or data"),
+        ("0.5,oops,1.5\n2.5,3.5,1.2\n1.1,2.2,3.3\n", "could be a header or data"),
+        ("id,x\na,<0.1\nb,<0.1\nc,<0.1\nd,0.5\n", r"row 2, column 'x' is '<0.1'.*first of 3"),
+        ("x,y\n1.5,2,5\n3.5,4,5\n", "row 2 has 3 cells"),
         ("", "empty"),
         (" \n,,\n", "empty"),
         ("id,x\n", "no data"),
@@ -162,6 +166,7 @@ def test_bad_options(read, options, message):
     [
         ('"x","y"\n"a",1.5,2\n"b",3.5,4\n', "a.csv"),
         ('"x" "y"\n"a" 1.5 2\n"b" 3.5 4\n', "a.txt"),
+        ("# id x y\na 1.5 2\nb 3.5 4\n", "a.txt"),
         (",x,y\na,1.5,2\nb,3.5,4\n", "a.csv"),
         ("#id\tx\ty\na\t1.5\t2\nb\t3.5\t4\n", "a.tsv"),
         ("id    x  y\n a  1.5  2\n b  3.5  4\n", "a.txt"),
@@ -235,6 +240,7 @@ def test_an_id_never_silently_becomes_a_feature(read):
 
 
 def test_measurements_with_id_like_names_stay(read):
+    assert read("case,x\n1,1.5\n0,2.5\n1,3.5\n", id=False)["case"].tolist() == [1, 0, 1]
     assert list(read("index,ID1,lipid,cell\n0.5,3,4,T\n1.5,5,6,T\n").columns) == ["index", "ID1", "lipid", "cell"]
 
 
@@ -258,6 +264,7 @@ def test_features_in_rows(read):
         ",001,002,010\nweight,71.25,1068.5,76.125\nchange,-2.5,NA,0.25\nsmoker,yes,no,no\ncity,Zürich,Köln,Zürich\n"
     )
     pd.testing.assert_frame_equal(read(turned, transpose=True), EXPECTED.rename_axis(None))
+    assert read("gene,101,7\nA,5,0\nB,1,0\n", transpose=True).A.to_dict() == {"101": 5, "7": 0}
     with pytest.raises(ValueError, match="column 3, row 'weight' is 'oops'"):
         read(turned.replace("1068.5", "oops"), transpose=True)
     with pytest.raises(ValueError, match="duplicate id '001', in column 2 and column 4"):
