@@ -35,6 +35,7 @@ p { margin: 6px 0; }
 .card { background: white; border: 1px solid #dfe3e8; border-radius: 8px; padding: 14px 16px; margin: 0;
   overflow-x: auto; break-inside: avoid; }
 .grid { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); }
+.wide { grid-column: 1 / -1; }
 .verdict { border-left: 6px solid #e08a1e; margin-top: 18px; }
 .verdict.good { border-left-color: #2f9e6e; }
 .verdict.poor { border-left-color: #c8453f; }

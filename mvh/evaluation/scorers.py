@@ -124,7 +124,7 @@ SCORERS = {
 
 def default_scorers(layout: Layout) -> dict[str, Scorer]:
     """The metrics that suit a view's columns, the most telling first."""
-    has = set(layout.kinds)
+    has = set(layout.kinds[layout.varies]) or set(layout.kinds)
     wanted = {
         "scaled_rmse": "number" in has,  # Among yes/no columns alone, the rarest would decide it.
         "rmse": bool(has & {"number", "binary"}),

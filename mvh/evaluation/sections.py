@@ -59,7 +59,7 @@ def _task_card(task: Any, values: pd.DataFrame, subject: Any) -> Markup:
         for name, row in values.iterrows()
     ]
     header = ["Model", "", *(SCORERS[metric].title if metric in SCORERS else metric for metric in values)]
-    return tag("div", tag("h3", pretty(task)), table(header, rows), kind="card")
+    return tag("div", tag("h3", pretty(task)), table(header, rows), kind="card wide" if values.shape[1] > 3 else "card")
 
 
 def data(schema: Schema, train: Views, notes: list[str]) -> list[Markup]:

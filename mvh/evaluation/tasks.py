@@ -73,7 +73,8 @@ def _default_pairs(schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, 
         return [((shown[0],), shown[0])]
     if len(shown) < 2:
         raise ValueError("test needs values in two views or more: one to predict from, and one to check against.")
-    return [(tuple(name for name in shown if name != target), target) for target in shown]
+    targets = [name for name in shown if Layout.of(schema.views[name]).varies.any()] or shown
+    return [(tuple(name for name in shown if name != target), target) for target in targets]
 
 
 def _checked_pairs(tasks: Any, schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:

@@ -88,6 +88,13 @@ def test_a_view_that_test_lacks_is_in_no_default_task():
     assert list(mvh.compare({"m": Joint()}, train, test).task.unique()) == ["b -> a", "a -> b"]
 
 
+def test_constants_get_no_default_task_or_metric():
+    views = tables()
+    train, test = split({"a": views["a"].assign(site="x"), "b": views["b"], "batch": 0 * views["b"]})
+    table = mvh.compare({"m": Joint()}, train, test)
+    assert set(table.task) == {"b, batch -> a", "a, batch -> b"} and set(table.metric) == {"scaled_rmse", "rmse"}
+
+
 class Diverges(Joint):
     def _fit(self, data):
         raise mvh.DivergenceError("It diverged.")
