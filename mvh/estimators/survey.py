@@ -102,7 +102,7 @@ def _find_classes(table: Table, all_labels: bool) -> dict[int, list[Any]]:
         if not len(seen):
             continue
         if isinstance(dtypes[position], pd.CategoricalDtype):
-            found = [plain(label) for label in dtypes[position].categories]
+            found = ordered(map(plain, dtypes[position].categories))  # scikit-learn's metrics assume sorted classes.
         elif all_labels or _is_text(seen, distinct):
             if not all_labels and len(distinct) > max(10, 0.9 * len(seen)):
                 raise ValueError(

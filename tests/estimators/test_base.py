@@ -284,3 +284,9 @@ def test_progress(model, capsys, monkeypatch):
         Normal(progress=progress).fit(X).transform(X)
         out, err = capsys.readouterr()
         assert not out and ("60/60" in err) == bool(progress)
+
+
+def test_a_pandas_category_lists_the_classes_but_does_not_order_them():
+    y = pd.Series(pd.Categorical(np.where(CLASS > 0, "yes", "no"), ["yes", "no"]))
+    assert cross_val_score(Normal(target="y"), mvh.Views(X), y, cv=2, scoring="roc_auc").min() > 0.9
+    assert list(Normal(target="y").fit(X, y.cat.add_categories("maybe")).classes_) == ["maybe", "no", "yes"]
