@@ -1,0 +1,122 @@
+"""Which blocks of an energy can be treated exactly, decided from its structure alone."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from mvh.energies.base import Blocks, Energy
+from mvh.energies.staging import Staged
+from mvh.energies.structure import Structure, structure
+from mvh.families import Bernoulli, Categorical, Family, Gaussian
+from mvh.families.enumeration import n_states
+
+MAX_DENSE_UNITS = 2048
+MAX_CLASSES = 4096
+MAX_STATES = 256
+
+
+class Outline(NamedTuple):
+    """What a staged energy knows of itself without its parameters."""
+
+    visible: Blocks
+    hidden: Blocks
+    blocks: Blocks
+    structure: Structure
+
+
+def outline(energy: Energy) -> Outline:
+    """The energy's blocks and structure, at no numerical cost."""
+    found = structure(energy)
+    return Outline(Blocks(energy.visible), Blocks(energy.hidden), energy.blocks, found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The *core* is the first four fields: blocks whose joint law, given the `rest`, is a tractable mixture."""
+
+    dense: tuple[str, ...]
+    """Jointly Gaussian blocks that are solved together, by one factorisation."""
+    diagonal: tuple[str, ...]
+    """Gaussian blocks whose units are independent given the dense ones, and are summed out first."""
+    switch: str | None
+    """A small discrete hidden block whose states are listed. It shifts the dense blocks' fields."""
+    leaves: tuple[str, ...]
+    """Blocks of any family that touch nothing but the switch."""
+    rest: tuple[str, ...]
+
+    @property
+    def core(self) -> tuple[str, ...]:
+        """Every block that is treated exactly."""
+        return (*self.dense, *self.diagonal, *([self.switch] if self.switch else []), *self.leaves)
+
+
+def layout(model: Outline | Staged) -> Layout:
+    """The largest core found, or an empty one if it would add nothing to updating blocks one at a time."""
+    switches = sorted((name for name in model.hidden if _can_list(model, name)), key=lambda n: -model.blocks[n].size)
+    found = (_layout_around(model, switch) for switch in (*switches, None))
+    return next((plan for plan in found if plan), Layout((), (), None, (), tuple(model.blocks)))
+
+
+def mean_field_holds(model: Outline | Staged, free: tuple[str, ...]) -> bool:
+    """Whether the mean-field update of each free block is its conditional at the others' means."""
+    structure, core = model.structure, layout(model).core
+    closed = all(name in core or structure.form[name].kind == "independent" for name in free)
+    return closed and all(
+        structure.degree([a, b]) <= 2 for a, b in itertools.combinations(free, 2) if a in structure.neighbours[b]
+    )
+
+
+def reacting_blocks(model: Outline | Staged, plan: Layout) -> tuple[str, ...]:
+    """Blocks of 0s and 1s outside the core that touch it only through a fixed coupling to the dense blocks."""
+    structure = model.structure
+    return tuple(
+        name
+        for name in plan.rest
+        if isinstance(model.blocks[name], Bernoulli | Categorical)
+        and structure.degree([name]) == 1
+        and (touched := structure.neighbours[name].intersection(plan.core))
+        and touched <= set(plan.dense)
+        and structure.constant_curvature([*plan.dense, name])
+    )
+
+
+def is_one_class(family: Family) -> bool:
+    """Whether a block is a single categorical unit, whose states are the rows of the identity."""
+    return isinstance(family, Categorical) and family.size == family.classes
+
+
+def _can_list(model: Outline | Staged, name: str) -> bool:
+    family = model.blocks[name]
+    limit = MAX_CLASSES if is_one_class(family) else MAX_STATES
+    return (n_states(family) or limit + 1) <= limit and model.structure.degree([name]) <= 1
+
+
+def _layout_around(model: Outline | Staged, switch: str | None) -> Layout | None:
+    structure, blocks = model.structure, model.blocks
+    near = structure.neighbours[switch] if switch else frozenset()
+    leaves = tuple(
+        name
+        for name, family in blocks.items()
+        if structure.neighbours[name] == {switch}
+        and structure.form[name].kind == "independent"
+        and structure.degree([name]) <= 1 + family.quadratic
+    )
+    gaussian: list[str] = []
+    for name, family in blocks.items():
+        together = [*gaussian, name, *([switch] if switch else [])]
+        if isinstance(family, Gaussian) and name not in leaves and structure.constant_curvature(together):
+            gaussian.append(name)
+    diagonal: list[str] = []
+    for name in sorted(gaussian, key=lambda name: (name in model.hidden, -blocks[name].size)):
+        alone = structure.neighbours[name].isdisjoint(diagonal) and name not in near
+        if alone and structure.form[name].kind == "independent":
+            diagonal.append(name)
+    dense = tuple(name for name in gaussian if name not in diagonal)
+    diagonal = [name for name in diagonal if not structure.neighbours[name].isdisjoint(dense)]
+    useful = leaves or not near.isdisjoint(dense) if switch else dense
+    if not useful or sum(blocks[name].size for name in dense) > MAX_DENSE_UNITS:
+        return None
+    rest = tuple(name for name in blocks if name not in {*dense, *diagonal, *leaves, switch})
+    if switch and not is_one_class(blocks[switch]) and set(rest) & set(model.hidden):
+        return None  # Listing a few units among many costs much and gains little.
+    return Layout(dense, tuple(diagonal), switch, leaves, rest)

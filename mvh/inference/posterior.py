@@ -1,0 +1,188 @@
+"""Posterior means, variances, draws and exact likelihoods for tables whose gaps are NaN.
+
+Rows go through in chunks of a fixed size, so memory is bounded and a new number of rows compiles nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mvh.energies.base import Energy, State
+from mvh.energies.staging import stage
+from mvh.families.base import Family, Natural
+from mvh.inference.core import Masks
+from mvh.inference.layout import Outline, layout, mean_field_holds, outline
+from mvh.inference.solver import Solver, settle, vmap_masks
+
+Rows = dict[str, np.ndarray]
+
+_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**23, 256
+_COMMON_PATTERN = 32
+"""From this many rows with the same gaps, they share one factorisation."""
+
+
+class Moments(NamedTuple):
+    """Posterior moments of some blocks, (rows, *shape)."""
+
+    means: Rows
+    variances: Rows
+    change: np.ndarray
+    """How far each row's mean field moved in its last sweep; 0 where it wasn't needed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    """What is known at compile time about a chunk of rows."""
+
+    held: frozenset[str]
+    """Views with no gaps."""
+    shared: frozenset[str]
+    """Views whose gaps are the same in every row."""
+
+
+def gaps_of(family: Family, x: np.ndarray) -> np.ndarray:
+    """Which units of a table are missing."""
+    return np.isnan(x).reshape(len(x), *family.unit_shape, -1).any(axis=-1)
+
+
+def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free: Masks) -> tuple[State, Masks]:
+    """Add the hidden blocks to one example: free, and at their means under a zero field."""
+    start = {
+        n: f.mean(Natural(jnp.zeros(f.shape), jnp.ones(f.shape) if f.quadratic else None)) for n, f in hidden.items()
+    }
+    return {**values, **start}, {**free, **{name: jnp.ones(f.unit_shape, bool) for name, f in hidden.items()}}
+
+
+def is_exact(energy: Energy) -> bool:
+    """Whether every posterior of this energy is computed exactly, with no sweeps."""
+    return not layout(outline(energy)).rest
+
+
+def moments(energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool) -> Moments:
+    """Moments given each row's observed entries: exact, or by mean field, or failing that by Gibbs sampling.
+
+    Gaps start from `fill`. Outside the exact case variances always come from sampling, since mean field's are too
+    small. Every row uses the same random numbers, so its result doesn't depend on the others.
+    """
+    means, variances, change = _each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names)
+    return Moments(means, variances, change)
+
+
+def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:
+    """Each row's views with their gaps drawn by its own chain: halfway through `sweeps`, and at the end."""
+    n = len(next(iter(data.values())))
+    return _each_row(_draw, energy, data, fill, (sweeps,), tuple(data), jax.random.key_data(jax.random.split(key, n)))
+
+
+def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
+    """The log of each row's unnormalised probability, if `is_exact`. A row that is all gaps gives log Z."""
+    return _each_row(_log_evidence, energy, data, fill, (), ())[0]
+
+
+def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
+    key, chain = jax.random.key(0), 16 * sweeps
+    if not mean_field_holds(solver.staged, solver.moving):
+        means, variances = solver.averages(key, settle(solver.staged, state, free), free, 4 * chain)
+        return means, {name: variances[name] for name in spread}, jnp.zeros(())
+    means, _naturals, law, change = solver.mean_field(state, free, sweeps)
+    if solver.exact or not spread:
+        exact = law.variances(spread) if law else {}
+        return means, {name: exact.get(name, jnp.zeros_like(means[name])) for name in spread}, change
+    sampled, variances = solver.averages(key, settle(solver.staged, means, free), free, chain)
+    # The spread about the mean that is reported, which is mean field's.
+    return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in spread}, change
+
+
+def _draw(solver: Solver, state: State, free: Masks, key: Array, sweeps: int) -> tuple[State, State]:
+    key, pattern = jax.random.wrap_key_data(key), solver.pattern(free)
+    if solver.exact:
+        state = solver.sweep(key, pattern, state, free)
+        return state, state
+
+    def step(t: Array, pair: tuple[State, State]) -> tuple[State, State]:
+        state = solver.sweep(jax.random.fold_in(key, t), pattern, pair[1], free)
+        return jax.tree.map(lambda now, then: jnp.where(2 * t < sweeps, now, then), state, pair[0]), state
+
+    state = settle(solver.staged, state, free)
+    return jax.lax.fori_loop(0, sweeps, step, (state, state))
+
+
+def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[Array]:
+    law = solver.law(solver.pattern(free), state)
+    assert law is not None and solver.exact
+    return (law.log_evidence(),)
+
+
+def _each_row(
+    job: Callable[..., tuple], energy: Energy, data: Rows, fill: Rows, settings: tuple, keep: tuple, extra: Any = None
+) -> tuple:
+    """Run `job(solver, state, free, extra, *settings)` on every row. Of each dict that it returns, keep some blocks."""
+    model, n = outline(energy), len(next(iter(data.values())))
+    gaps = {name: gaps_of(family, data[name]) for name, family in model.visible.items()}
+    results = None
+    for route, rows in _chunks(model, gaps):
+        values = {name: np.where(np.isnan(x := data[name][rows]), fill[name], x).astype(np.float32) for name in gaps}
+        free = {name: mask[rows[0] if name in route.shared else rows] for name, mask in gaps.items()}
+        part = _run(job, route, settings, energy, values, free, None if extra is None else np.asarray(extra)[rows])
+        part = tuple({k: x[k] for k in keep if k in x} if isinstance(x, dict) else x for x in part)
+        results = results or jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), part)
+        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+            whole[rows] = piece
+    assert results is not None
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    job: Callable, route: _Route, settings: tuple, energy: Energy, values: State, free: Masks, extra: Any
+) -> tuple:
+    with jax.default_matmul_precision("highest"):
+        solver = Solver(stage(energy), route.held)
+
+        def one(free: Masks, values: State, extra: Any) -> tuple:
+            return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
+
+        return vmap_masks(one, energy.visible, free, values, extra)
+
+
+def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
+    """Group rows by the route they take. The last row of a group is repeated to fill its last chunk."""
+    plan, names = layout(model), list(gaps)
+    flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
+    complete = np.stack([~flat[name].any(axis=1) for name in names], axis=1)
+    if not plan.rest:
+        complete[:] = False  # Knowing that a view is complete would save nothing.
+    elif mean_field_holds(model, tuple(model.blocks)):
+        complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
+    gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
+    width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
+
+    for rows in _alike(complete):
+        held = frozenset(name for name, flag in zip(names, complete[rows[0]], strict=True) if flag)
+        groups, odd = [], []
+        for same in _alike(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
+            whole_views = all(np.ptp(flat[name][rows[same[0]]].astype(int)) == 0 for name in gaussian)
+            if whole_views or len(same) >= _COMMON_PATTERN:
+                groups.append((_Route(held, frozenset(gaussian)), rows[same], width))
+            else:
+                odd.append(rows[same])
+        if odd:
+            groups.append((_Route(held, frozenset()), np.concatenate(odd), width * (1 + dense)))
+        for route, members, elements in groups:
+            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _CHUNK_ROWS))
+            padded = members[np.minimum(np.arange(len(members) + -len(members) % size), len(members) - 1)]
+            yield from ((route, chunk) for chunk in padded.reshape(-1, size))
+
+
+def _alike(flags: np.ndarray) -> list[np.ndarray]:
+    """The numbers of the rows that are equal, group by group."""
+    groups: dict[bytes, list[int]] = {}
+    for i, row in enumerate(np.packbits(flags, axis=1)):
+        groups.setdefault(row.tobytes(), []).append(i)
+    return [np.array(rows) for rows in groups.values()]

@@ -1,0 +1,145 @@
+"""Inference for one example: the core exactly, and the other blocks by mean field or Gibbs sweeps."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mvh.energies.base import State
+from mvh.energies.staging import Staged
+from mvh.families import Categorical
+from mvh.families.base import Family, Natural
+from mvh.inference.core import Core, Masks, Pattern
+from mvh.inference.core_law import CoreLaw
+from mvh.inference.layout import layout
+from mvh.inference.sweeps import sweep
+
+
+class Fixpoint(NamedTuple):
+    """Where mean field ended."""
+
+    means: State
+    naturals: dict[str, Natural]
+    """The factors of the blocks outside the core."""
+    law: CoreLaw | None
+    change: Array
+    """The root-mean-square change in the last sweep, of the block that moved most."""
+
+
+class Solver:
+    """Every method takes one example. Under `vmap`, work that depends only on a shared mask is done once.
+
+    Args:
+        staged: the energy.
+        held: blocks that are known to be wholly fixed, so that no work is spent on them.
+    """
+
+    def __init__(self, staged: Staged, held: Collection[str] = ()) -> None:
+        self.staged, self.plan = staged, layout(staged)
+        self.core = Core(staged, self.plan) if set(self.plan.core) - set(held) else None
+        self.moving = tuple(name for name in staged.blocks if name not in held)
+        groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
+        self.order = [group for group in groups if group]
+
+    @property
+    def exact(self) -> bool:
+        """Whether the core holds every block that can move."""
+        return not self.order
+
+    def pattern(self, free: Masks) -> Pattern | None:
+        """The core's factorisation for these free units."""
+        return self.core.pattern(free) if self.core else None
+
+    def law(self, pattern: Pattern | None, state: State) -> CoreLaw | None:
+        """The core's law given the rest of `state`."""
+        return CoreLaw(self.core, pattern, state) if self.core and pattern else None
+
+    def sweep(self, key: Array, pattern: Pattern | None, state: State, free: Masks) -> State:
+        """One Gibbs sweep, in which the core is drawn as one block."""
+        core_key, rest_key = jax.random.split(key)
+        if law := self.law(pattern, state):
+            state = {**state, **law.sample(core_key)}
+        batch = jax.tree.map(lambda x: x[None], state)
+        batch = sweep(rest_key, self.staged, batch, {name: ~mask for name, mask in free.items()}, self.order)
+        return jax.tree.map(lambda x: x[0], batch)
+
+    def mean_field(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
+        """Coordinate ascent from `state`, on a posterior in which the core is one factor and each other unit another."""
+        pattern = self.pattern(free)
+
+        def update(state: State) -> tuple[State, dict[str, Natural]]:
+            law, naturals = self.law(pattern, state), {}
+            state = {**state, **(law.means() if law else {})}
+            for name in (name for group in self.order for name in group):
+                family, natural = self.staged.blocks[name], self.staged.natural(name, state)
+                if law and name in law.core.reacting:
+                    natural = Natural(law.without_echo(name, natural.field))
+                    mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # undamped, parallel updates may oscillate
+                else:
+                    mean = family.mean(natural)
+                state[name], naturals[name] = jnp.where(family.per_element(free[name]), mean, state[name]), natural
+            return state, naturals
+
+        naturals: dict[str, Natural] = {}
+        change = jnp.zeros(())
+        if not self.exact:
+            # Blocks whose neighbours are all held are right after one update.
+            alone = all(self.staged.structure.neighbours[n].isdisjoint(self.moving) for g in self.order for n in g)
+            before = jax.lax.scan(lambda state, _: (update(state)[0], None), state, length=1 if alone else sweeps - 1)[
+                0
+            ]
+            state, naturals = update(before)
+            moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in naturals]
+            change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.array(moves))))
+        law = self.law(pattern, state)
+        return Fixpoint({**state, **(law.means() if law else {})}, naturals, law, change)
+
+    def averages(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
+        """Means and variances from one Gibbs chain, after a quarter as many sweeps again to settle.
+
+        Where a block's conditional has a closed form its moments are averaged rather than its draws.
+        """
+        pattern, settle = self.pattern(free), sweeps // 4
+
+        def step(carry: tuple[State, State, State], t: Array) -> tuple[tuple[State, State, State], None]:
+            state, mean, variance = carry
+            state = self.sweep(jax.random.fold_in(key, t), pattern, state, free)
+            now, spread = self._conditional_moments(pattern, state, free)
+            rate = 1 / jnp.maximum(t + 1 - settle, 1)
+            variance = {n: (1 - rate) * (variance[n] + rate * (now[n] - mean[n]) ** 2) + rate * spread[n] for n in now}
+            return (state, {n: mean[n] + rate * (now[n] - mean[n]) for n in now}, variance), None
+
+        zero = jax.tree.map(jnp.zeros_like, state)
+        return jax.lax.scan(step, (state, zero, zero), jnp.arange(settle + sweeps))[0][1:]
+
+    def _conditional_moments(self, pattern: Pattern | None, state: State, free: Masks) -> tuple[State, State]:
+        means, variances = dict(state), jax.tree.map(jnp.zeros_like, state)
+        if law := self.law(pattern, state):
+            means |= law.means()
+            variances |= law.variances(self.plan.core)
+        for name in (name for group in self.order for name in group):
+            if self.staged.structure.form[name].kind == "independent":
+                family, natural = self.staged.blocks[name], self.staged.natural(name, state)
+                mask = family.per_element(free[name])
+                means[name] = jnp.where(mask, family.mean(natural), state[name])
+                variances[name] = jnp.where(mask, family.variance(natural), 0)
+        return means, variances
+
+
+def settle(staged: Staged, state: State, free: Masks) -> State:
+    """Move free discrete units that hold means to values in their support, where a generic kernel must start."""
+    state = dict(state)
+    for name, family in staged.blocks.items():
+        if family.discrete and staged.structure.form[name].kind == "generic":
+            x = state[name]
+            nearest = jax.nn.one_hot(x.argmax(-1), x.shape[-1]) if isinstance(family, Categorical) else jnp.round(x)
+            state[name] = jnp.where(family.per_element(free[name]), nearest, x)
+    return state
+
+
+def vmap_masks(function: Callable[..., Any], blocks: Mapping[str, Family], free: Masks, *rows: Any) -> Any:
+    """Map `function(free, *rows)` over examples. A mask with no axis for them is shared, and so is the work on it."""
+    axes = {name: 0 if mask.ndim > len(blocks[name].unit_shape) else None for name, mask in free.items()}
+    return jax.vmap(function, (axes, *(0 for _ in rows)))(dict(free), *rows)
