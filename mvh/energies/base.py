@@ -51,6 +51,8 @@ class Energy(nnx.Module):
 
     visible: Mapping[str, Family] = Blocks({})
     hidden: Mapping[str, Family] = Blocks({})
+    _normalisable: bool = False
+    """Whether Z is finite for any parameters, so that a fit needn't check."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, Blocks(value) if name in ("visible", "hidden") else value)

@@ -1,0 +1,128 @@
+"""A harmonium with Gaussian hidden units, parametrised so that it is normalisable whatever its parameters.
+
+The parameters are those of a mixture of factor analysers with one covariance,
+
+    k ~ softmax(logits),  c ~ N(centres[k], I),  h_m ~ N(0, I),  x_m ~ N(A_m c + B_m h_m, diag(noise_m)),
+
+and the weights of the harmonium with the same law of x are computed from them. With D = diag(1 / noise),
+
+    P = D B chol(I + B'DB)^-T,   W = (D - PP') A L^-T,   L = chol(I + sum over views of A'(D - PP')A).
+
+A view with a bounded family gets the same weights and a bias of its own. A Poisson view would make any Gaussian unit
+improper, so it is coupled to the prototype k alone, by one vector of log rates for each.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from mvh.energies.base import Blocks, State
+from mvh.families import Gaussian, Poisson
+from mvh.families.base import Family
+
+PROTOTYPE = "prototype"
+LEAST_NOISE = 1e-3
+
+
+class Loadings(nnx.Module):
+    """One view's parameters. They act on its values after a fixed shift and scale, so that one step size suits all."""
+
+    def __init__(self, family: Family, n_shared: int, n_private: int, *, rngs: nnx.Rngs) -> None:
+        self.family = family
+        self.offset, self.scale = nnx.Variable(jnp.zeros(family.size)), nnx.Variable(jnp.ones(family.size))
+        self.bias, self.log_noise = nnx.Param(jnp.zeros(family.size)), nnx.Param(jnp.zeros(family.size))
+        self.shared = nnx.Param(0.01 * jax.random.normal(rngs.params(), (family.size, n_shared)))
+        self.private = nnx.Param(0.01 * jax.random.normal(rngs.params(), (family.size, n_private)))
+
+    @property
+    def learns_noise(self) -> bool:
+        """False for a family whose variance is fixed at 1."""
+        return getattr(self.family, "learn_variance", True)
+
+    def noise(self) -> Array:
+        """Each column's own variance."""
+        return jnp.exp(self.log_noise[...]) + LEAST_NOISE if self.learns_noise else jnp.ones(self.family.size)
+
+    def weights(self) -> tuple[Array, Array]:
+        """P, and W before it is whitened by L."""
+        noise, a, b = self.noise()[:, None], self.shared[...], self.private[...]
+        p = _whiten(b / noise, jnp.linalg.cholesky(jnp.eye(b.shape[1]) + b.T @ (b / noise)))
+        return p, a / noise - p @ (p.T @ a)
+
+    def standardise(self, values: Array) -> tuple[Array, Array]:
+        """The vector that the weights multiply, and the view's own energy."""
+        x = (values.ravel() - self.offset[...]) * (1 / self.scale[...])
+        if not self.family.quadratic:
+            return x, -self.bias[...] @ values.ravel()
+        x -= self.bias[...]
+        return x, 0.5 * jnp.sum(x**2 * (1 / self.noise()))
+
+
+class Rates(nnx.Module):
+    """A Poisson view's log rates: its usual ones, and each prototype's departure from them."""
+
+    def __init__(self, family: Family, n_prototypes: int) -> None:
+        self.usual = nnx.Param(jnp.zeros(family.size))
+        self.departures = nnx.Param(jnp.zeros((n_prototypes, family.size)))
+
+    def __call__(self, counts: Array, prototype: Array) -> Array:
+        log_rates = self.usual[...] + self.departures[...]
+        return prototype @ (jnp.exp(log_rates).sum(axis=1) - log_rates @ counts.ravel())
+
+
+class Factors(nnx.Module):
+    """The whole energy of some views, one shared block, their `private_<view>` blocks and an optional prototype."""
+
+    def __init__(self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs):
+        self.views, self.shared, self.n_shared = Blocks(views), shared, hidden[shared].size
+        self.n_prototypes = hidden[PROTOTYPE].size if PROTOTYPE in hidden else 0
+        counts = [name for name, family in views.items() if isinstance(family, Poisson)]
+        self.n_private = tuple(hidden[key].size if (key := f"private_{name}") in hidden else 0 for name in views)
+        for name in counts:
+            if f"private_{name}" in hidden or not self.n_prototypes:
+                raise ValueError(
+                    f"The Poisson view {name!r} can't be coupled to unbounded hidden units: no such model has a finite"
+                    " normaliser. Leave hidden_family at its default, or use 'bernoulli'."
+                )
+        sizes = zip(views.items(), self.n_private, strict=True)
+        self.loadings = nnx.Dict(
+            {n: Loadings(f, self.n_shared, p, rngs=rngs) for (n, f), p in sizes if n not in counts}
+        )
+        self.rates = nnx.Dict({name: Rates(views[name], self.n_prototypes) for name in counts})
+        self.units = tuple(name for name in hidden if name != PROTOTYPE)
+        # A Gaussian unit's bias would only repeat the views' own.
+        self.biases = nnx.Dict(
+            {n: nnx.Param(jnp.zeros(hidden[n].shape)) for n in self.units if not isinstance(hidden[n], Gaussian)}
+        )
+        if self.n_prototypes:
+            self.centres = nnx.Param(0.1 * jax.random.normal(rngs.params(), (self.n_prototypes, self.n_shared)))
+            self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
+
+    def __call__(self, s: State) -> Array:
+        weights = {name: view.weights() for name, view in self.loadings.items()}
+        information = sum(self.loadings[name].shared[...].T @ w for name, (_, w) in weights.items())
+        root = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)
+
+        total = sum(0.5 * jnp.sum(s[name] ** 2) for name in self.units)
+        total -= sum(bias[...] @ s[name] for name, bias in self.biases.items())
+        for name, (p, w) in weights.items():
+            x, own = self.loadings[name].standardise(s[name])
+            total += own - x @ _whiten(w, root) @ s[self.shared]
+            if p.size:
+                total -= x @ p @ s[f"private_{name}"]
+        if self.n_prototypes:
+            k, centres = s[PROTOTYPE].ravel(), self.centres[...]
+            total += k @ (
+                0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - _whiten(centres, root) @ s[self.shared]
+            )
+            total += sum(rates(s[name], k) for name, rates in self.rates.items())
+        return jnp.asarray(total)
+
+
+def _whiten(matrix: Array, lower: Array) -> Array:
+    """`matrix @ inv(lower).T`."""
+    return matrix @ solve_triangular(lower, jnp.eye(len(lower)), lower=True).T if matrix.size else matrix

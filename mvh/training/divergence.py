@@ -1,0 +1,67 @@
+"""Saying where training went wrong."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mvh.energies.base import Energy, State
+from mvh.energies.staging import stage
+from mvh.energies.structure import structure
+from mvh.errors import DivergenceError
+from mvh.families import NoisyReLU
+from mvh.inference.improper import check_couplings
+from mvh.inference.posterior import with_hidden
+from mvh.inference.sampling import init_state
+from mvh.inference.sweeps import sweep
+from mvh.training.batches import Batch
+
+LARGEST_LOSS = 1e15
+"""A loss beyond this is as good as infinite: its square overflows in float32."""
+
+_REMEDY = (
+    "Lower the learning rate, standardise the data, use Bernoulli hidden units, or bound the couplings between"
+    " unbounded blocks in the energy's constrain()."
+)
+
+
+def explain(step: int, model: Any, batch: Batch) -> DivergenceError:
+    """The error for a run that failed at `step`, given the model just before. It names the block that runs away first."""
+    if isinstance(model, Energy):
+        sizes = {name: np.nan_to_num(x, nan=np.inf) for name, x in _sweep_sizes(model, batch.values).items()}
+        order = [name for group in structure(model).groups for name in group]
+        name = min(order, key=lambda name: (np.sum(sizes[name] < 1e6), -sizes[name][0]))
+    else:
+        name = max(batch.values, key=lambda name: np.abs(batch.values[name]).max())
+    return DivergenceError(f"Training diverged at step {step}, in block {name!r}. {_REMEDY}")
+
+
+def check_normalisable(energy: Energy, step: int) -> None:
+    """Raise if a trained energy provably has no finite normaliser, although its conditionals all exist.
+
+    NoisyReLU units are a sampling rule with no energy, so there is nothing to check in a model that has them.
+    """
+    blocks, near = energy.blocks, structure(energy).neighbours
+    unbounded = [name for name, family in blocks.items() if family.n_values is None]
+    coupled = any(a in near[b] for a, b in itertools.combinations(unbounded, 2))
+    coupled |= any(structure(energy).form[name].kind == "gaussian" for name in unbounded)
+    if coupled and not energy._normalisable and not any(isinstance(f, NoisyReLU) for f in blocks.values()):
+        try:
+            check_couplings(energy, init_state(jax.random.key(0), energy, 2))
+        except DivergenceError as error:
+            raise DivergenceError(f"Training diverged by step {step}. {error}") from None
+
+
+@jax.jit
+def _sweep_sizes(energy: Energy, values: State) -> State:
+    """The largest value in each block, after each of some sweeps from the data."""
+    staged = stage(energy)
+
+    def step(state: State, key: jax.Array) -> tuple[State, State]:
+        state = sweep(key, staged, state)
+        return state, {name: jnp.abs(x).max() for name, x in state.items()}
+
+    start = jax.vmap(lambda row: with_hidden(staged.hidden, row, {})[0])(values)
+    return jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 20))[1]

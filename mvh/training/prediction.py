@@ -1,0 +1,131 @@
+"""Multi-prediction training: hide part of each row, infer it, and follow the gradient of the error."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mvh.energies.base import Energy, State
+from mvh.energies.staging import stage
+from mvh.families import Gaussian
+from mvh.families.base import Family, Natural, positive_integer
+from mvh.inference.layout import mean_field_holds
+from mvh.inference.posterior import with_hidden
+from mvh.inference.solver import Solver, vmap_masks
+from mvh.training.batches import Batch
+from mvh.training.trainer import Trainer
+
+
+class MultiPrediction(Trainer):
+    """Train the model's own inference to predict hidden views and entries (Goodfellow et al. 2013).
+
+    Args:
+        sweeps: the mean-field sweeps to differentiate through. Exact inference needs none.
+        entries: the share of tasks that hide scattered entries rather than whole views. With one view, all do.
+        noise: the deviation of noise added to the Gaussian entries that are shown, in units of their own.
+        likelihood: a trainer such as `PCD()` to mix in, which keeps the model's samples like the data.
+        weight: the weight of that trainer's loss per column, beside 1 for the prediction loss per column.
+    """
+
+    def __init__(
+        self,
+        *,
+        sweeps: int = 8,
+        entries: float = 0.25,
+        noise: float = 0.0,
+        likelihood: Trainer | None = None,
+        weight: float = 0.1,
+    ) -> None:
+        self.sweeps, self.entries, self.noise, self.likelihood, self.weight = sweeps, entries, noise, likelihood, weight
+
+    def init(self, key: Array, energy: Energy, batch: Batch) -> Any:
+        positive_integer(self.sweeps, "sweeps")
+        if not (0 <= self.entries <= 1 and self.noise >= 0 and self.weight >= 0):
+            raise ValueError(f"entries must be from 0 to 1, and noise and weight at least 0; got {self!r}.")
+        if not mean_field_holds(stage(energy), tuple(energy.blocks)):
+            raise ValueError(
+                f"MultiPrediction differentiates through mean field, which {type(energy).__name__} has no closed form"
+                " for: mvh.describe(energy) shows why. Train it with mvh.PCD() or mvh.CD()."
+            )
+        return self.likelihood.init(key, energy, batch) if self.likelihood else None
+
+    def loss(self, key: Array, energy: Energy, carry: Any, batch: Batch) -> tuple[Array, Any]:
+        task_key, noise_key, likelihood_key = jax.random.split(key, 3)
+        solver = Solver(stage(energy))
+        # One task for the whole batch lets it share one factorisation.
+        shared = bool(solver.plan.dense) and batch.gaps.keys().isdisjoint((*solver.plan.dense, *solver.plan.diagonal))
+        hidden = draw_tasks(task_key, energy.visible, batch, self.entries, shared=shared)
+        free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
+
+        def predict(free: State, values: State) -> dict[str, Natural]:
+            means, naturals, law, _ = solver.mean_field(*with_hidden(energy.hidden, values, free), self.sweeps)
+            for name, variance in (law.variances(tuple(values)) if law else {}).items():
+                naturals[name] = energy.visible[name].match(means[name], variance + 1e-4 * batch.variances[name])
+            return {name: naturals[name] for name in values}
+
+        shown = shown_values(noise_key, energy.visible, batch, free, self.noise)
+        loss = prediction_loss(energy.visible, vmap_masks(predict, energy.visible, free, shown), batch, hidden)
+        if self.likelihood:
+            extra, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)
+            loss += self.weight * extra / sum(family.size for family in energy.visible.values())
+        return loss, carry
+
+
+def draw_tasks(key: Array, blocks: Mapping[str, Family], batch: Batch, entries: float, *, shared: bool) -> State:
+    """Which units to hide: in each row, or in all rows alike.
+
+    A task hides scattered entries, or one view, or a random set of views that leaves at least one. A target is always
+    hidden in tasks of the last two kinds.
+    """
+
+    def task(key: Array) -> State:
+        kind_key, order_key, rate_key, *keys = jax.random.split(key, 3 + len(blocks))
+        n = len(batch.views)
+        kind, share = jax.random.uniform(kind_key, (2,))
+        first = jnp.array([-float(view == batch.target) for view in batch.views])
+        place = jnp.argsort(jnp.argsort(jax.random.uniform(order_key, (n,)) + first))
+        views = place < jnp.where(share < 0.5, 1, 1 + jnp.floor((2 * share - 1) * (n - 1)))
+        rate, scattered = jax.random.uniform(rate_key, minval=0.1, maxval=0.6), (kind < entries) | (n == 1)
+        index = {name: i for i, view in enumerate(batch.views) for name in view}
+        return {
+            name: jnp.where(scattered, jax.random.bernoulli(key, rate, family.unit_shape), views[index[name]])
+            for (name, family), key in zip(blocks.items(), keys, strict=True)
+        }
+
+    return task(key) if shared else jax.vmap(task)(jax.random.split(key, batch.size))
+
+
+def shown_values(key: Array, blocks: Mapping[str, Family], batch: Batch, free: State, noise: float) -> State:
+    """The batch as inference is given it: column means in the free units, and noise on the other Gaussian ones."""
+    shown = {}
+    for i, (name, family) in enumerate(blocks.items()):
+        x = batch.values[name]
+        if noise and isinstance(family, Gaussian):
+            x += noise * jnp.sqrt(batch.variances[name]) * jax.random.normal(jax.random.fold_in(key, i), x.shape)
+        shown[name] = jnp.where(family.per_element(free[name]), batch.means[name], x)
+    return shown
+
+
+def prediction_loss(
+    blocks: Mapping[str, Family], predicted: Mapping[str, Natural], batch: Batch, hidden: State
+) -> Array:
+    """The mean over blocks of the negative log-probability of a unit that was hidden and whose truth is known.
+
+    Units are weighted so that the gradient of their means is that of a squared error in standard units. Otherwise the
+    columns that are easiest to predict, or counts far more spread than a Poisson's, would drown out the others.
+    """
+    total = count = jnp.zeros(())
+    for name, family in blocks.items():
+        natural, x = predicted[name], batch.values[name]
+        weight: Array | float = 1.0
+        if natural.precision is not None:
+            weight = jax.lax.stop_gradient(1 / (natural.precision * batch.variances[name]))
+        elif family.n_values is None:
+            weight = jnp.minimum(batch.means[name] / batch.variances[name], 1)
+        scored = jnp.broadcast_to(hidden[name], (batch.size, *family.unit_shape))
+        scored &= ~batch.gaps[name] if name in batch.gaps else True
+        total -= jnp.where(scored, weight * family.log_prob(natural, x), 0).mean()
+        count += scored.mean()
+    return total / jnp.maximum(count, 1e-3)

@@ -1,0 +1,1 @@
+"""Starting parameters worked out from the data. These run once, in NumPy and double precision."""

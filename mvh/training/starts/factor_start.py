@@ -1,0 +1,71 @@
+"""Loadings, noise and prototypes for a model of shared and private Gaussian factors."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import linalg, sparse
+
+from mvh.training.starts.components import matrix_power, principal_components
+from mvh.training.starts.mixture import (
+    Smoothing,
+    outside_variance,
+    private_factors,
+    shared_directions,
+    shared_factors,
+    smoothed_mixture,
+)
+from mvh.training.starts.prototypes import find_prototypes
+
+
+@dataclasses.dataclass(frozen=True)
+class FactorStart:
+    """`view = shared c + private h + N(0, noise)`, with `h ~ N(0, I)` and `c ~ sum_k weights[k] N(centres[k], I)`."""
+
+    shared: list[np.ndarray]
+    private: list[np.ndarray]
+    noise: list[np.ndarray]
+    weights: np.ndarray
+    centres: np.ndarray
+    members: sparse.csr_array | None
+    """Which rows each prototype averages."""
+
+
+def fit_factors(
+    tables: Sequence[np.ndarray], smoothing: Smoothing, n_shared: int, n_private: Sequence[int], n_prototypes: int
+) -> FactorStart:
+    """Fit centred, standardised, complete tables. Factors that the data cannot fill get zero loadings."""
+    components = principal_components(tables)
+    prototypes = find_prototypes(components, n_prototypes, smoothing.neighbours) if n_prototypes else None
+    mixture, floor = smoothed_mixture(components, smoothing, prototypes), smoothing.shrinkage / 2
+    factors = shared_factors(components, mixture, *shared_directions(components, mixture, n_shared, floor))
+
+    shared, private, noise = [], [], []
+    for view, (table, axes, rest) in enumerate(zip(tables, components.axes, factors.rest, strict=True)):
+        outside = outside_variance(components, smoothing, view)
+        shared.append(axes @ factors.loadings[components.spans[view]])
+        private.append(axes @ private_factors(rest, n_private[view], len(axes), outside, floor)[0])
+        variance = (1 - smoothing.shrinkage) * np.mean(table**2, axis=0) + smoothing.shrinkage
+        noise.append(np.maximum(variance - np.sum(shared[-1] ** 2, axis=1) - np.sum(private[-1] ** 2, axis=1), floor))
+
+    # Choose the basis in which the factors are uncorrelated, both over the rows and given one row, strongest first.
+    root = matrix_power(factors.within, 0.5)
+    information = np.zeros_like(root)
+    for view, (a, b, psi) in enumerate(zip(shared, private, noise, strict=True)):
+        private[view] = b = b @ np.linalg.eigh(b.T / psi @ b)[1][:, ::-1]
+        cross = b.T / psi @ a
+        information += a.T / psi @ a - cross.T @ np.linalg.solve(np.eye(len(cross)) + b.T / psi @ b, cross)
+    turn = np.linalg.eigh(information + np.linalg.inv(factors.within))[1][:, ::-1]
+    upper = linalg.cholesky((turn.T @ factors.within @ turn)[::-1, ::-1], lower=True)[::-1, ::-1]
+    return FactorStart(
+        [_padded(a @ turn @ upper, n_shared) for a in shared],
+        [_padded(b, count) for b, count in zip(private, n_private, strict=True)],
+        noise,
+        factors.weights,
+        _padded(np.linalg.solve(upper, turn.T @ factors.centres.T).T, n_shared),
+        prototypes.members if prototypes else None,
+    )
+
+
+def _padded(matrix: np.ndarray, columns: int) -> np.ndarray:
+    return np.pad(matrix, ((0, 0), (0, columns - matrix.shape[1])))

@@ -1,0 +1,127 @@
+"""Plan the sizes of a `Factors` term, and set its parameters, for views of any family."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from mvh.energies.factors import LEAST_NOISE, Factors, Loadings, Rates
+from mvh.families import Bernoulli, Categorical, Poisson
+from mvh.families.base import Family
+from mvh.training.starts.factor_start import fit_factors
+from mvh.training.starts.marginals import marginals, spaced_rows
+from mvh.training.starts.mixture import Smoothing
+from mvh.training.starts.selection import Search
+
+MAX_PROTOTYPES = 2000
+MAX_COUNT_PROTOTYPES = 200
+"""Each prototype holds a rate for every count column, so there are fewer when a view is Poisson."""
+MAX_PRIVATE_IN_ALL = 640
+LEAST_DISCRETE_SCALE = 0.3
+"""Rare events are not blown up to unit variance: their weights would be too strong for mean field."""
+
+
+class FactorPlan(NamedTuple):
+    """Sizes and smoothing that predicted held-out rows well."""
+
+    n_shared: int
+    n_private: dict[str, int]
+    n_prototypes: int
+    smoothing: Smoothing
+
+
+def plan_factors(
+    views: Mapping[str, Family], data: Mapping[str, np.ndarray], n_shared: int | None, prototypes: bool
+) -> FactorPlan:
+    """Cross-validate on the rows of `data`, whose gaps are NaN. `n_shared` is kept if it is given."""
+    tables = [table for table, _, _ in _standardised(views, data)]
+    counts = any(isinstance(family, Poisson) for family in views.values())
+    most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
+    search = Search(tables, most)
+    smoothing = search.smoothing()
+    n_shared, private = search.ranks(smoothing, n_shared)
+    if counts and prototypes and not smoothing.neighbours:  # They are a Poisson view's only link to the others.
+        smoothing = dataclasses.replace(smoothing, neighbours=min(32, len(tables[0]) // 2))
+    private = min(private, max(MAX_PRIVATE_IN_ALL // len(views), 1))
+    sizes = {name: 0 if isinstance(f, Poisson) else min(private, f.size) for name, f in views.items()}
+    return FactorPlan(n_shared, sizes, most if smoothing.neighbours else 0, smoothing)
+
+
+def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing | None) -> None:
+    """Set the term's parameters from complete rows. Without a `smoothing`, one is chosen by cross-validation."""
+    data = spaced_rows(data)
+    tables, offsets, scales = zip(*_standardised(term.views, data), strict=True)
+    smoothing = smoothing or Search(tables, term.n_prototypes).smoothing()
+    smoothing = dataclasses.replace(smoothing, neighbours=smoothing.neighbours or min(32, len(tables[0]) // 2))
+    start = fit_factors(tables, smoothing, term.n_shared, term.n_private, term.n_prototypes)
+    for i, name in enumerate(term.views):
+        if name in term.loadings:
+            parts = offsets[i], scales[i], start.shared[i], start.private[i], start.noise[i]
+            _start_loadings(term.loadings[name], len(tables[i]), *parts)
+        elif start.members is not None:
+            _start_rates(term.rates[name], data[name].reshape(len(tables[i]), -1), start.members, start.weights)
+    if term.n_prototypes:
+        term.centres[...], term.logits[...] = _array(start.centres), _array(np.log(start.weights))
+
+
+def _standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) -> list[tuple[np.ndarray, ...]]:
+    """For each view: its flattened table in standard units, and the offset and scale that gave it."""
+    found = []
+    for name, x in spaced_rows({name: data[name] for name in views}).items():
+        family, table = views[name], x.reshape(len(x), -1)
+        table = np.log1p(table) if isinstance(family, Poisson) else table
+        (offset,), (variance,) = (moment.values() for moment in marginals({name: table}))
+        scale = np.maximum(np.sqrt(variance), LEAST_DISCRETE_SCALE if family.discrete else 0)
+        found.append(((table - offset.astype(float)) / scale, offset, scale))
+    return found
+
+
+def _start_loadings(
+    view: Loadings, rows: int, offset: np.ndarray, scale: np.ndarray, a: np.ndarray, b: np.ndarray, noise: np.ndarray
+) -> None:
+    family = view.family
+    if not view.learns_noise:
+        a, b, scale = a * scale[:, None], b * scale[:, None], np.ones_like(scale)
+    if family.discrete:
+        # A discrete unit answers a field with its whole variance, not with its noise alone. Many of them with little
+        # noise would reinforce each other until they lock, so the more there are, the nearer their noise is to 1.
+        noise = noise ** (np.prod(family.unit_shape) ** -0.5)
+        view.bias[...] = _array(_discrete_bias(family, rows, offset, scale, np.hstack([a, b]), noise))
+    view.offset[...], view.scale[...] = _array(offset), _array(scale)
+    view.log_noise[...] = _array(np.log(np.maximum(noise - LEAST_NOISE, LEAST_NOISE)))
+    # A trace of the random start stays, so that a factor with zero loadings can still learn.
+    view.shared[...] = _array(a + 0.01 * np.asarray(view.shared[...]))
+    view.private[...] = _array(b + 0.01 * np.asarray(view.private[...]))
+
+
+def _discrete_bias(
+    family: Family, rows: int, mean: np.ndarray, scale: np.ndarray, loadings: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    """The field that gives each unit its mean, less the field that it sends to itself through the hidden units."""
+    middle = 1 / family.classes if isinstance(family, Categorical) else 0.5
+    smoothed = ((rows * mean + 0.5 * middle) / (rows + 0.5)).reshape(family.shape)
+    field = np.asarray(family.match(_array(smoothed), _array(scale.reshape(family.shape) ** 2)).field)
+    weighted = loadings / noise[:, None]
+    root = np.linalg.cholesky(np.eye(loadings.shape[1]) + loadings.T @ weighted)
+    echo = (np.linalg.solve(root, weighted.T).T / scale[:, None]).reshape(*family.shape, -1)
+    if isinstance(family, Categorical):
+        field = field - 0.5 * np.sum((echo - np.sum(smoothed[..., None] * echo, axis=-2, keepdims=True)) ** 2, axis=-1)
+    elif isinstance(family, Bernoulli):
+        field = field - np.sum(echo**2, axis=-1) * (0.5 - smoothed)
+    return field.ravel()
+
+
+def _start_rates(view: Rates, counts: np.ndarray, members: sparse.csr_array, weights: np.ndarray) -> None:
+    """Each prototype's mean counts, drawn towards the usual ones by as much as its few rows leave in doubt."""
+    usual = (counts.sum(axis=0, dtype=float) + 0.5) / len(counts)
+    means = members @ counts.astype(float)
+    luck = weights @ (members**2).sum(axis=1) * counts.var(axis=0)
+    kept = np.clip(1 - luck / np.maximum(weights @ (means - usual) ** 2, 1e-12), 0.02, 0.98)
+    view.usual[...], view.departures[...] = _array(np.log(usual)), _array(np.log1p(kept * (means / usual - 1)))
+
+
+def _array(x: np.ndarray) -> jnp.ndarray:
+    return jnp.asarray(np.asarray(x, jnp.result_type(float)))

@@ -1,0 +1,118 @@
+"""A mixture of Gaussians with one covariance, and its reduction to shared and private factors."""
+
+import dataclasses
+
+import numpy as np
+from scipy import linalg
+
+from mvh.training.starts.components import Components, leading_eigenpairs, matrix_power
+from mvh.training.starts.prototypes import Prototypes
+
+
+@dataclasses.dataclass(frozen=True)
+class Smoothing:
+    """How far the start departs from the raw moments of the data."""
+
+    trust: tuple[float, ...]
+    """Per view, the share that is kept of its linear covariance with the others."""
+    shrinkage: float = 0.1
+    """The weight of the identity in the covariance."""
+    damping: float = 0.0
+    """Components whose variance is below about this lose their covariance with other views."""
+    neighbours: int = 0
+    """How many rows each prototype averages; 0 for no prototypes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """`sum_k weights[k] N(centres[k], within)` over the components. `between` is the covariance of the centres."""
+
+    weights: np.ndarray
+    centres: np.ndarray
+    within: np.ndarray
+    between: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedFactors:
+    """Standardised factors `c ~ sum_k weights[k] N(centres[k], within)`, and the covariance each view has left."""
+
+    loadings: np.ndarray
+    weights: np.ndarray
+    centres: np.ndarray
+    within: np.ndarray
+    rest: list[np.ndarray]
+
+
+def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: Prototypes | None) -> Mixture:
+    """Split the regularised covariance into that of the prototypes and what is left within them."""
+    raw, share = components.covariance, 1 - smoothing.shrinkage
+    if prototypes is None:
+        weights, centres, between = np.ones(1), np.zeros((1, len(raw))), np.zeros_like(raw)
+    else:
+        weights, centres, between = prototypes.weights, prototypes.centres, prototypes.covariance
+    kept = np.repeat(smoothing.trust, [span.stop - span.start for span in components.spans])
+    if smoothing.damping:
+        kept = kept * np.diag(raw) ** 2 / (np.diag(raw) ** 2 + smoothing.damping**2)
+    within = share * components.weaken_across_views(raw - between, kept) + smoothing.shrinkage * np.eye(len(raw))
+    return Mixture(weights, centres * np.sqrt(share), within, share * between)
+
+
+def shared_directions(components: Components, mixture: Mixture, rank: int, floor: float) -> tuple[np.ndarray, ...]:
+    """Loadings for the `rank` strongest things that views have in common, and the map from scores to them.
+
+    They are ordered by signal to noise, so the leading columns serve for any smaller rank.
+    """
+    spans = components.spans
+    linear = _linear_loadings(spans, mixture.within, rank, floor)
+    noise = _noise_blocks(spans, mixture.within, linear, floor)
+    root, inverse_root = (linalg.block_diag(*(matrix_power(psi, p) for psi in noise)) for p in (0.5, -0.5))
+    values, vectors = leading_eigenpairs(inverse_root @ (linear @ linear.T + mixture.between) @ inverse_root, rank)
+    size = np.sqrt(values + 1e-9)
+    return root @ vectors * size, inverse_root @ vectors / size
+
+
+def shared_factors(components: Components, mixture: Mixture, loadings: np.ndarray, reader: np.ndarray) -> SharedFactors:
+    """Express the mixture through some of its shared directions. Each view keeps its total covariance."""
+    centres = mixture.centres @ reader
+    within = matrix_power(np.eye(reader.shape[1]) - reader.T @ mixture.between @ reader, 1.0, floor=0.01)
+    rest = _noise_blocks(components.spans, mixture.within + mixture.between, loadings, 0.0)
+    return SharedFactors(loadings, mixture.weights, centres, within, rest)
+
+
+def private_factors(
+    rest: np.ndarray, rank: int, columns: int, outside: float, floor: float
+) -> tuple[np.ndarray, float]:
+    """Probabilistic PCA of what a view has left, given the variance `outside` its components: loadings and noise."""
+    values, vectors = leading_eigenpairs(rest, rank)
+    others = columns - len(values)
+    noise = max((np.trace(rest) - values.sum() + outside) / others, floor) if others else max(values[-1], floor)
+    return vectors * np.sqrt(np.maximum(values - noise, 0)), noise
+
+
+def outside_variance(components: Components, smoothing: Smoothing, view: int) -> float:
+    """The smoothed variance of a view that lies outside its components, summed over the columns."""
+    columns, count = components.axes[view].shape
+    return (1 - smoothing.shrinkage) * components.leftover[view] + smoothing.shrinkage * (columns - count)
+
+
+def _linear_loadings(spans: list[slice], covariance: np.ndarray, rank: int, floor: float) -> np.ndarray:
+    """Fit `covariance` as `A A'` plus one free block per view. With one view, A is its leading components."""
+    if len(spans) == 1:
+        values, vectors = leading_eigenpairs(covariance, rank)
+        return vectors * np.sqrt(np.maximum(values - 2 * floor, 0))
+    root, inverse_root = (linalg.block_diag(*(matrix_power(covariance[s, s], p) for s in spans)) for p in (0.5, -0.5))
+    values, vectors = leading_eigenpairs(inverse_root @ covariance @ inverse_root, rank)
+    # Probabilistic CCA: exact for two views, and for more the place where expectation-maximisation starts.
+    loadings = root @ vectors * np.sqrt(np.maximum(values - 1, 0) * len(spans) / (len(spans) - 1))
+    for _ in range(8 if len(spans) > 2 else 0):
+        noise = _noise_blocks(spans, covariance, loadings, floor)
+        weighted = np.vstack([np.linalg.solve(psi, loadings[s]) for psi, s in zip(noise, spans, strict=True)])
+        posterior = np.linalg.inv(np.eye(loadings.shape[1]) + loadings.T @ weighted)
+        cross = covariance @ weighted @ posterior
+        loadings = cross @ matrix_power(posterior + posterior @ weighted.T @ cross, -0.5)
+    return loadings
+
+
+def _noise_blocks(spans: list[slice], covariance: np.ndarray, loadings: np.ndarray, floor: float) -> list[np.ndarray]:
+    return [matrix_power(covariance[s, s] - loadings[s] @ loadings[s].T, 1.0, floor) for s in spans]

@@ -1,0 +1,90 @@
+"""How well a candidate start predicts rows that it did not see."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from mvh.training.starts.components import principal_components
+from mvh.training.starts.mixture import Mixture, Smoothing, outside_variance, smoothed_mixture
+from mvh.training.starts.prototypes import Prototypes, find_prototypes
+
+ENTRY_WEIGHT = 0.5
+"""The weight of predicting single entries, beside 1 for predicting whole views."""
+
+
+def held_out_rows(n: int, fold: int, folds: int = 5) -> np.ndarray:
+    """A mask of one fold, made of runs of rows.
+
+    Runs keep neighbouring frames of a series on one side of the split, and there are enough of them that a table
+    sorted by class still has every class on both.
+    """
+    return np.arange(n) // max(n // (10 * folds), 1) % folds == fold
+
+
+class Fold:
+    """One split of standardised tables, whose gaps are NaN."""
+
+    def __init__(self, tables: Sequence[np.ndarray], held: np.ndarray, max_prototypes: int) -> None:
+        seen = [np.nan_to_num(table[~held]) for table in tables]
+        means = [table.mean(axis=0) for table in seen]
+        self.components = principal_components([table - mean for table, mean in zip(seen, means, strict=True)])
+        unseen = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
+        self.scores = self.components.project(unseen)
+        self.present = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
+        self.unreachable = [
+            np.maximum(np.sum(table**2, axis=1) - np.sum(self.scores[:, span] ** 2, axis=1), 0)
+            for table, span in zip(unseen, self.components.spans, strict=True)
+        ]
+        self.n_prototypes = min(len(seen[0]), max_prototypes)
+        self._prototypes: dict[int, Prototypes | None] = {0: None}
+
+    def mixture(self, smoothing: Smoothing) -> Mixture:
+        """The mixture that the rows outside the fold give."""
+        k = smoothing.neighbours
+        if k not in self._prototypes:
+            self._prototypes[k] = find_prototypes(self.components, self.n_prototypes, k)
+        return smoothed_mixture(self.components, smoothing, self._prototypes[k])
+
+    def squared_errors(self, mixture: Mixture, smoothing: Smoothing) -> np.ndarray:
+        """Mean squared errors (3, views): from all other views, from each other view alone, from all other entries."""
+        spans, x, centres = self.components.spans, self.scores, mixture.centres
+        precision = np.linalg.inv(mixture.within)
+        fields, centre_fields = x @ precision, centres @ precision
+        logits = np.log(mixture.weights) + fields @ centres.T - 0.5 * np.sum(centre_fields * centres, axis=1)
+        surprise = fields - softmax(logits, axis=1) @ centre_fields
+        errors = np.zeros((3, len(spans)))
+        for view, span in enumerate(spans):
+            spread = np.linalg.inv(precision[span, span])
+            shifts = centre_fields[:, span] @ spread
+            unseen = logits - fields[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_fields[:, span], axis=1)
+            errors[0, view] = self._error(view, fields[:, span] @ spread - softmax(unseen, axis=1) @ shifts)
+
+            columns, count = self.components.axes[view].shape
+            beyond = (columns - count) / outside_variance(self.components, smoothing, view) if columns > count else 0.0
+            diagonal = (np.trace(precision[span, span]) + (columns - count) * beyond) / columns
+            errors[2, view] = self._error(view, surprise[:, span] / diagonal, beyond / diagonal)
+        errors[1] = self._from_single_views(mixture) if len(spans) > 2 else errors[0]
+        return errors
+
+    def _from_single_views(self, mixture: Mixture) -> np.ndarray:
+        spans, x, centres = self.components.spans, self.scores, mixture.centres
+        errors = np.zeros(len(spans))
+        for given, span in enumerate(spans):
+            precision = np.linalg.inv(mixture.within[span, span])
+            fields = centres[:, span] @ precision
+            logits = np.log(mixture.weights) + x[:, span] @ fields.T - 0.5 * np.sum(fields * centres[:, span], axis=1)
+            residual = x - softmax(logits, axis=1) @ centres
+            residual -= residual[:, span] @ precision @ mixture.within[span]
+            errors += [0 if view == given else self._error(view, residual[:, s]) for view, s in enumerate(spans)]
+        return errors / (len(spans) - 1)
+
+    def _error(self, view: int, residual: np.ndarray, beyond: float = 1.0) -> float:
+        per_row = np.sum(residual**2, axis=1) + beyond**2 * self.unreachable[view]
+        present = self.present[view]
+        return present @ per_row / max(present @ present, 1e-9) / len(self.components.axes[view])
+
+
+def combined_error(squared_errors: Sequence[np.ndarray]) -> float:
+    """One figure from several folds' errors: root mean squares, averaged over views and weighted over tasks."""
+    return float(np.sqrt(np.mean(squared_errors, axis=0)).mean(axis=1) @ [1.0, 0.5, ENTRY_WEIGHT])
