@@ -1,0 +1,57 @@
+"""Text that stands for a model's settings, and is the same in every process."""
+
+import functools
+import hashlib
+import inspect
+import re
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import mvh
+
+_NO_EFFECT = ("checkpoint", "progress")
+_DEPTH = 24
+
+
+def describe_settings(model: Any) -> dict[str, str]:
+    """Argument -> text, for each that affects the result. Code, such as an Optax transformation, gives a hash."""
+    params = {
+        name: _text(value, _DEPTH) for name, value in model.get_params(deep=False).items() if name not in _NO_EFFECT
+    }
+    settings = {"the model": type(model).__name__, "mvh's version": mvh.__version__, **params}
+    return {
+        name: text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:12]
+        for name, text in settings.items()
+    }
+
+
+def _text(value: Any, depth: int) -> str:
+    text = functools.partial(_text, depth=depth - 1)
+    if not depth or isinstance(value, types.ModuleType):
+        return ""
+    if isinstance(value, type):
+        return value.__qualname__ + (text(value.energy) if hasattr(value, "energy") else "")
+    if hasattr(value, "get_params"):
+        params = {name: item for name, item in value.get_params(deep=False).items() if name not in _NO_EFFECT}
+        return f"{type(value).__name__}({', '.join(f'{name}={text(item)}' for name, item in params.items())})"
+    if isinstance(value, Mapping):
+        return text(list(value.items()))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(text, value))}]"
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return str(np.asarray(value).tolist())
+    if isinstance(value, types.CodeType):
+        return text(
+            [value.co_code.hex(), value.co_names, [c for c in value.co_consts if not isinstance(c, str | frozenset)]]
+        )
+    if isinstance(value, functools.partial):
+        return text([value.func, value.args, value.keywords])
+    if inspect.isfunction(value):  # An optimiser's settings are in its closures.
+        return text([value.__code__, value.__defaults__, inspect.getclosurevars(value).nonlocals])
+    if type(value).__repr__ is object.__repr__:
+        return type(value).__name__ + text(getattr(value, "__dict__", {}))
+    return re.sub(r" at 0x\w+", "", repr(value))

@@ -1,0 +1,134 @@
+"""From a recipe to a trained model: a fixed number of epochs, or early stopping on held-out rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.encoding import Data
+from mvh.estimators.progress import bar
+from mvh.estimators.recipes import Recipe
+from mvh.estimators.schema import Schema
+from mvh.training.batches import Feed
+from mvh.training.loop import Course, Progress
+from mvh.training.starts.validation import held_out_rows
+
+History = dict[str, np.ndarray]
+
+LEAST_ROWS_TO_VALIDATE = 16
+MOST_VALIDATION_ROWS = 1000
+_LONGEST_REPEAT = 1500
+"""A run up to this long is repeated from the start on all rows. A longer one goes on with them for a while."""
+
+
+class _Run(NamedTuple):
+    """Where a run stands. All of it goes into a checkpoint."""
+
+    progress: Progress
+    best: Progress | None
+    log: np.ndarray
+    """A row for each stretch of steps: its last step, its mean loss, and the held-out score after it (or NaN)."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting:
+    """One model's training on encoded data."""
+
+    schema: Schema
+    data: Data
+    recipe: Recipe
+    seed: int
+    checkpoint: Checkpoint
+    progress: bool | None
+    start: Callable[[np.ndarray | None], Any]
+    """Some rows, or None for all -> the model to begin from."""
+    validate: Callable[[Any, Data], float]
+    """A model's score on held-out rows, on the scale of a share of variance; higher is better."""
+
+    def run(self) -> tuple[Any, History]:
+        """The trained model and its history."""
+        n, recipe = len(next(iter(self.data.values()))), self.recipe
+        if recipe.epochs is not None or n < LEAST_ROWS_TO_VALIDATE:
+            steps = (
+                recipe.least_steps
+                if recipe.epochs is None
+                else math.ceil(recipe.epochs * n / min(recipe.batch_size, n))
+            )
+            model, log = self._fixed(self.start(None), steps)
+            return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
+
+        held = np.flatnonzero(held_out_rows(n, self.seed % 8, folds=8))
+        held = held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
+        run = self._until_no_better(np.setdiff1d(np.arange(n), held), {name: x[held] for name, x in self.data.items()})
+        best, scores = int(np.nanargmax([*run.log[:, 2], -np.inf])) % len(run.log), run.log[:, 2]
+        # A gain that chance could give on so few rows is no reason to leave the start.
+        best = best if scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(held))) else 0
+        steps = int(run.log[best, 0])
+        if steps <= _LONGEST_REPEAT:
+            model = self._fixed(self.start(None), steps)[0]
+        else:
+            model = self._fixed(run.best, steps + steps // 6, first=steps)[0]
+        history = {"step": run.log[:, 0].astype(int), "loss": run.log[:, 1], "validation_score": scores}
+        return model, history
+
+    def _course(self, rows: np.ndarray | None) -> Course:
+        schema, recipe = self.schema, self.recipe
+        target = () if schema.target is None else schema.groups[schema.target]
+        views = tuple(schema.groups.values())
+        size = recipe.batch_size
+        feed = Feed(schema.blocks, self.data, size, self.seed, rows=rows, views=views, target=target)
+        return Course(jax.random.key(self.seed), feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average)
+
+    def _fixed(self, origin: Any, stop: int, first: int = 0) -> tuple[Any, np.ndarray]:
+        """Train on all rows up to a step, from a model or from an earlier run's progress."""
+        if not stop:
+            return origin, np.zeros((0, 3))
+        course = self._course(None)
+        run = self.checkpoint.get("all rows", _Run(origin if first else course.begin(origin), None, np.zeros((0, 3))))
+        step = int(run.log[-1, 0]) if len(run.log) else first
+        stretch = max(len(course.feed.rows) // course.feed.batch_size, 1)
+        with bar(stop, "Training", self.progress) as shown:
+            shown.update(step)
+            for progress, losses in course.advance(run.progress, step, stop):
+                parts = np.split(losses, range(stretch, len(losses), stretch))
+                ends = step + np.cumsum([len(part) for part in parts])
+                run = _Run(
+                    progress,
+                    None,
+                    np.vstack([run.log, [[end, p.mean(), np.nan] for end, p in zip(ends, parts, strict=True)]]),
+                )
+                step = int(ends[-1])
+                self.checkpoint.put("all rows", run, now=step == stop)
+                shown.update(len(losses))
+        return run.progress.result(), run.log
+
+    def _until_no_better(self, rows: np.ndarray, held: Data) -> _Run:
+        course, model = self._course(rows), self.start(rows)
+        begun = course.begin(model)
+        run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
+        if not len(run.log):
+            run = run._replace(log=np.array([[0, np.nan, self.validate(model, held)]]))
+        with bar(None, "Training", self.progress) as shown:
+            shown.update(int(run.log[-1, 0]))
+            while not self._finished(run.log):
+                step, losses = int(run.log[-1, 0]), []
+                stop = step + max(25, min(step // 6, 1000))
+                for progress, part in course.advance(run.progress, step, stop):  # noqa: B007
+                    losses.append(part)
+                    shown.update(len(part))
+                score = self.validate(progress.result(), held)
+                best = run.best if score <= run.log[:, 2].max() else progress
+                run = _Run(progress, best, np.vstack([run.log, [stop, np.concatenate(losses).mean(), score]]))
+                shown.set_postfix(held_out=f"{score:.3f}", refresh=False)
+                self.checkpoint.put("held out", run, now=self._finished(run.log))
+        return run
+
+    def _finished(self, log: np.ndarray) -> bool:
+        """Whether the score has been within 0.001 of its best for the last third of the run."""
+        step, scores = log[-1, 0], log[:, 2]
+        gained = log[np.argmax(scores >= scores.max() - 0.001), 0]
+        return step >= min(self.recipe.most_steps, 1.5 * gained + self.recipe.least_steps)

@@ -1,0 +1,114 @@
+"""Training settings: the caller's, checked, and defaults chosen from the energy and the data for the rest."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+from mvh.data.messages import suggest
+from mvh.energies.base import Energy
+from mvh.estimators.unsaved import unsaved_arguments
+from mvh.families.base import positive_integer
+from mvh.inference.layout import mean_field_holds, outline
+from mvh.inference.posterior import is_exact
+from mvh.training.contrastive import PCD
+from mvh.training.prediction import MultiPrediction
+from mvh.training.trainer import Trainer, check_trainer
+
+OPTIMIZERS = {
+    "sgd": optax.sgd(1.0),
+    "momentum": optax.sgd(1.0, momentum=0.9),
+    "adam": optax.adam(1.0),
+    "adamw": optax.adamw(1.0, weight_decay=0.01),
+    "rmsprop": optax.rmsprop(1.0),
+}
+"""Each at a learning rate of 1, which the loop scales."""
+
+_WORK = 2e12
+"""About the most multiplications that a fit spends when `epochs` is left to it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything about how to train."""
+
+    trainer: Trainer
+    optimizer: optax.GradientTransformation
+    rate: float
+    average: bool
+    batch_size: int
+    epochs: float | None
+    """None for early stopping, which the last two fields govern."""
+    least_steps: int
+    most_steps: int
+
+
+def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
+    """What suits this energy. One that was `started` from the data needs only small steps, and may need none."""
+    exact = is_exact(energy)
+    trainer: Trainer
+    if not mean_field_holds(outline(energy), tuple(energy.blocks)) or not (views > 1 or started):
+        trainer = PCD(k=5)
+    else:
+        trainer = MultiPrediction(likelihood=None if started else PCD())
+    weights = sum(x.size for x in jax.tree.leaves(nnx.state(energy, nnx.Param)))
+    return Recipe(
+        trainer,
+        decayed_adam(0.0 if started else 0.02),
+        rate=(1e-3 if exact else 3e-3) if started else 5e-3,
+        average=True,
+        batch_size=100,
+        epochs=None,
+        least_steps=50 if started and exact else 300,
+        most_steps=int(min(max(_WORK / (4000 * weights), 1000), 20_000)),
+    )
+
+
+def with_settings(recipe: Recipe, model: Any) -> Recipe:
+    """The recipe, overridden by whichever training arguments of the model are set."""
+    changes: dict[str, Any] = {} if model.trainer is None else {"trainer": model.trainer}
+    if model.batch_size is not None:
+        changes["batch_size"] = model.batch_size
+    if model.learning_rate is not None:
+        changes["rate"] = float(model.learning_rate)
+    if isinstance(model.optimizer, str):
+        changes |= {"optimizer": OPTIMIZERS[model.optimizer.lower()], "average": False}
+    elif model.optimizer is not None:
+        changes |= {"optimizer": model.optimizer, "average": False, "rate": 1.0}
+    return dataclasses.replace(recipe, epochs=model.epochs, **changes)
+
+
+def check_settings(model: Any) -> None:
+    """Refuse bad training arguments before any work is done."""
+    for problem in unsaved_arguments(model):
+        raise ValueError(problem)
+    for name in ("batch_size", "sweeps"):
+        if getattr(model, name) is not None:
+            positive_integer(getattr(model, name), name)
+    for name, least in (("epochs", "0 or more"), ("learning_rate", "above 0")):
+        value = getattr(model, name)
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if value is not None and not (number and 0 <= value < math.inf and (value or name == "epochs")):
+            raise ValueError(f"{name} must be a number, {least}, or None for the default; got {value!r}.")
+    optimizer, trainer = model.optimizer, model.trainer
+    if isinstance(optimizer, optax.GradientTransformation):
+        if model.learning_rate is not None:
+            raise ValueError("An Optax optimizer has its own learning rate. Set it there, and leave learning_rate out.")
+    elif optimizer is not None and not (isinstance(optimizer, str) and optimizer.lower() in OPTIMIZERS):
+        raise ValueError(
+            f"Unknown optimizer {optimizer!r}.{suggest(optimizer, OPTIMIZERS)} Give an Optax transformation or one of"
+            f" {', '.join(OPTIMIZERS)}."
+        )
+    if trainer is not None:
+        check_trainer(trainer)
+
+
+@functools.cache
+def decayed_adam(decay: float) -> optax.GradientTransformation:
+    """Adam that shrinks matrices but not vectors. Cached, because compiled code is keyed on its identity."""
+    return optax.adamw(1.0, weight_decay=decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))

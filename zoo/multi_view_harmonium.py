@@ -1,0 +1,104 @@
+"""The multi-view harmonium of Kang and Choi (2011)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mvh.energies.base import Energy, State
+from mvh.energies.factors import PROTOTYPE, Factors
+from mvh.energies.terms import Coupling, Unary
+from mvh.estimators.base import Data
+from mvh.estimators.energy_model import SWEEPS, Design
+from mvh.estimators.harmonium_model import FACTOR_FAMILIES, HarmoniumModel, hidden_units
+from mvh.families import Categorical, Family
+from mvh.training.starts.factor_terms import start_factors
+
+
+class MultiViewEnergy(Energy):
+    """`U(c) + sum over views of [U(v) + U(h) - v'Wc - v'Ph]`, with shared units c and each view's private units h.
+
+    With hidden units of a Gaussian kind, W and P are computed by the `Factors` term, which keeps the energy
+    normalisable. It can add one categorical unit k, the prototype, with energy `U(k) - k'Nc`.
+    """
+
+    _shared = "shared"
+
+    def __init__(
+        self,
+        views: Mapping[str, Family],
+        *,
+        rngs: nnx.Rngs,
+        n_shared: int = 16,
+        n_private: int | Mapping[str, int] = 4,
+        hidden_family: str = "gaussian",
+        n_prototypes: int = 0,
+    ) -> None:
+        sizes = n_private if isinstance(n_private, Mapping) else dict.fromkeys(views, n_private)
+        shared = hidden_units(hidden_family, n_shared)
+        private = {name: hidden_units(hidden_family, sizes[name]) for name in views if sizes.get(name)}
+        prototype = {PROTOTYPE: Categorical(1, classes=n_prototypes)} if n_prototypes else {}
+        self.visible = views
+        self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
+        if hidden_family in FACTOR_FAMILIES:
+            self.factors, self._normalisable = Factors(views, self.hidden, self._shared, rngs=rngs), True
+        elif n_prototypes:
+            raise ValueError(f"Prototypes need hidden units of a Gaussian kind; got {hidden_family!r}.")
+        else:
+            self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
+            self.to_shared = nnx.Dict({name: Coupling(f, shared, rngs=rngs) for name, f in views.items()})
+            self.to_private = nnx.Dict({name: Coupling(views[name], f, rngs=rngs) for name, f in private.items()})
+
+    def energy(self, s: State) -> Array:
+        if hasattr(self, "factors"):
+            return self.factors(s)
+        own = sum(self.own[name](s[name]) for name in self.blocks)
+        shared = sum(term(s[name], s[self._shared]) for name, term in self.to_shared.items())
+        private = sum(term(s[name], s[f"private_{name}"]) for name, term in self.to_private.items())
+        return jnp.asarray(own + shared + private)
+
+    def initialize(self, data: State) -> None:
+        if hasattr(self, "factors"):
+            start_factors(self.factors, data, None)
+
+
+class MultiViewHarmonium(HarmoniumModel):
+    """Hidden units that all views share, and private ones for each view.
+
+    Args:
+        n_shared: the number of shared units. By default it is chosen from the data.
+        n_private: the number of private units for every view, or view -> number.
+        hidden_family: "gaussian", "truncated_gaussian", "bernoulli" or "noisy_relu". By default the units are
+            Gaussian, with prototypes on top wherever cross-validation finds that they help.
+
+    The other arguments are those of `mvh.EnergyModel`.
+    """
+
+    Energy = MultiViewEnergy
+
+    def __init__(
+        self,
+        n_shared: int | None = None,
+        n_private: int | Mapping[Any, int] | None = None,
+        *,
+        hidden_family: str | None = None,
+        trainer: Any = None,
+        epochs: float | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        optimizer: Any = None,
+        sweeps: int = SWEEPS,
+        checkpoint: Any = None,
+        families: Any = None,
+        scale: bool = True,
+        target: Any = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_shared, self.n_private, self.hidden_family = n_shared, n_private, hidden_family
+        self._store(locals())
+
+    def _design(self, data: Data) -> Design:
+        return self._harmonium(data, ("n_shared", self.n_shared), self.n_private, self.hidden_family)

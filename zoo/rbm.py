@@ -1,0 +1,49 @@
+"""The restricted Boltzmann machine (Smolensky 1986)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from mvh.estimators.base import Data
+from mvh.estimators.energy_model import SWEEPS, Design
+from mvh.estimators.harmonium_model import HarmoniumModel
+from mvh.families import Family
+from mvh.zoo.harmonium import HarmoniumEnergy
+
+
+class RBMEnergy(HarmoniumEnergy):
+    """`-a'v - b'h - v'Wh`, with binary h."""
+
+    def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16) -> None:
+        super().__init__(views, rngs=rngs, n_hidden=n_hidden, hidden_family="bernoulli")
+
+
+class RBM(HarmoniumModel):
+    """A harmonium with `n_hidden` binary units. Columns that aren't binary keep their own family."""
+
+    Energy = RBMEnergy
+
+    def __init__(
+        self,
+        n_hidden: int | None = None,
+        *,
+        trainer: Any = None,
+        epochs: float | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        optimizer: Any = None,
+        sweeps: int = SWEEPS,
+        checkpoint: Any = None,
+        families: Any = None,
+        scale: bool = True,
+        target: Any = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_hidden = n_hidden
+        self._store(locals())
+
+    def _design(self, data: Data) -> Design:
+        options = self._harmonium(data, ("n_hidden", self.n_hidden), 0, "bernoulli").options
+        return Design({"n_hidden": options["n_hidden"]}, None)
