@@ -18,6 +18,7 @@ from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
 from mvh.inference import ais
 from mvh.inference.exact import Masks, Plan, cheapest_plan, log_sum
+from mvh.inference.sweeps import Clamp
 from mvh.inference.tempering import without_heuristics
 
 Rows = dict[str, np.ndarray]
@@ -53,12 +54,12 @@ def log_evidence(
         for group, open_views in (complete, {}), (~complete, masks):
             if not group.any():
                 continue
-            part = jax.tree.map(lambda x, group=group: x[group], (rows, open_views))
+            part, seen = jax.tree.map(lambda x, group=group: x[group], (rows, open_views))
             plan = cheapest_plan(energy.blocks, structure(energy), (*open_views, *energy.hidden), _MAX_STATES)
             if plan is not None and plan.work <= _MAX_WORK:
-                result[group] = _exact_rows(energy, plan, *part)
+                result[group] = _exact_rows(energy, plan, part, seen)
             else:
-                result[group], ess[group] = _annealed_rows(key, energy, *part, ladder)
+                result[group], ess[group] = _annealed_rows(key, energy, part, seen, ladder)
 
     if (bad := np.flatnonzero(~(result < np.inf))).size:
         raise DivergenceError(
@@ -143,5 +144,5 @@ def _annealed_rows(key: Array, energy: Energy, rows: Rows, masks: Rows, ladder: 
 @jax.jit
 def _log_weights(key: Array, seed: Array, energy: Energy, values: State, observed: Masks, steps: Array) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(key, seed), steps)
-    clamp = observed or dict.fromkeys(values, True)
+    clamp: Clamp = {name: observed.get(name, True) for name in values}
     return ais.clamped_log_weights(key, without_heuristics(stage(energy)), values, clamp, steps, _CHAINS)

@@ -117,12 +117,7 @@ def two_modes(hidden_bias):
 
 
 def test_a_hasty_anneal_warns_with_a_remedy():
-    with pytest.warns(FitWarning, match="chains carry weight.*steps=4 "):
-        log_partition(KEY, two_modes(-40.0), method="ais", data={"v": np.repeat([[0.0], [1.0]], 40, 1)}, steps=1)
-
-
-def test_directions_that_disagree_warn():
-    with pytest.warns(FitWarning, match="in reverse"):
+    with pytest.warns(FitWarning, match="chains carry weight and annealing in reverse.*steps=4 "):
         log_partition(KEY, two_modes(-40.0), method="ais", data={"v": np.repeat([[0.0], [1.0]], 40, 1)}, steps=1)
 
 
