@@ -38,15 +38,18 @@ class Canonical:
 
     def correlations(self, regularization: float, n_components: int) -> np.ndarray:
         """The canonical correlations; for more than two views, a mean over pairs of views."""
-        return padded(self.spectrum(regularization)[1][None], n_components)[0]
+        excess = np.maximum(self.spectrum(regularization)[1] - 1, 0)
+        return padded(excess[None] / (len(self.views) - 1), n_components)[0]
 
     def model(self, regularization: float, layout: FactorLayout) -> FactorModel:
         """Bach and Jordan's model. Each view's residual covariance becomes private factors, largest first."""
-        correlation, strengths, vectors = self.spectrum(regularization)
-        k = layout.n_shared
-        shared = vectors[:, :k] * np.sqrt(len(self.views) * strengths[:k])
-        if len(self.views) > 2 and shared.size:
-            shared = self._refined(shared, correlation)
+        correlation, values, vectors = self.spectrum(regularization)
+        k, m = layout.n_shared, len(self.views)
+        strengths = np.where(values > 1 + 1e-8, (values - 1) * m / max(m - 1, 1), 0.0)
+        if m > 2 and len(values):  # beyond two views, an eigenvalue below 1 can still be the seed of a component
+            shared = self._refined((vectors * np.sqrt(np.maximum(strengths, 0.3 * values)))[:, :k], correlation)
+        else:
+            shared = (vectors * np.sqrt(strengths))[:, :k]
         loadings, noise = np.zeros((len(self.mean), layout.n_factors)), np.empty(len(self.mean))
         for (name, columns), part in zip(self.views.items(), self.parts, strict=True):
             variances = self._variances(name, regularization)
@@ -70,13 +73,12 @@ class Canonical:
         return (1 - regularization) * rest + regularization * total / width
 
     def _spectrum(self, regularization: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The covariance of the whitened views, and its eigenvectors that the views have in common."""
+        """The covariance of the whitened views, with its eigenvalues and eigenvectors, largest first."""
         deviations = np.sqrt(np.concatenate([self._variances(name, regularization) for name in self.views]))
         correlation = (1 - regularization) * self.covariance / np.outer(deviations, deviations)
         np.fill_diagonal(correlation, 1.0)
         values, vectors = scipy.linalg.eigh(correlation, driver="evd")
-        common = np.flatnonzero(values > 1 + 1e-8)[::-1]
-        return correlation, (values[common] - 1) / max(len(self.views) - 1, 1), vectors[:, common]
+        return correlation, values[::-1], vectors[:, ::-1]
 
     def _refined(self, shared: np.ndarray, correlation: np.ndarray) -> np.ndarray:
         """Parameter-expanded EM, as only two views have a closed form. A whitened view's noise is I - W W'."""

@@ -24,7 +24,7 @@ class CCA(LinearModel):
     strongest component first. Settings left at None are chosen by prediction of held-out rows.
 
     Args:
-        n_components: The size of c. Components beyond those that the views support are zero.
+        n_components: The size of c. With two views, components beyond the narrower one's rank are zero.
         regularization: In (0, 1): how far the covariance is shrunk towards each view's mean variance times identity.
         inference: "fast" uses the eigendecomposition. "nuts" and "svi" start there and draw from the posterior of
             `numpyro_model`; `posterior_` holds the draws.

@@ -27,7 +27,8 @@ _AUTO_INDUCING = 200
 _MANY_ROWS = 2000
 _RATE = 0.05
 _STARTS = 4
-_NEW_ROW_STEPS = 40
+_NEW_ROW_RATE = 0.3
+_NEW_ROW_STEPS = 30
 _BATCH = 64
 
 
@@ -183,14 +184,17 @@ def _climb(
 ) -> tuple[Array, list[tuple[Array, Array]]]:
     """From each start, (rows, starts, k), raise the predictive density of the row's observed entries.
 
-    A latent that reaches no observed entry stays at its start, so the neighbours supply an absent view's private part.
+    The prior is centred on the start and as wide as the starts are apart, which keeps the point among the training
+    points. A latent that reaches no observed entry stays at its start, so the neighbours supply an absent view's
+    private part.
     """
+    width = starts.std(axis=1, keepdims=True) + 0.05 * scale
     reached = jnp.zeros(starts.shape, bool)
     for y, index in zip(ys, factors, strict=True):
         reached |= ~jnp.isnan(y).all(axis=1)[:, None, None] & np.isin(np.arange(len(scale)), index)
 
     def surprise(latent: Array) -> Array:
-        total = 0.5 * (reached * (latent / scale) ** 2).sum(axis=-1)
+        total = 0.5 * (((latent - starts) / width) ** 2).sum(axis=-1)
         for decoder, y, index, wanted in zip(decoders, ys, factors, used, strict=True):
             if wanted:
                 mean, variance = decoder(latent[..., index])
@@ -198,12 +202,12 @@ def _climb(
                 total += 0.5 * (~jnp.isnan(y)[:, None] * terms).sum(axis=-1)
         return total
 
-    optimizer = optax.adam(optax.cosine_decay_schedule(2 * _RATE, _NEW_ROW_STEPS), b1=0.6, b2=0.99)
+    optimizer = optax.adam(optax.cosine_decay_schedule(_NEW_ROW_RATE, _NEW_ROW_STEPS), b1=0.6, b2=0.99)
 
     def step(carry: tuple[Array, Any], _: None) -> tuple[tuple[Array, Any], None]:
         latent, state = carry
         updates, state = optimizer.update(jax.grad(lambda z: surprise(z).sum())(latent), state)
-        return (latent + scale * updates, state), None
+        return (latent + width * updates, state), None
 
     (latent, _), _ = jax.lax.scan(step, (starts, optimizer.init(starts)), length=_NEW_ROW_STEPS)
     best = latent[jnp.arange(len(latent)), surprise(latent).argmin(axis=1)]

@@ -17,6 +17,8 @@ from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.latent import LatentBaseline
 
 _MAX_SHARED, _MAX_PRIVATE = 50, 20
+_GAP_WEIGHT = 0.003
+"""A gap counts this much, at its column's mean. That settles the activations which no observed entry reaches."""
 _SAVED = ("bases", "noise", "prior_mean", "prior_root")
 
 
@@ -24,7 +26,7 @@ class GroupNMF(LatentBaseline):
     """V_m = C W_m + H_m P_m in least squares over the observed entries, with every matrix non-negative.
 
     The views are paired row by row and share the activations C. (The group NMF of Lee and Choi (2009) instead shares
-    bases between subjects, who have the same columns and unpaired rows.) Gaussian views are scaled but not centred.
+    bases between subjects, who have the same columns and unpaired rows.) `scale=True` scales but does not centre.
     A new row's activations are their non-negative posterior mode under a normal prior fitted to the training rows'.
 
     Args:
@@ -42,7 +44,7 @@ class GroupNMF(LatentBaseline):
         *,
         steps: int = 300,
         families: Any = None,
-        scale: bool = True,
+        scale: bool = False,
         target: Name | None = None,
         random_state: Any = None,
         progress: bool | None = None,
@@ -86,18 +88,20 @@ class GroupNMF(LatentBaseline):
     def _fit(self, data: Data) -> None:
         steps, x = whole_number("steps", self.steps, 1), self._uncentred(data)
         self._layout = self._choose_layout(x)
-        variance, spread = column_moments(x)[1], np.empty(x.shape[1])
+        (mean, variance), spread = column_moments(x), np.empty(x.shape[1])
         for columns in self._views.values():  # every view gets the same weight, whatever its width and units
             spread[columns] = np.sqrt(variance[columns].sum()) or 1.0
-        codes, bases = self._start(x / spread)
-        known, seen = fill(x / spread, 0.0), ~np.isnan(x)
+        filled, seen = fill(x, mean) / spread, ~np.isnan(x)
+        codes, bases = self._start(filled)
+        weights = np.where(seen, 1.0, _GAP_WEIGHT)
+        known = filled * weights
         complete = seen[:, seen.any(axis=0)].all()
         with bar(steps, "GroupNMF", self.progress) as progress:
             for _ in range(steps):
                 # Multiplicative updates keep the zeros that confine each private factor to its view.
-                below = codes.T @ codes @ bases if complete else codes.T @ (codes @ bases * seen)
+                below = codes.T @ codes @ bases if complete else codes.T @ (codes @ bases * weights)
                 bases *= codes.T @ known / (below + 1e-30)
-                below = codes @ (bases @ bases.T) if complete else (codes @ bases * seen) @ bases.T
+                below = codes @ (bases @ bases.T) if complete else (codes @ bases * weights) @ bases.T
                 codes *= known @ bases.T / (below + 1e-30)
                 progress.update(1)
 
@@ -107,13 +111,15 @@ class GroupNMF(LatentBaseline):
         self._noise = np.empty_like(errors)
         for columns in self._views.values():
             self._noise[columns] = errors[columns].mean() + 0.01 * spread[columns] ** 2 / len(columns)
+        paired = np.all([seen[:, columns].any(axis=1) for columns in self._views.values()], axis=0)
+        codes = codes[paired] if paired.sum() > 2 * len(size) else codes
         self._prior_mean = codes.mean(axis=0)
         covariance = (codes - self._prior_mean).T @ (codes - self._prior_mean) / len(codes)
         self._prior_root = np.linalg.inv(np.linalg.cholesky(covariance + 0.01 * np.eye(len(size))))
 
     def _start(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A plain factorisation of the joined views. Each view then takes the factors most confined to it."""
-        layout, x = self._layout, fill(x, column_moments(x)[0])
+        layout = self._layout
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             init = "nndsvda" if layout.n_factors <= min(x.shape) else "random"
