@@ -1,0 +1,153 @@
+"""What the experiments share: their arguments, finding their data, and a table of results that lets a run resume."""
+
+import argparse
+import hashlib
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+import mvh
+
+Outcome = Mapping[str, Any]
+"""Name -> a number, which goes into the table, or an array, which is kept for the figures."""
+
+
+def parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """The arguments of every experiment. A script may add its own before calling `parse`."""
+    found = argparse.ArgumentParser(
+        f"{name}.py", description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    found.add_argument("--quick", action="store_true", help="tiny models on generated data, to check that it runs")
+    found.add_argument("--data", type=Path, metavar="DIR", help="the folder of data sets (default: $MVH_DATA)")
+    found.add_argument("--out", type=Path, metavar="DIR", help=f"where to write (default: results/{name})")
+    found.add_argument("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
+    found.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run")
+    found.add_argument("--only", default="", metavar="REGEX", help="run only the rows whose label matches")
+    return found
+
+
+def parse(options: argparse.ArgumentParser, argv: list[str] | None = None, *, seeds: int = 1) -> argparse.Namespace:
+    """The arguments with their defaults filled in. `seeds` becomes a range, and `only` a compiled pattern."""
+    args = options.parse_args(argv)
+    if args.seed < 0 or (args.seeds is not None and args.seeds < 1):
+        options.error("--seed must be 0 or more, and --seeds 1 or more")
+    try:
+        args.only = re.compile(args.only)
+    except re.error as error:
+        options.error(f"--only must be a regular expression: {error}")
+    args.seeds = range(args.seed, args.seed + (args.seeds or (1 if args.quick else seeds)))
+    args.out = args.out or Path("results", Path(options.prog).stem + "-quick" * args.quick)
+    args.data = args.data or (Path(folder) if (folder := os.environ.get("MVH_DATA")) else None)
+    return args
+
+
+def say(message: str) -> None:
+    """Progress and notes go to standard error."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def stop(message: str) -> NoReturn:
+    """End on a user's mistake."""
+    say(message)
+    raise SystemExit(2)
+
+
+def find_data(args: argparse.Namespace, *patterns: str, how: str) -> Path:
+    """The first path in the data folder that matches a pattern. If there is none, say `how` to get one, and exit."""
+    for pattern in patterns if args.data else ():
+        for path in sorted(args.data.expanduser().glob(pattern)):
+            return path
+    where = f"{str(args.data)!r} has no {' or '.join(patterns)}" if args.data else "No data folder was given"
+    stop(f"{where}. {how} Name the folder with --data or MVH_DATA; see docs/datasets.md. --quick needs no data.")
+
+
+class Results:
+    """`results.csv`: the columns of each row's key, then metric, value, seconds and note.
+
+    A row that is in the file is not run again. Delete its lines, or the folder, to repeat it.
+    """
+
+    def __init__(self, args: argparse.Namespace, *data: Any) -> None:
+        """`data` are the arrays that the results depend on, so that two data sets never share a table."""
+        self.out, self.only = Path(args.out).expanduser(), args.only
+        self.path, self._work = self.out / "results.csv", self.out / "work"
+        digest = hashlib.sha256(bytes([args.quick]))
+        for array in data:
+            digest.update(np.ascontiguousarray(array, np.float32).tobytes())
+        try:
+            self._work.mkdir(parents=True, exist_ok=True)
+            stamp = self._work / "data.sha256"
+            if self.path.exists() and not (stamp.exists() and stamp.read_text() == digest.hexdigest()):
+                stop(f"{self.path} is from a run on other data. Delete it, or give another --out.")
+            stamp.write_text(digest.hexdigest())
+        except OSError as error:
+            stop(f"Can't write in {str(self.out)!r}: {error.strerror}. Give another --out.")
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Everything so far."""
+        if not self.path.exists():
+            return pd.DataFrame(columns=["metric", "value", "seconds", "note"])
+        return pd.read_csv(self.path, keep_default_na=False, na_values={"value": [""]})
+
+    def run(self, measure: Callable[[], Outcome], **key: Any) -> None:
+        """Record `measure()` under a key such as `model="ridge", seed=0`. If it diverges, record that instead.
+
+        Every row of a table has the same key names. `seconds` is processor time, compilation included.
+        """
+        label, table = " ".join(map(str, key.values())), self.table
+        done = len(table) and (table[list(key)].astype(str) == [str(x) for x in key.values()]).all(axis=1).any()
+        if done or not self.only.search(label):
+            return
+        start, notes = time.process_time(), []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", mvh.FitWarning)
+            try:
+                outcome = measure()
+            except mvh.DivergenceError as error:
+                outcome, notes = {"diverged": 1}, [str(error)]
+        note = " ".join(dict.fromkeys([*notes, *(str(w.message) for w in caught if w.category is mvh.FitWarning)]))
+        seconds = round(time.process_time() - start, 1)
+        numbers = {name: float(x) for name, x in outcome.items() if not np.ndim(x)}
+        if arrays := {name: x for name, x in outcome.items() if np.ndim(x)}:
+            np.savez(self.file(".npz", **key), **arrays)
+        rows = pd.DataFrame(
+            [{**key, "metric": m, "value": x, "seconds": seconds, "note": note} for m, x in numbers.items()]
+        )
+        partial = self._work / f"results-{os.getpid()}.csv"
+        (pd.concat([self.table, rows]) if self.path.exists() else rows).to_csv(partial, index=False)
+        partial.replace(self.path)
+        say(f"{label}: {', '.join(f'{name} {x:.4g}' for name, x in numbers.items())} ({seconds} s) {note}".rstrip())
+
+    def file(self, suffix: str, **key: Any) -> Path:
+        """A path for a row's own use, such as a checkpoint."""
+        return self._work / (re.sub(r"\W+", "-", " ".join(map(str, key.values()))) + suffix)
+
+    def arrays(self, **key: Any) -> dict[str, np.ndarray]:
+        """The arrays that a row's `measure` returned; none if it hasn't run, or diverged."""
+        if not (path := self.file(".npz", **key)).exists():
+            return {}
+        with np.load(path) as found:
+            return dict(found)
+
+    def summary(self, *by: str) -> str:
+        """For each combination of these columns, each metric's median and range over the others, such as the seed."""
+
+        def cell(x: pd.Series) -> str:
+            if x.name[-1] == "diverged":  # type: ignore[index]
+                return f"{len(x)} run{'s' * (len(x) > 1)}"
+            return f"{x.median():.4f}" + (f" ({x.min():.4f} to {x.max():.4f})" if len(x) > 1 else "")
+
+        if not len(table := self.table):
+            return "No rows have been run."
+        cells = table.groupby([*by, "metric"], sort=False)["value"].apply(cell).reset_index()
+        wide = cells.pivot_table("value", list(by), "metric", aggfunc="first", fill_value="", sort=False)
+        return str(wide.rename_axis(columns=None).to_string())
