@@ -1,7 +1,6 @@
 """The linear models in NumPyro, and their posteriors by NUTS and SVI."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,21 +62,24 @@ def draw_posterior(
     model: Callable[[], None], start: dict[str, np.ndarray], method: str, n_draws: int, seed: int, progress: bool
 ) -> dict[str, np.ndarray]:
     """Site -> draws. NUTS warms up for as long as it samples; SVI fits a mean-field normal guide."""
-    fit_key, draw_key = jax.random.split(jax.random.key(seed))
     strategy = init_to_value(values={site: jnp.asarray(value) for site, value in start.items()})
-    draws: dict[str, Any]
-    with jax.default_matmul_precision("highest"):
-        if method == "nuts":
-            kernel = NUTS(model, init_strategy=strategy, max_tree_depth=8)
-            chain = MCMC(kernel, num_warmup=n_draws, num_samples=n_draws, progress_bar=progress)
-            chain.run(fit_key)
-            draws = chain.get_samples() | {"diverging": chain.get_extra_fields()["diverging"]}
-        else:
-            steps = _SVI_STEPS_PER_DRAW * n_draws
-            guide = AutoNormal(model, init_loc_fn=strategy, init_scale=0.03)
-            svi = SVI(model, guide, optax.adam(optax.cosine_decay_schedule(0.02, steps)), Trace_ELBO())
-            fitted = svi.run(fit_key, steps, progress_bar=progress).params
-            draws = jax.jit(lambda: guide.sample_posterior(draw_key, fitted, sample_shape=(n_draws,)))()
+
+    def nuts(key: jax.Array) -> dict[str, jax.Array]:
+        kernel = NUTS(model, init_strategy=strategy, max_tree_depth=8)
+        chain = MCMC(kernel, num_warmup=n_draws, num_samples=n_draws, progress_bar=progress)
+        chain.run(key)
+        return chain.get_samples() | {"diverging": chain.get_extra_fields()["diverging"]}
+
+    def svi(key: jax.Array) -> dict[str, jax.Array]:
+        (fit_key, draw_key), steps = jax.random.split(key), _SVI_STEPS_PER_DRAW * n_draws
+        guide = AutoNormal(model, init_loc_fn=strategy, init_scale=0.03)
+        fit = SVI(model, guide, optax.adam(optax.cosine_decay_schedule(0.02, steps)), Trace_ELBO())
+        params = fit.run(fit_key, steps, progress_bar=progress).params
+        return guide.sample_posterior(draw_key, params, sample_shape=(n_draws,))
+
+    run = nuts if method == "nuts" else svi
+    with jax.default_matmul_precision("highest"):  # one compilation is quicker, but a bar needs the loop in Python
+        draws = (run if progress else jax.jit(run))(jax.random.key(seed))
     if not all(np.isfinite(values).all() for values in draws.values()):
         raise DivergenceError(f"inference={method!r} gave non-finite draws. Raise regularization, or use 'fast'.")
     return {site: np.asarray(values) for site, values in draws.items()}

@@ -110,14 +110,15 @@ def test_gaps_in_training_do_not_shrink_the_covariance(cls):
 
 @pytest.mark.parametrize("cls", [zoo.CCA, zoo.LinearGaussian])
 def test_wide_views_need_no_square_matrix(cls):
-    views, _ = linear_views(50, (5000, 3000))
+    views, _ = linear_views(50, (2500, 2500))
     tracemalloc.start()
-    model = cls(2, regularization=0.1, random_state=0).fit(rows(views, slice(40)))
+    sizes = (2,) if cls is zoo.CCA else (2, 1)
+    model = cls(*sizes, regularization=0.1, random_state=0).fit(rows(views, slice(40)))
     mean, std = model.predict({"a": views["a"][40:]}, "b", return_std=True)
     density, draws = model.score_samples(rows(views, slice(40, None))), model.sample(2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 3000 * 3000 * 8
+    assert peak < 2500 * 2500 * 8
     assert rmse(mean, views["b"][40:]) < 0.9 * views["b"].std()
     assert all(np.isfinite(values).all() for values in (std, density, draws["a"]))
 
@@ -150,7 +151,7 @@ def test_posterior_draws_agree_with_the_fast_fit(cls, method, tmp_path):
     assert drawn.posterior_["shared_a"].shape == (100, 3, 1)
     assert 0.4 < drawn.posterior_["mean"].std(axis=0).mean() * np.sqrt(150) < 1.5  # the standard error of a mean
     assert rmse(*(model.predict({"a": views["a"]}, "b") for model in (fast, drawn))) < 0.15
-    assert np.corrcoef(fast.transform(views)[:, 0], drawn.transform(views)[:, 0])[0, 1] > 0.98
+    assert np.corrcoef(*(model.transform({"a": views["a"]})[:, 0] for model in (fast, drawn)))[0, 1] > 0.98
     drawn.save(tmp_path / "model.mvh")
     np.testing.assert_allclose(mvh.load(tmp_path / "model.mvh").score_samples(views), drawn.score_samples(views))
 
