@@ -62,7 +62,7 @@ def plot_learning_curve(model: Estimator, *, ax: Axes | None = None) -> Axes:
         right.set_ylabel("Validation score")
         right.spines[["top", "left"]].set_visible(False)
     if len(handles) > 1:
-        legend(right or ax, handles, names, loc="center right")
+        legend(ax, handles, names, loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2)
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
     ax.set(xlabel="Step", ylabel="Training loss", title="Learning curve")
     return finish(ax)
