@@ -24,7 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         resume = " Run the same command to resume." if getattr(args, "checkpoint", None) else ""
-        print(f"\nmvh: interrupted.{resume}", file=sys.stderr)
+        print(f"\nmvh: interrupted.{resume}", file=sys.stderr, flush=True)
+        if argv is None:
+            # XLA may still be compiling in another thread, and would crash as the interpreter shuts down.
+            os._exit(130)
         return 130
     except BrokenPipeError:
         # Python flushes standard output again at exit, and would complain.

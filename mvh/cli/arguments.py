@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from mvh import __version__
 
 DEFAULT_MODEL = "multi-view-harmonium"
-BASELINES = ("cca", "ridge-baseline", "mean-baseline")
+BASELINES = ("kernel-ridge-baseline", "cca", "ridge-baseline", "mean-baseline")
 _EXAMPLES = """examples:
   mvh demo
   mvh fit rna=rna.csv drugs=drugs.csv -o model.mvh --report report.html

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import pandas as pd
 
@@ -18,7 +18,7 @@ from mvh.data.views import Views
 from mvh.data.workbooks import read_workbook
 
 T = TypeVar("T")
-PerView = T | Mapping[str, T]
+PerView: TypeAlias = T | Mapping[str, T]
 Paths = Mapping[str, str | os.PathLike[str]]
 
 _WORKBOOKS = (".xlsx", ".xlsm")

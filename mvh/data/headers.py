@@ -113,7 +113,7 @@ def _numbers_are_names(rows: list[list[str]], line: int) -> bool:
         if len(values) < 8 or not ((steps > 0).all() or (steps < 0).all()):
             return False
     elif (values.tolist() == list(range(len(values))) and (len(values) > 2 or any(value % 1 for value in below))) or (
-        len(values) > 2 and np.mean([value % 1 != 0 for value in below] or [0]) > 0.9
+        len(values) > 2 and np.mean([value % 1 != 0 for value in below] or [False]) > 0.9
     ):
         return True
     _ask(rows[0], line)

@@ -157,7 +157,7 @@ def _samples(table: RawTable, key: int, reading: Reading) -> np.ndarray:
     """Which rows are samples: not the empty ones, nor a row of units below the header."""
     ids = as_text(table.columns[key])
     keep = np.ones(len(ids), dtype=bool)
-    for i in np.flatnonzero(ids == ""):
+    for i in np.flatnonzero(ids == "").tolist():
         keep[i] = any(_row(table, i))
     first = int(np.argmax(keep))
     units = table.columns[key].dtype == TEXT and ids[first].lower().strip("[]()") in ("", "-", "unit", "units")
