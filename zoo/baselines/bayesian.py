@@ -55,7 +55,7 @@ def from_site_values(values: dict[str, np.ndarray], layout: FactorLayout, mode: 
         loadings[np.ix_(*where)] = values[site]
     for factors in filter(len, [np.arange(layout.n_shared), *map(layout.private, layout.views)]):
         loadings[:, factors] @= scipy.linalg.orthogonal_procrustes(loadings[:, factors], mode.loadings[:, factors])[0]
-    return FactorModel(np.float64(values["mean"]), loadings, np.float64(values.get("noise", mode.noise)))
+    return FactorModel(values["mean"].astype(float), loadings, values.get("noise", mode.noise).astype(float))
 
 
 def draw_posterior(

@@ -66,13 +66,14 @@ class CCA(LinearModel):
     def _fit_fast(self, x: np.ndarray) -> FactorModel:
         if len(self._views) < 2:
             raise ValueError("CCA needs at least two views. For a single view use LinearGaussian.")
-        n_components, self.regularization_ = self._choose(x)
-        canonical = self._covariance(x)
+        ranks = list(self._signal_ranks(x).values())
+        n_components, self.regularization_ = self._choose(x, ranks)
+        canonical = self._covariance(x, self._views, sum(ranks))
         self._layout = FactorLayout(self._views, n_components, canonical.ranks())
         self.correlations_ = canonical.correlations(self.regularization_, n_components)
         return canonical.model(self.regularization_, self._layout)
 
-    def _choose(self, x: np.ndarray) -> tuple[int, float]:
+    def _choose(self, x: np.ndarray, ranks: list[int]) -> tuple[int, float]:
         n_components = None if self.n_components is None else whole_number("n_components", self.n_components, 1)
         strength = None if self.regularization is None else real_number("regularization", self.regularization)
         if strength is not None and strength >= 1:
@@ -87,11 +88,14 @@ class CCA(LinearModel):
         # Training rows span only part of a wide view. Its variance elsewhere comes from the regularisation alone.
         least = 0.3 if widths[-1] > 2 * len(x) else 0
         grids, start = zip(
-            validation.grid(n_components, sizes, np.median(list(self._signal_ranks(x).values()))),
+            validation.grid(n_components, sizes, np.median(ranks)),
             validation.grid(strength, tuple(r for r in _REGULARIZATIONS if r >= least), 0.1),
             strict=True,
         )
-        trials = [(self._covariance(train), held) for train, held in validation.folds(x, self.seed_)]
+        kept, views = validation.narrowed(views)
+        trials = [
+            (self._covariance(fit, views, sum(ranks)), held) for fit, held in validation.folds(x[:, kept], self.seed_)
+        ]
 
         def error(size: int, regularization: float) -> float:
             errors = [
@@ -105,14 +109,14 @@ class CCA(LinearModel):
         n_components, regularization = descend(error, grids, start) if trials else start
         return n_components, regularization
 
-    def _covariance(self, x: np.ndarray) -> Canonical:
+    def _covariance(self, x: np.ndarray, views: dict[Name, np.ndarray], rank: int) -> Canonical:
         """With gaps, the expected covariance under a factor analysis of the observed entries."""
-        views, used = self._views, ~np.isnan(x).all(axis=0)
+        used = ~np.isnan(x).all(axis=0)
         gappy = np.isnan(x[:, used]).any(axis=1)
         if not gappy.any():
             x = fill(x, 0.0)
             return Canonical(x.mean(axis=0), x - x.mean(axis=0), len(x), views)
-        size = min(max(10, sum(self._signal_ranks(x).values())), affordable_factors(x), *x.shape)
+        size = min(max(10, rank), affordable_factors(x), *x.shape)
         imputer = fit_factors(x, FactorLayout(views, size, dict.fromkeys(views, 0)), 0.01, _IMPUTER_STEPS)
         filled = imputer.expected(x) * used
         # One draw per row stands in for its conditional covariance, which would be D x D.

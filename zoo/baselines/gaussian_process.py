@@ -78,7 +78,7 @@ class Decoder(NamedTuple):
     noise: np.ndarray
 
     def __call__(self, latent: Array) -> tuple[Array, Array]:
-        r = correlation(latent / self.length, self.points)
+        r = correlation(latent / self.length, jnp.asarray(self.points))
         return r @ self.weights, jnp.maximum(self.top - ((r @ self.root) ** 2).sum(axis=-1, keepdims=True), self.noise)
 
 

@@ -81,8 +81,8 @@ class LinearModel(LatentBaseline):
         return self._columns.moments(blocks, *self._predictive(self._columns.join(data), variance))
 
     def _transform(self, data: Data) -> np.ndarray:
-        x = self._columns.join(data)
-        return (sum(draw.factors(x) for draw in self._draws) / len(self._draws))[:, : len(self._feature_names())]
+        x, width = self._columns.join(data), len(self._feature_names())
+        return np.mean([draw.factors(x)[:, :width] for draw in self._draws], axis=0)
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
         for view, blocks in self.schema_.groups.items():

@@ -76,8 +76,8 @@ class LinearGaussian(LinearModel):
         n_shared = None if self.n_shared is None else whole_number("n_shared", self.n_shared, 1)
         strength = None if self.regularization is None else real_number("regularization", self.regularization)
 
-        def layout(shared: int, private: int) -> FactorLayout:
-            return FactorLayout(views, shared, {v: given.get(v, min(private, len(c) - 1)) for v, c in views.items()})
+        def layout(shared: int, private: int, places: dict[Name, np.ndarray] = views) -> FactorLayout:
+            return FactorLayout(places, shared, {v: given.get(v, min(private, len(c) - 1)) for v, c in views.items()})
 
         if n_shared is not None and strength is not None and len(given) == len(views):
             return layout(n_shared, 0), strength
@@ -92,17 +92,18 @@ class LinearGaussian(LinearModel):
             validation.grid(strength, _REGULARIZATIONS, 0.01),
             strict=True,
         )
-        trials = []
-        for train, held in validation.folds(x, self.seed_):
-            train = validation.without_scattered_gaps(train[:_TRIAL_ROWS], column_moments(train)[0], views)
-            trials.append((train, mean_filled(train, views), held))
+        (kept, narrow), trials = validation.narrowed(views), []
+        for train, held in validation.folds(x[:, kept], self.seed_):
+            train = validation.without_scattered_gaps(train[:_TRIAL_ROWS], column_moments(train)[0], narrow)
+            trials.append((train, mean_filled(train, narrow), held))
         # Private factors show only in predictions within a view, so a quarter of the units is a task too.
-        tasks = [np.flatnonzero(self._columns.units() % 4 == 0), *(views.values() if len(views) > 1 else ())]
+        tasks = [np.flatnonzero(self._columns.units()[kept] % 4 == 0), *(narrow.values() if len(views) > 1 else ())]
 
         def error(shared: int, private: int, regularization: float) -> float:
+            trial = layout(shared, private, narrow)
             errors = [
                 validation.prediction_error(
-                    fit_factors(train, layout(shared, private), regularization, _TRIAL_STEPS, begin), held, views, tasks
+                    fit_factors(train, trial, regularization, _TRIAL_STEPS, begin), held, narrow, tasks
                 )
                 for train, begin, held in trials
             ]

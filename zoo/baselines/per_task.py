@@ -72,7 +72,7 @@ class PerTaskBaseline(Estimator):
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
         self._columns = Columns(self.schema_.blocks)
         self._rows = arrays["rows"]
-        self._empty = np.isnan(self._rows).all(axis=0)
+        self._empty = np.asarray(np.isnan(self._rows).all(axis=0))
         self._shows = self._blocks_shown(self._rows)
         self._cache: dict[tuple[tuple[str, ...], str | int], Predictor] = {}
 
@@ -135,7 +135,7 @@ class PerTaskBaseline(Estimator):
     def _stand_in(self, given: tuple[str, ...], fold: int) -> Predictor:
         if (given, fold) not in self._cache:
             shown, held = self._columns.of(given), self._held_out(given, fold)
-            rows = self._training_rows(given, ~np.isnan(self._rows[:, shown[held]]).all(axis=1))
+            rows = self._training_rows(given, np.asarray(~np.isnan(self._rows[:, shown[held]]).all(axis=1)))
             (predictor,) = self._fitted(rows, shown[~held], [shown[held]])
             self._remember((given, fold), predictor)
         return self._cache[given, fold]

@@ -1,17 +1,26 @@
 """Held-out prediction errors, for choosing the sizes of the linear models."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from mvh.data.containers import Name
-from mvh.zoo.baselines.columns import column_moments, fill
+from mvh.zoo.baselines.columns import column_moments, fill, spread
 from mvh.zoo.baselines.factor_model import FactorModel
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 _MAX_ROWS = 5000
+_MAX_COLUMNS = 1500
 _HELD_OUT_ROWS = 150
 _FOLDS = 5
+
+
+def narrowed(views: dict[Name, np.ndarray]) -> tuple[np.ndarray, dict[Name, np.ndarray]]:
+    """The columns that trials use, at most 1,500 of each view, and each view's place among them."""
+    chosen = {view: columns[spread(len(columns), _MAX_COLUMNS)] for view, columns in views.items()}
+    kept = np.sort(np.concatenate([*chosen.values()]))
+    return kept, {view: np.searchsorted(kept, columns) for view, columns in chosen.items()}
 
 
 def folds(x: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -52,7 +61,7 @@ def size_cost(*sizes: int) -> float:
     return 1 + 0.003 * sum(np.log1p(size) for size in sizes)
 
 
-def grid(given: float | None, choices: tuple[float, ...], near: float) -> tuple[list, float]:
+def grid(given: float | None, choices: tuple[float, ...], near: float) -> tuple[Any, Any]:
     """The values to search for a setting, and the one to start at. A setting that was given is not searched."""
     values = list(choices) if given is None else [given]
     return values, min(values, key=lambda value: abs(value - near))
