@@ -25,6 +25,12 @@ _LONGEST_REPEAT = 1500
 """A run up to this long is repeated from the start on all rows. A longer one goes on with them for a while."""
 
 
+def validation_rows(n: int, seed: int) -> np.ndarray:
+    """The rows that early stopping holds out."""
+    held = np.flatnonzero(held_out_rows(n, seed % 8, folds=8))
+    return held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
+
+
 class _Run(NamedTuple):
     """Where a run stands. All of it goes into a checkpoint."""
 
@@ -47,27 +53,29 @@ class Fitting:
     start: Callable[[np.ndarray | None], Any]
     """Some rows, or None for all -> the model to begin from."""
     validate: Callable[[Any, Data], float]
-    """A model's score on held-out rows, on the scale of a share of variance; higher is better."""
+    """A model's score on held-out rows: a share of variance, or nats per entry. Higher is better."""
+    review: Callable[[Any, Data], None] | None = None
+    """Is shown the model that early stopping chose, and the rows that it did not see."""
 
     def run(self) -> tuple[Any, History]:
         """The trained model and its history."""
         n, recipe = len(next(iter(self.data.values()))), self.recipe
         if recipe.epochs is not None or n < LEAST_ROWS_TO_VALIDATE:
-            steps = (
-                recipe.least_steps
-                if recipe.epochs is None
-                else math.ceil(recipe.epochs * n / min(recipe.batch_size, n))
-            )
+            per_epoch = n / min(recipe.batch_size, n)
+            steps = recipe.least_steps if recipe.epochs is None else math.ceil(round(recipe.epochs * per_epoch, 6))
             model, log = self._fixed(self.start(None), steps)
             return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
 
-        held = np.flatnonzero(held_out_rows(n, self.seed % 8, folds=8))
-        held = held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
-        run = self._until_no_better(np.setdiff1d(np.arange(n), held), {name: x[held] for name, x in self.data.items()})
-        best, scores = int(np.nanargmax([*run.log[:, 2], -np.inf])) % len(run.log), run.log[:, 2]
+        held = validation_rows(n, self.seed)
+        seen, unseen = np.setdiff1d(np.arange(n), held), {name: x[held] for name, x in self.data.items()}
+        chosen = self.start(seen)
+        run = self._until_no_better(chosen, seen, unseen)
+        best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
         # A gain that chance could give on so few rows is no reason to leave the start.
         best = best if scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(held))) else 0
         steps = int(run.log[best, 0])
+        if self.review:
+            self.review(run.best.result() if best and run.best else chosen, unseen)
         if steps <= _LONGEST_REPEAT:
             model = self._fixed(self.start(None), steps)[0]
         else:
@@ -96,22 +104,19 @@ class Fitting:
             for progress, losses in course.advance(run.progress, step, stop):
                 parts = np.split(losses, range(stretch, len(losses), stretch))
                 ends = step + np.cumsum([len(part) for part in parts])
-                run = _Run(
-                    progress,
-                    None,
-                    np.vstack([run.log, [[end, p.mean(), np.nan] for end, p in zip(ends, parts, strict=True)]]),
-                )
+                log = [[end, part.mean(), np.nan] for end, part in zip(ends, parts, strict=True)]
+                run = _Run(progress, None, np.vstack([run.log, log]))
                 step = int(ends[-1])
                 self.checkpoint.put("all rows", run, now=step == stop)
                 shown.update(len(losses))
         return run.progress.result(), run.log
 
-    def _until_no_better(self, rows: np.ndarray, held: Data) -> _Run:
-        course, model = self._course(rows), self.start(rows)
+    def _until_no_better(self, model: Any, rows: np.ndarray, held: Data) -> _Run:
+        course = self._course(rows)
         begun = course.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):
-            run = run._replace(log=np.array([[0, np.nan, self.validate(model, held)]]))
+            run = run._replace(log=np.array([[0, np.nan, self._score(model, held)]]))
         with bar(None, "Training", self.progress) as shown:
             shown.update(int(run.log[-1, 0]))
             while not self._finished(run.log):
@@ -120,12 +125,16 @@ class Fitting:
                 for progress, part in course.advance(run.progress, step, stop):  # noqa: B007
                     losses.append(part)
                     shown.update(len(part))
-                score = self.validate(progress.result(), held)
+                score = self._score(progress.result(), held)
                 best = run.best if score <= run.log[:, 2].max() else progress
                 run = _Run(progress, best, np.vstack([run.log, [stop, np.concatenate(losses).mean(), score]]))
                 shown.set_postfix(held_out=f"{score:.3f}", refresh=False)
                 self.checkpoint.put("held out", run, now=self._finished(run.log))
         return run
+
+    def _score(self, model: Any, held: Data) -> float:
+        score = self.validate(model, held)
+        return score if math.isfinite(score) else -math.inf
 
     def _finished(self, log: np.ndarray) -> bool:
         """Whether the score has been within 0.001 of its best for the last third of the run."""

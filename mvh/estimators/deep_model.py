@@ -1,0 +1,66 @@
+"""What the zoo's stacks share: settings given for each layer, and defaults chosen from the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import optax
+
+from mvh.estimators.harmonium_model import FACTOR_FAMILIES
+from mvh.estimators.stack import Stack
+from mvh.estimators.unsaved import NotSaved
+from mvh.families import Poisson
+from mvh.training.prediction import MultiPrediction
+
+DEPTH = 2
+TRAINING = ("trainer", "epochs", "batch_size", "learning_rate", "optimizer")
+
+_LEAST_ROWS_FOR_BINARY = 1000
+_PRETRAINING_STEPS = 200
+
+
+class DeepModel(Stack):
+    """A stack whose layers are made from its own arguments. Each is one value for all layers, or a tuple of them."""
+
+    def _store(self, arguments: Mapping[str, Any]) -> None:
+        """Keep a constructor's arguments as attributes, as scikit-learn asks."""
+        vars(self).update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
+
+    def _settings(self, rows: int, *sizes: str) -> list[dict[str, Any]]:
+        """Each layer's arguments."""
+        given = {name: getattr(self, name) for name in (*sizes, "hidden_family", *TRAINING)}
+        # An Optax transformation is a subclass of tuple.
+        lengths = {name: len(value) for name, value in given.items() if type(value) in (tuple, list)}
+        if len(set(lengths.values())) > 1 or 0 in lengths.values():
+            found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+            raise ValueError(f"Each tuple needs one entry for each hidden layer, but {found}.")
+        layers = [
+            {name: value[i] if name in lengths else value for name, value in given.items()}
+            for i in range(max(lengths.values(), default=DEPTH))
+        ]
+        family = "bernoulli" if self._suits_binary_units(rows) else None
+        for layer in layers:
+            # Above binary units the views are binary, so a layer follows the one below.
+            layer["hidden_family"] = layer["hidden_family"] or family
+            started = layer["hidden_family"] in (None, *FACTOR_FAMILIES)
+            family = None if started else "bernoulli"
+            if self.fine_tune and all(layer[name] is None for name in TRAINING):
+                # Fine-tuning has the same aim as a layer's default trainer, so greedy training need only start it.
+                layer["epochs"] = 0 if started else _PRETRAINING_STEPS * min(100, rows) / rows
+                layer["trainer"] = None if started else MultiPrediction(sweeps=3, noise=0.3)
+        return layers
+
+    def _suits_binary_units(self, rows: int) -> bool:
+        """Counts can't have unbounded private units; and with enough rows, binary ones suit wide discrete views."""
+        blocks = self.schema_.blocks.values()
+        discrete = sum(family.size for family in blocks if family.discrete)
+        wide = discrete >= 50 and 3 * discrete >= self.schema_.size and rows >= _LEAST_ROWS_FOR_BINARY
+        return wide or any(isinstance(family, Poisson) for family in blocks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        def saved(value: Any) -> Any:
+            if isinstance(value, optax.GradientTransformation):  # Its closures don't pickle.
+                return NotSaved(type(value).__name__)
+            return type(value)(map(saved, value)) if type(value) in (tuple, list) else value
+
+        state = dict(super().__getstate__())
+        return state | {"optimizer": saved(state["optimizer"])}

@@ -1,0 +1,254 @@
+"""Energy models on top of each other."""
+
+import copy
+import math
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+
+from mvh.data.containers import Name
+from mvh.errors import FitWarning
+from mvh.estimators import diagnostics, scoring
+from mvh.estimators.base import Data, Estimator
+from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.energy_model import SAMPLING_FACTOR, SWEEPS, EnergyModel
+from mvh.estimators.recipes import check_settings
+from mvh.estimators.stack_candidates import score_candidates
+from mvh.estimators.stack_levels import Level, Plan, links_of, tower_of, train_greedily
+from mvh.estimators.stack_tuning import FineTuning
+from mvh.families import Bernoulli, Categorical
+from mvh.families.base import positive_integer
+from mvh.inference import tower_rows
+from mvh.inference.posterior import Rows
+from mvh.inference.tower import Tower
+
+GIBBS_SWEEPS, TUNED_SWEEPS = 10, 4
+_OF_THE_STACK = {"families": None, "scale": True, "target": None, "checkpoint": None}
+
+
+class Stack(Estimator):
+    """Energy models trained greedily: each on draws of the private hidden units of the one below.
+
+    A hidden block is private if it is coupled to exactly one view. In the next layer it is a view of that view's name.
+
+    Args:
+        layers: `EnergyModel`s, from the bottom up. They are cloned; the fitted copies are `layers_`.
+        inference: "mean_field", or "gibbs" for the three steps of Kang and Choi (2011). By default, mean field where
+            every layer has a closed form for it. It may be changed on a fitted model.
+        sweeps: in each layer. By default 10 of Gibbs, and 20 of mean field, or 4 if the stack is fine-tuned.
+        fine_tune: whether to go on to train all the layers together, through mean field. True stops when held-out
+            rows no longer improve; a number is a number of epochs.
+        checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[EnergyModel],
+        *,
+        inference: str | None = None,
+        sweeps: int | None = None,
+        fine_tune: bool | float = False,
+        checkpoint: Any = None,
+        families: Any = None,
+        scale: bool = True,
+        target: Name | None = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        super().__init__(families=families, scale=scale, target=target, random_state=random_state, progress=progress)
+        self.layers, self.inference, self.sweeps = layers, inference, sweeps
+        self.fine_tune, self.checkpoint = fine_tune, checkpoint
+
+    @property
+    def layers_(self) -> list[Any]:
+        """The fitted layers, in scaled units. One that models each view on its own is a dict of view -> model."""
+        check_is_fitted(self)
+        return [
+            level[0] if len(level) == 1 else {next(iter(model.schema_.views)): model for model in level}
+            for level in self._levels
+        ]
+
+    @property
+    def trust_(self) -> list[dict[Name, float]]:
+        """For each layer but the top, view -> the weight of the layer above when that view is inferred."""
+        check_is_fitted(self)
+        parts = iter(self._tower.parts)
+        return [
+            {
+                view: trust
+                for model in level
+                for view, trust in zip(
+                    links_of(model, self.schema_.stems), next(parts).trust[...].tolist(), strict=True
+                )
+            }
+            for level in self._levels[:-1]
+        ]
+
+    def truncate(self, depth: int) -> "Stack":
+        """A fitted `Stack` of the lowest `depth` layers, as they are now. Nothing is trained again."""
+        kept = self.layers_[: positive_integer(depth, "depth")]
+        if depth > len(kept) or any(isinstance(layer, dict) for layer in kept):
+            raise ValueError(
+                f"depth must be at most {len(self._levels)}, and each layer must be one model of all views."
+            )
+        shared = {name: value for name, value in self.get_params(deep=False).items() if name in Stack([]).get_params()}
+        lower = Stack(**shared | {"layers": clone(kept), "checkpoint": None})
+        lower.schema_, lower.notes_, lower.seed_ = self.schema_, list(self.notes_), self.seed_
+        meta = self._state()[0]
+        lower._restore(meta | {"levels": copy.deepcopy(self._levels[:depth]), "trust": meta["trust"][: depth - 1]}, {})
+        return lower
+
+    def score_candidates(self, X: Any, view: Name | None = None) -> Any:
+        """`log p(view | the other views, the view's private units)` in the bottom layer, plus a constant.
+
+        This is equation 31 of Kang and Choi (2011). The private units come from the layers above, given the other
+        views alone; in a stack of one layer they are summed out, like the shared ones. The constant depends on the
+        other views, so compare only rows in which those are the same.
+        """
+        return score_candidates(self, X, view)
+
+    # Fitting.
+
+    def _plan(self, rows: int) -> Plan:
+        layers = self.layers
+        if not isinstance(layers, list | tuple) or not layers or not all(isinstance(x, EnergyModel) for x in layers):
+            raise ValueError(
+                "layers must be a list of energy models, such as [zoo.MultiViewHarmonium(), mvh.EnergyModel(Wings)];"
+                f" got {layers!r}."
+            )
+        for i, layer in enumerate(layers):
+            for name, default in _OF_THE_STACK.items():
+                if getattr(layer, name) is not default:
+                    raise ValueError(
+                        f"Layer {i + 1} sets {name}, which belongs to the stack. Pass it to Stack instead."
+                    )
+        return layers
+
+    def _fit(self, data: Data) -> None:
+        self._check_inference()
+        tune, plan = self.fine_tune, self._plan(len(next(iter(data.values()))))
+        if not isinstance(tune, bool | np.bool_) and not (isinstance(tune, numbers.Real) and 0 <= tune < math.inf):
+            raise ValueError(f"fine_tune must be True, False or a number of epochs; got {tune!r}.")
+        for layer in plan:
+            if isinstance(layer, EnergyModel):
+                check_settings(layer)
+        checkpoint, doubts = Checkpoint(self.checkpoint, self, data), []
+        self._tuned, self.history_ = bool(tune), {}
+
+        def greedy(rows: Data, checkpoint: Checkpoint) -> list[Level]:
+            levels, doubts[:] = train_greedily(plan, self.schema_, rows, self.seed_, checkpoint, self.progress)
+            return levels
+
+        if tune:
+            epochs = None if isinstance(tune, bool | np.bool_) else tune
+            sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
+            tuning = FineTuning(self.schema_, data, greedy, self._validate, checkpoint)
+            self._levels, self._tower, self.history_ = tuning.run(sweeps, epochs, self.seed_, self.progress)
+            if "validation_score" in self.history_:
+                diagnostics.check_skill(self.history_["validation_score"].max())
+        else:
+            self._levels = greedy(data, checkpoint)
+            self._tower = tower_of(self._levels, self.schema_.stems)
+        self._method()
+        # Private units may have nothing in common, so an upper layer that finds nothing is no cause for alarm.
+        for level, doubt in doubts:
+            if level or tune:
+                self.notes_.append(doubt)
+            else:
+                warnings.warn(doubt, FitWarning, stacklevel=4)
+
+    def _validate(self, tower: Tower, held: Data) -> float:
+        trial = copy.copy(self)
+        trial._tower, trial.inference, trial.sweeps = tower, None, None if self.inference == "gibbs" else self.sweeps
+        return float(np.nan_to_num(scoring.skill(trial, held)))
+
+    # Using the model.
+
+    def _check_inference(self) -> None:
+        if self.inference not in (None, "mean_field", "gibbs"):
+            raise ValueError(f"inference must be 'mean_field', 'gibbs' or None; got {self.inference!r}.")
+        if self.sweeps is not None:
+            positive_integer(self.sweeps, "sweeps")
+
+    def _method(self) -> tuple[bool, int]:
+        """Whether inference is by Gibbs sampling, and its sweeps."""
+        self._check_inference()
+        obstacle = self.inference != "gibbs" and self._tower.obstacle()
+        if obstacle and self.inference:
+            raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
+        if obstacle or self.inference == "gibbs":
+            return True, int(self.sweeps or GIBBS_SWEEPS)
+        return False, int(self.sweeps or (TUNED_SWEEPS if self._tuned else SWEEPS))
+
+    def _means(self, data: Data) -> list[Rows]:
+        gibbs, sweeps = self._method()
+        means, change = tower_rows.means(self._tower, data, sweeps, gibbs=gibbs)
+        if not self._tuned:  # A fine-tuned stack has learned to answer in its number of sweeps.
+            diagnostics.check_convergence(change, sweeps)
+        return means
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        pairs = zip(self._tower.parts, self._means(data), strict=True)
+        means = {name: found[name] for part, found in pairs if not part.level for name in found if name in blocks}
+        binary = [name for name in blocks if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
+        variances = {name: means[name] * (1 - means[name]) for name in binary}
+        if variance and (centres := {name: means[name] for name in blocks if name not in binary}):
+            gibbs, sweeps = self._method()
+            variances |= tower_rows.spreads(self._tower, data, centres, max(sweeps, GIBBS_SWEEPS), trusting=gibbs)
+        return {name: (means[name], variances.get(name)) for name in blocks}
+
+    def _features_by_part(self) -> list[tuple[EnergyModel, int, dict[str, int]]]:
+        """Each model, its level, and the sizes of those of its hidden blocks that don't feed another layer."""
+        models = (model for level in self._levels for model in level)
+        return [
+            (
+                model,
+                part.level,
+                {n: k for n, k in model._feature_sizes().items() if all(n not in x.private for x in part.links)},
+            )
+            for model, part in zip(models, self._tower.parts, strict=True)
+        ]
+
+    def _feature_names(self) -> list[str]:
+        return [
+            f"_layer{level + 1}_".join(name.rsplit("_", 1))
+            for model, level, sizes in self._features_by_part()
+            for name in model.schema_.feature_names(sizes)
+        ]
+
+    def _transform(self, data: Data) -> np.ndarray:
+        if not self._feature_names():
+            self._unsupported("give latent features without hidden units")
+        pairs = zip(self._features_by_part(), self._means(data), strict=True)
+        return np.hstack(
+            [means[name].reshape(-1, size) for (*_, sizes), means in pairs for name, size in sizes.items()]
+        )
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
+        blocks, (gibbs, sweeps) = self.schema_.blocks, self._method()
+        given = (
+            {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in blocks.items()} if data is None else data
+        )
+        rows = {name: np.concatenate([x] * n) for name, x in given.items()}
+        sweeps = SAMPLING_FACTOR * max(sweeps, GIBBS_SWEEPS)
+        found = tower_rows.draws(jax.random.key(seed), self._tower, rows, sweeps, trusting=gibbs)
+        return found if data is None else {name: x.reshape(n, *data[name].shape) for name, x in found.items()}
+
+    # Saving.
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        trust = [np.asarray(part.trust[...]) for part in self._tower.parts if part.links]
+        return {"levels": self._levels, "trust": trust, "tuned": self._tuned, "history": self.history_}, {}
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        self._levels, self._tuned, self.history_ = meta["levels"], meta["tuned"], meta["history"]
+        self._tower = tower_of(self._levels, self.schema_.stems)
+        for part, trust in zip((part for part in self._tower.parts if part.links), meta["trust"], strict=True):
+            part.trust[...] = jnp.asarray(trust)

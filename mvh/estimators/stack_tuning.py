@@ -1,0 +1,90 @@
+"""Fine-tuning a stack: greedy training gives the start, and the whole tower is then trained through its inference."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.encoding import Data
+from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, Fitting, History, validation_rows
+from mvh.estimators.recipes import Recipe, decayed_adam
+from mvh.estimators.schema import Schema
+from mvh.estimators.stack_levels import Level, tower_of
+from mvh.inference.tower import Tower
+from mvh.training.fine_tuning import TowerPrediction
+
+TRUSTS = (0.5, 0.0, 0.25, 0.75, 1.0)
+"""Where trust may start. The first is for when no rows are held out to choose on."""
+
+_WORK = 3e9
+"""About the most steps times weights that fine-tuning spends when its length is left to it."""
+
+
+@dataclasses.dataclass
+class FineTuning:
+    """One stack's training on encoded data.
+
+    Rows that are held out to stop it early are kept from greedy training too, or they would flatter the start.
+    """
+
+    schema: Schema
+    data: Data
+    greedy: Callable[[Data, Checkpoint], list[Level]]
+    validate: Callable[[Tower, Data], float]
+    checkpoint: Checkpoint
+
+    def run(
+        self, sweeps: int, epochs: float | None, seed: int, progress: bool | None
+    ) -> tuple[list[Level], Tower, History]:
+        """The levels, which hold the trained tower's energies; the tower; and its history."""
+        n, trust = len(next(iter(self.data.values()))), TRUSTS[0]
+        held = validation_rows(n, seed) if epochs is None and n >= LEAST_ROWS_TO_VALIDATE else np.zeros(0, int)
+        seen = {name: np.delete(x, held, axis=0) for name, x in self.data.items()} if len(held) else self.data
+        levels = self.greedy(seen, self.checkpoint.within("first"))
+        if obstacle := (first := self._tower(levels, trust)).obstacle():
+            raise ValueError(
+                f"Fine-tuning differentiates through mean field, which needs a closed form. {obstacle}. Set"
+                " fine_tune=False."
+            )
+        if len(held) and len(levels) > 1:
+            unseen = {name: x[held] for name, x in self.data.items()}
+            trust = max(TRUSTS, key=lambda trust: self.validate(self._tower(levels, trust), unseen))
+
+        def start(rows: np.ndarray | None) -> Tower:
+            nonlocal levels
+            if rows is None and len(held):
+                levels = self.greedy(self.data, self.checkpoint.within("again"))
+            return self._tower(levels, trust)
+
+        recipe, checkpoint = _recipe(first, sweeps, epochs), self.checkpoint.within("fine-tuning")
+        tower, history = Fitting(self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate).run()
+        for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):
+            model.energy_ = part.energy
+        return levels, tower, history
+
+    def _tower(self, levels: list[Level], trust: float) -> Tower:
+        tower = tower_of(levels, self.schema.stems)
+        for part in tower.parts:
+            if isinstance(part.trust, nnx.Param):
+                part.trust[...] = jnp.asarray(np.full(len(part.links), trust, part.trust.dtype))
+        return tower
+
+
+def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
+    """Factors that were started from the data need small steps, if any. Other units need noise and weight decay."""
+    started = hasattr(tower.parts[0].energy, "factors")
+    weights = sum(x.size for x in jax.tree.leaves(nnx.state(tower, nnx.Param)))
+    return Recipe(
+        TowerPrediction(sweeps=sweeps, entries=0.25 if started else 0.1, noise=0.0 if started else 0.3),
+        decayed_adam(0.0 if started else 0.3),
+        rate=1e-3 if started else 3e-3,
+        average=True,
+        batch_size=100,
+        epochs=epochs,
+        least_steps=50 if started else 300,
+        most_steps=int(np.clip(_WORK / weights / (6 if started else 1), 300, 20_000)),
+    )

@@ -1,0 +1,34 @@
+"""Multi-prediction training of a whole tower, through its own inference."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from mvh.energies.base import State
+from mvh.families.base import Natural
+from mvh.inference.solver import vmap_masks
+from mvh.inference.tower import TowerSolver
+from mvh.training.batches import Batch
+from mvh.training.prediction import draw_tasks, prediction_loss, shown_values
+from mvh.training.trainer import Trainer
+
+
+class TowerPrediction(Trainer):
+    """Hide part of each row, infer it up and down the tower, and descend the error. See `MultiPrediction`."""
+
+    def __init__(self, *, sweeps: int, entries: float, noise: float) -> None:
+        self.sweeps, self.entries, self.noise = sweeps, entries, noise
+
+    def loss(self, key: Array, tower: Any, carry: Any, batch: Batch) -> tuple[Array, Any]:
+        task_key, noise_key = jax.random.split(key)
+        solver, views = TowerSolver(tower), tower.visible
+        # One task for the whole batch lets it share its factorisations.
+        hidden = draw_tasks(task_key, views, batch, self.entries, shared=any(s.plan.dense for s in solver.solvers))
+        free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
+
+        def predict(free: State, values: State) -> dict[str, Natural]:
+            return solver.mean_field(values, free, self.sweeps, calibrated=True).naturals
+
+        shown = shown_values(noise_key, views, batch, free, self.noise)
+        return prediction_loss(views, vmap_masks(predict, views, free, shown), batch, hidden), carry
