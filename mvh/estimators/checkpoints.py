@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from mvh.estimators.fingerprints import describe_settings
 from mvh.estimators.packing import pack, unpack
 
 SECONDS_BETWEEN_WRITES = 5.0
+_REMEDY = "To start afresh, delete it or give another path."
 
 
 class Checkpoint:
@@ -33,6 +35,8 @@ class Checkpoint:
         self._written = [-math.inf]
         if path is None:
             return
+        if not isinstance(path, str | os.PathLike):
+            raise ValueError(f"checkpoint must be the path of a file, such as 'fit.ckpt'; got {path!r}.")
         check_writable(path)
         identity = {"settings": describe_settings(model), "data": _digest(model, data)}
         self._file |= {"checkpoint": identity, "seed": model.seed_}
@@ -49,30 +53,43 @@ class Checkpoint:
     def get(self, name: str, like: Any) -> Any:
         """A section's arrays in the structure of `like`; or `like` itself if the fit hasn't been there yet."""
         leaves = self._file["sections"].get(self._prefix + name)
-        return like if leaves is None else jax.tree.unflatten(jax.tree.structure(like), leaves)
+        if leaves is None:
+            return like
+        old, tree = jax.tree.flatten(like)
+        if len(old) != len(leaves):
+            raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other code. {_REMEDY}")
+        return tree.unflatten(
+            jax.random.wrap_key_data(x, impl=jax.random.key_impl(before)) if _is_key(before) else x
+            for before, x in zip(old, leaves, strict=True)
+        )
 
     def put(self, name: str, tree: Any, *, now: bool = False) -> None:
         """Remember a tree of arrays and numbers, and write the file if some seconds have passed, or `now`."""
         if self._path is None:
             return
-        self._file["sections"][self._prefix + name] = jax.tree.leaves(tree)
+        self._file["sections"][self._prefix + name] = [
+            jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)
+        ]
         if now or time.monotonic() - self._written[0] >= SECONDS_BETWEEN_WRITES:
             write_archive(self._path, *pack(self._file))
             self._written[0] = time.monotonic()
 
 
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _opened(path: Any, identity: dict[str, Any]) -> dict[str, Any]:
     content, arrays = read_archive(path)
-    remedy = "To start afresh, delete it or give another path."
     if not isinstance(content, dict) or "dict" not in content:
         raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
     found = unpack(content, arrays)
     old, new = found["checkpoint"]["settings"], identity["settings"]
     if changed := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
         what = "; ".join(f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in changed)
-        raise ValueError(f"The checkpoint {str(path)!r} is from a fit with other settings: {what}. {remedy}")
+        raise ValueError(f"The checkpoint {str(path)!r} is from a fit with other settings: {what}. {_REMEDY}")
     if found["checkpoint"]["data"] != identity["data"]:
-        raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data. {remedy}")
+        raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data. {_REMEDY}")
     return found
 
 

@@ -1,21 +1,26 @@
 """Warnings about a result that came back but should not be trusted. Each gives a remedy."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 
 import numpy as np
+from sklearn.utils.extmath import randomized_svd
 
 from mvh.errors import FitWarning
 from mvh.estimators.encoding import Data
 
+CHAINS_TO_CHECK = 128
+"""`check_mixing` needs about this many chains, over all rows, to tell memory from chance."""
 
-def check_skill(score: float) -> None:
-    """Given `score` on held-out rows."""
-    if score <= 0.001:
+
+def check_skill(score: float, rows: str = "held-out") -> None:
+    """Given `score` on some rows, which is NaN if they hold nothing to predict."""
+    if score <= 0.005:
         _warn(
-            f"On held-out rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
+            f"On {rows} rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
             " rows are paired correctly, and use mvh.compare to see whether any baseline does better. If one does, try"
-            " the default trainer and sizes."
+            " the default trainer, epochs and sizes."
         )
 
 
@@ -39,20 +44,40 @@ def check_convergence(change: np.ndarray, sweeps: int) -> None:
         )
 
 
-def check_mixing(halfway: Data, final: Data, gaps: Mapping[str, np.ndarray], sweeps: int) -> None:
-    """Given draws (chains, rows, ...) at two times. Chains that mix forget where they were; stuck ones don't."""
-    chains = len(next(iter(final.values())))
-    for name in final:
-        before, after = (np.where(gaps[name], x[name] - x[name].mean(axis=0), 0) for x in (halfway, final))
-        memory = np.sum(before * after) / max(np.sqrt(np.sum(before**2) * np.sum(after**2)), 1e-12)
-        if memory > 0.3 + 3 / np.sqrt(chains):
-            _warn(
-                f"The chains don't mix: draws of {name!r} half a run apart have correlation {memory:.2f}, so the"
-                f" samples depend on where they began. Run longer with model.set_params(sweeps={8 * sweeps}), or fit"
-                " with trainer=mvh.ParallelTempering()."
-            )
-            return
+def check_mixing(halfway: Data, final: Data, sweeps: int, means: Mapping[str, np.ndarray] | None = None) -> None:
+    """Given draws (chains, rows, ...) at two times, and the training `means` if the draws are unconditional.
+
+    Chains that mix forget where they were. Chains that are all stuck in one mode miss the data's means instead.
+    """
+    for name, x in final.items():
+        if (memory := _memory(halfway[name], x)) > 0.4:
+            symptom = f"draws of {name!r} half a run apart have correlation {memory:.2f}"
+        elif means is not None and np.sum((x.mean(axis=0) - means[name]) ** 2) > 0.5 * x.var(axis=0).sum() + 1e-3:
+            symptom = f"draws of {name!r} stay far from the training data's mean"
+        else:
+            continue
+        _warn(
+            f"The chains don't mix: {symptom}, so what is sampled depends on where they began. Run longer with"
+            f" model.set_params(sweeps={8 * sweeps}), or fit with trainer=mvh.ParallelTempering()."
+        )
+        return
+
+
+def _memory(before: np.ndarray, after: np.ndarray) -> float:
+    """The correlation along the direction in which `before` varies most, where a slow mode shows first."""
+    before, after = ((x - x.mean(axis=0, dtype=float)).reshape(len(x) * x.shape[1], -1) for x in (before, after))
+    if not (np.isfinite(before).all() and before.any()):
+        return 0.0
+    direction = randomized_svd(before, 1, random_state=0)[2][0]
+    a, b = before @ direction, after @ direction
+    scale = np.sqrt((a @ a) * (b @ b))
+    # A rare value that one chain happens to draw twice is no evidence.
+    return float(a @ b / scale) if a @ b > 3 * np.linalg.norm(a * b) else 0.0
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, FitWarning, stacklevel=5)
+    """Point at the caller's own line, however deep in the library the check ran."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("mvh", "sklearn"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)

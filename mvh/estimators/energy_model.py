@@ -15,7 +15,7 @@ from mvh.data.messages import suggest
 from mvh.energies.base import Blocks
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import diagnostics, scoring
+from mvh.estimators import diagnostics, held_out, scoring
 from mvh.estimators.base import Data, Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.fitting import Fitting
@@ -27,7 +27,9 @@ from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
 from mvh.inference import posterior
 from mvh.inference.evidence import log_evidence
+from mvh.inference.layout import mean_field_holds, outline
 from mvh.inference.partition import log_partition
+from mvh.training.contrastive import Contrastive
 from mvh.training.divergence import check_normalisable
 from mvh.training.starts.marginals import spaced_rows
 
@@ -117,9 +119,12 @@ class EnergyModel(Estimator):
         return default_recipe(energy, len(self.schema_.groups), started=False)
 
     def _validate(self, energy: BaseEnergy, held: Data) -> float:
+        """`score` of a candidate energy on encoded rows, with no warnings."""
         trial = copy.copy(self)
         trial.energy_, trial._quiet = energy, True
-        return float(np.nan_to_num(scoring.skill(trial, held)))
+        if not mean_field_holds(outline(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
+            trial.sweeps, held = max(self.sweeps // 5, 1), spaced_rows(held, 128)
+        return scoring.skill(trial, held)
 
     # Fitting.
 
@@ -133,13 +138,26 @@ class EnergyModel(Estimator):
         blank = self._build()
         recipe = with_settings(self._recipe(blank, data), self)
         start = Starter(blank, data, initialize, self.seed_)
-        fitting = Fitting(self.schema_, data, recipe, self.seed_, checkpoint, self.progress, start, self._validate)
+        by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
+        by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)
+        validate = held_out.likelihood_per_entry if by_likelihood else self._validate
+        skills: list[float] = []
+
+        def review(energy: BaseEnergy, held: Data) -> None:
+            skills.append(self._validate(energy, held))
+
+        fitting = Fitting(self.schema_, data, recipe, self.seed_, checkpoint, self.progress, start, validate, review)
         self.energy_, self.history_ = fitting.run()
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)))
-        if "validation_score" in self.history_:
-            diagnostics.check_skill(self.history_["validation_score"].max())
-        if self.epochs != 0:
-            diagnostics.check_collapse(self._moments_of(spaced_rows(data, 64), tuple(self._feature_sizes())).means)
+        if self.epochs == 0:
+            return
+        rows = spaced_rows(data, 256)
+        if skills:
+            diagnostics.check_skill(skills[0])
+        else:  # A model that fails on the rows it saw will fail on others.
+            diagnostics.check_skill(self._validate(self.energy_, rows), "its own training")
+        if hidden := tuple(self._feature_sizes()):
+            diagnostics.check_collapse(self._moments_of(rows, hidden).means)
 
     def _build(self) -> BaseEnergy:
         cls, views = self._energy_class(), Blocks(self.schema_.blocks)
@@ -156,11 +174,19 @@ class EnergyModel(Estimator):
 
     # Using the model.
 
+    def score(self, X: Any, y: Any = None) -> float:
+        value = super().score(X, y)
+        if "validation_score" not in self.history_:  # Otherwise the fit has had its say on held-out rows.
+            diagnostics.check_skill(value, "these")
+        return value
+
     def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> posterior.Moments:
         sweeps = positive_integer(self.sweeps, "sweeps")
         found = posterior.moments(self.energy_, data, self.schema_.means, names, sweeps=sweeps, variance=variance)
         if not getattr(self, "_quiet", False):
             diagnostics.check_convergence(found.change, sweeps)
+            if len(rows := posterior.sampled_rows(self.energy_, data, variance=variance)):
+                self._draws(spaced_rows({name: x[rows] for name, x in data.items()}, 16), 8, self.seed_)
         return found
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
@@ -182,22 +208,25 @@ class EnergyModel(Estimator):
         return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
 
     def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        given, sweeps = self._nothing_observed() if data is None else data, positive_integer(self.sweeps, "sweeps")
-        rows = {name: np.concatenate([x] * n) for name, x in given.items()}
-        pair = posterior.draws(
-            jax.random.key(seed), self.energy_, rows, self.schema_.means, sweeps=SAMPLING_FACTOR * sweeps
-        )
-        halfway, final = ({name: x.reshape(n, *given[name].shape) for name, x in part.items()} for part in pair)
-        if not posterior.is_exact(self.energy_):
-            diagnostics.check_mixing(halfway, final, {name: np.isnan(x) for name, x in given.items()}, sweeps)
+        final = self._draws(data, n, seed)
         return {name: x[:, 0] for name, x in final.items()} if data is None else final
+
+    def _draws(self, data: Data | None, n: int, seed: int) -> Data:
+        """(n, rows, *shape), each from a chain of its own. Warns if the chains don't mix."""
+        given, sweeps = self._nothing_observed() if data is None else data, positive_integer(self.sweeps, "sweeps")
+        energy, means, exact = self.energy_, self.schema_.means, posterior.is_exact(self.energy_)
+        chains = n if exact else max(n, -(-diagnostics.CHAINS_TO_CHECK // len(next(iter(given.values())))))
+        rows = {name: np.concatenate([x] * chains) for name, x in given.items()}
+        pair = posterior.draws(jax.random.key(seed), energy, rows, means, sweeps=SAMPLING_FACTOR * sweeps)
+        halfway, final = ({name: x.reshape(chains, *given[name].shape) for name, x in part.items()} for part in pair)
+        if not exact:
+            diagnostics.check_mixing(halfway, final, sweeps, means if data is None else None)
+        return {name: x[:n] for name, x in final.items()}
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
         energy, means, key = self.energy_, self.schema_.means, jax.random.key(self.seed_)
         if posterior.is_exact(energy):
-            rows = {name: np.concatenate([data[name], none]) for name, none in self._nothing_observed().items()}
-            evidence = posterior.exact_log_evidence(energy, rows, means).astype(float)
-            return evidence[:-1] - evidence[-1]
+            return posterior.exact_log_likelihood(energy, data, means)
         if self._log_z is None:
             self._log_z = log_partition(key, energy).value
         observed = {name: ~posterior.gaps_of(family, data[name]) for name, family in energy.visible.items()}

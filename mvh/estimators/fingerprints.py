@@ -15,6 +15,7 @@ import mvh
 
 _NO_EFFECT = ("checkpoint", "progress")
 _DEPTH = 24
+_LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
 
 
 def describe_settings(model: Any) -> dict[str, str]:
@@ -34,24 +35,35 @@ def _text(value: Any, depth: int) -> str:
     if not depth or isinstance(value, types.ModuleType):
         return ""
     if isinstance(value, type):
-        return value.__qualname__ + (text(value.energy) if hasattr(value, "energy") else "")
+        return value.__qualname__ + (text(code) if (code := _own_code(value)) else "")
     if hasattr(value, "get_params"):
         params = {name: item for name, item in value.get_params(deep=False).items() if name not in _NO_EFFECT}
-        return f"{type(value).__name__}({', '.join(f'{name}={text(item)}' for name, item in params.items())})"
+        return f"{text(type(value))}({', '.join(f'{name}={text(item)}' for name, item in params.items())})"
     if isinstance(value, Mapping):
         return text(list(value.items()))
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(text, value))}]"
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(text, value)))
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return str(np.asarray(value).tolist())
     if isinstance(value, types.CodeType):
-        return text(
-            [value.co_code.hex(), value.co_names, [c for c in value.co_consts if not isinstance(c, str | frozenset)]]
-        )
+        return text([value.co_code.hex(), value.co_names, value.co_consts])
     if isinstance(value, functools.partial):
         return text([value.func, value.args, value.keywords])
     if inspect.isfunction(value):  # An optimiser's settings are in its closures.
-        return text([value.__code__, value.__defaults__, inspect.getclosurevars(value).nonlocals])
+        return text([value.__code__, value.__defaults__, value.__kwdefaults__, inspect.getclosurevars(value).nonlocals])
     if type(value).__repr__ is object.__repr__:
-        return type(value).__name__ + text(getattr(value, "__dict__", {}))
+        return text(type(value)) + text(getattr(value, "__dict__", {}))
     return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _own_code(cls: type) -> list[Any]:
+    """The methods and their defaults that a user's class, such as an energy or a trainer, adds to the libraries'."""
+    return [
+        [name, method.__code__, method.__defaults__, method.__kwdefaults__]
+        for base in cls.__mro__
+        if base.__module__.partition(".")[0] not in _LIBRARIES
+        for name, method in vars(base).items()
+        if inspect.isfunction(method)
+    ]

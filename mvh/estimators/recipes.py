@@ -13,10 +13,11 @@ from flax import nnx
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
 from mvh.estimators.unsaved import unsaved_arguments
+from mvh.families import NoisyReLU
 from mvh.families.base import positive_integer
-from mvh.inference.layout import mean_field_holds, outline
+from mvh.inference.layout import layout, mean_field_holds, outline
 from mvh.inference.posterior import is_exact
-from mvh.training.contrastive import PCD
+from mvh.training.contrastive import CD, PCD, ParallelTempering
 from mvh.training.prediction import MultiPrediction
 from mvh.training.trainer import Trainer, check_trainer
 
@@ -53,20 +54,28 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
     exact = is_exact(energy)
     trainer: Trainer
     if not mean_field_holds(outline(energy), tuple(energy.blocks)) or not (views > 1 or started):
-        trainer = PCD(k=5)
+        trainer = _likelihood_trainer(energy)
     else:
         trainer = MultiPrediction(likelihood=None if started else PCD())
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(energy, nnx.Param)))
     return Recipe(
         trainer,
         decayed_adam(0.0 if started else 0.02),
-        rate=(1e-3 if exact else 3e-3) if started else 5e-3,
+        rate=(1e-3 if exact else 3e-3) if started else 1e-2,
         average=True,
         batch_size=100,
         epochs=None,
         least_steps=50 if started and exact else 300,
         most_steps=int(min(max(_WORK / (4000 * weights), 1000), 20_000)),
     )
+
+
+def _likelihood_trainer(energy: Energy) -> Trainer:
+    if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
+        return CD()  # These units have no energy to temper, and long chains of them can run away.
+    if is_exact(energy):
+        return PCD()
+    return PCD(k=5) if layout(outline(energy)).dense else ParallelTempering(chains=50)
 
 
 def with_settings(recipe: Recipe, model: Any) -> Recipe:

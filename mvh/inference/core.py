@@ -64,16 +64,16 @@ class Core:
         self.reacting = reacting_blocks(staged, plan)
 
         outer = [*plan.diagonal, *self.reacting, *([plan.switch] if plan.switch else [])]
-        hessian = {name: self._hessian_rows(name, [*plan.dense, *outer]) for name in plan.dense}
-        self.precision = jnp.block([[hessian[a][b] for b in plan.dense] for a in plan.dense] or [[jnp.zeros((0, 0))]])
-        self.links = {name: self._link(name, hessian) for name in outer}
-        self.diagonal = {name: jnp.ravel(staged.natural(name, zero).precision) for name in plan.diagonal}  # type: ignore[arg-type]
+        hessian = self._hessian([*plan.dense, *outer])
+        self.precision = jnp.hstack([hessian[name][:-1] for name in plan.dense] or [jnp.zeros((0, 0))])
+        self.links = {name: self._link(name, hessian[name]) for name in outer}
+        self.diagonal = {name: hessian[name][-1] for name in plan.diagonal}
 
         self.listing: Array | None = None
         """The switch's states, flattened; None when they are the rows of the identity."""
         self.switch_fields = Link(np.zeros(0, int), jnp.zeros((0, 1)))
-        if plan.switch:
-            family = blocks[plan.switch]
+        if switch := plan.switch:
+            family = blocks[switch]
             # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
             numbers = jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0))
             if is_one_class(family):
@@ -81,9 +81,9 @@ class Core:
             else:
                 self.states = states(family, numbers)
                 self.listing = self.states.reshape(-1, family.size)
-            rows, weight = self.links[plan.switch]
+            rows, weight = self.links[switch]
             self.switch_fields = Link(rows, self.per_state(weight))
-            at = jax.vmap(lambda x: {n: staged.natural(n, {**zero, plan.switch: x}) for n in plan.leaves})  # type: ignore[dict-item]
+            at = jax.vmap(lambda x: {n: staged.natural(n, {**zero, switch: x}) for n in plan.leaves})
             self.leaves = at(self.states)
 
     def per_state(self, linear: Array) -> Array:
@@ -126,21 +126,24 @@ class Core:
             filled, used = run[-1] + 1, used + len(run)
         return jnp.concatenate([*pieces, jnp.zeros((self.size - filled, *x.shape[1:]))])
 
-    def _hessian_rows(self, name: str, columns: list[str]) -> dict[str, Array]:
+    def _hessian(self, columns: list[str]) -> dict[str, Array]:
+        """The Hessian's columns for these blocks: a row for each dense unit, and last the sum of the diagonal units'.
+
+        The diagonal units don't interact, so in their own columns that sum is their precision. One pass for all of it
+        compiles several times faster than one for each block.
+        """
+
         def slopes(x: Array) -> State:
-            point = {**self.zero, name: x.reshape(self.zero[name].shape)}
-            found = jax.grad(lambda part: self.staged({**point, **part}))({other: point[other] for other in columns})
-            return {other: slope.ravel() for other, slope in found.items()}
+            point = {**self.zero, **self.split(x[:-1]), **{n: self.zero[n] + x[-1] for n in self.plan.diagonal}}
+            found = jax.grad(lambda part: self.staged({**point, **part}))({name: point[name] for name in columns})
+            return {name: slope.ravel() for name, slope in found.items()}
 
-        size = self.zero[name].size
-        return jax.vmap(jax.linearize(slopes, jnp.zeros(size))[1])(jnp.eye(size))
+        return {name: x.T for name, x in jax.jacfwd(slopes)(jnp.zeros(self.size + 1)).items()}
 
-    def _link(self, name: str, hessian: dict[str, dict[str, Array]]) -> Link:
+    def _link(self, name: str, hessian: Array) -> Link:
         near = [other for other in self.plan.dense if other in self.staged.structure.neighbours[name]]
         rows = np.concatenate([self.places[other] for other in near] or [np.zeros(0, int)])
-        return Link(
-            rows, -jnp.concatenate([hessian[other][name] for other in near] or [jnp.zeros((0, self.zero[name].size))])
-        )
+        return Link(rows, -self.gather(rows, hessian))
 
 
 def _runs(rows: np.ndarray) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mvh.energies.base import Blocks, Energy
@@ -50,20 +51,23 @@ class Layout:
         return (*self.dense, *self.diagonal, *([self.switch] if self.switch else []), *self.leaves)
 
 
-def layout(model: Outline | Staged) -> Layout:
-    """The largest core found, or an empty one if it would add nothing to updating blocks one at a time."""
-    switches = sorted((name for name in model.hidden if _can_list(model, name)), key=lambda n: -model.blocks[n].size)
+def layout(model: Outline | Staged, fixed: Collection[str] = ()) -> Layout:
+    """The largest core found, or an empty one if it would add nothing to updating blocks one at a time.
+
+    A block in `fixed` is never the switch, so it may be held at means, which are none of its listed states.
+    """
+    listable = (name for name in model.hidden if name not in fixed and _can_list(model, name))
+    switches = sorted(listable, key=lambda name: -model.blocks[name].size)
     found = (_layout_around(model, switch) for switch in (*switches, None))
     return next((plan for plan in found if plan), Layout((), (), None, (), tuple(model.blocks)))
 
 
 def mean_field_holds(model: Outline | Staged, free: tuple[str, ...]) -> bool:
     """Whether the mean-field update of each free block is its conditional at the others' means."""
-    structure, core = model.structure, layout(model).core
+    structure, core = model.structure, layout(model, model.blocks.keys() - set(free)).core
     closed = all(name in core or structure.form[name].kind == "independent" for name in free)
-    return closed and all(
-        structure.degree([a, b]) <= 2 for a, b in itertools.combinations(free, 2) if a in structure.neighbours[b]
-    )
+    pairs = [(a, b) for a, b in itertools.combinations(free, 2) if a in structure.neighbours[b]]
+    return closed and all(structure.degree(pair) <= 2 or set(pair) <= set(core) for pair in pairs)
 
 
 def reacting_blocks(model: Outline | Staged, plan: Layout) -> tuple[str, ...]:

@@ -23,6 +23,8 @@ from mvh.inference.solver import Solver, settle, vmap_masks
 Rows = dict[str, np.ndarray]
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**23, 256
+_SLOW_CHUNK_ROWS = 32
+"""Where a generic kernel runs, a row costs too much to pad with many."""
 _COMMON_PATTERN = 32
 """From this many rows with the same gaps, they share one factorisation."""
 
@@ -64,6 +66,18 @@ def is_exact(energy: Energy) -> bool:
     return not layout(outline(energy)).rest
 
 
+def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
+    """The numbers of the rows with gaps whose `moments` come from Gibbs sampling."""
+    model = outline(energy)
+    gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
+    sampled = np.zeros(len(gappy), bool)
+    for rows in _alike(gappy):
+        free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
+        inexact = not set(free).isdisjoint(layout(model).rest)
+        sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
+    return np.flatnonzero(sampled)
+
+
 def moments(energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool) -> Moments:
     """Moments given each row's observed entries: exact, or by mean field, or failing that by Gibbs sampling.
 
@@ -83,6 +97,13 @@ def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) ->
 def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
     """The log of each row's unnormalised probability, if `is_exact`. A row that is all gaps gives log Z."""
     return _each_row(_log_evidence, energy, data, fill, (), ())[0]
+
+
+def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
+    """The log-probability of each row's observed entries, if `is_exact`."""
+    rows = {name: np.concatenate([x, np.full_like(x[:1], np.nan)]) for name, x in data.items()}
+    evidence = exact_log_evidence(energy, rows, fill).astype(float)
+    return evidence[:-1] - evidence[-1]
 
 
 def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
@@ -174,8 +195,9 @@ def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
                 odd.append(rows[same])
         if odd:
             groups.append((_Route(held, frozenset()), np.concatenate(odd), width * (1 + dense)))
+        slow = any(form.kind == "generic" for name, form in model.structure.form.items() if name not in held)
         for route, members, elements in groups:
-            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _CHUNK_ROWS))
+            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _SLOW_CHUNK_ROWS if slow else _CHUNK_ROWS))
             padded = members[np.minimum(np.arange(len(members) + -len(members) % size), len(members) - 1)]
             yield from ((route, chunk) for chunk in padded.reshape(-1, size))
 

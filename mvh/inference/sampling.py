@@ -1,7 +1,7 @@
 """Starting and running Gibbs chains."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.checks import check_names, checked_state, concrete, require_proper
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
+from mvh.inference.layout import layout
+from mvh.inference.solver import Solver
 from mvh.inference.sweeps import Clamp, sweep
 
 
@@ -36,6 +38,8 @@ def gibbs(
 
     `clamp` maps a block's name to `True`, or to a boolean mask of the units that stay fixed. A mask broadcasts to
     `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole.
+
+    Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their means.
 
     Raises `DivergenceError` if a chain meets a conditional that is not a distribution. Inside `jit`, that chain's
     values in the block come back as NaN instead.
@@ -76,19 +80,40 @@ def _run(
     key: Array, energy: Energy, state: State, steps: int, masks: State, whole: frozenset[str]
 ) -> tuple[State, State]:
     """The final state, and for each block and chain the first sweep that left it non-finite (`steps` if none did)."""
-    staged = stage(energy)
-    clamp: Clamp = {**masks, **dict.fromkeys(whole, True)}
+    staged, blocks, n = stage(energy), energy.blocks, len(next(iter(state.values())))
+    plan = layout(staged, (*masks, *whole))
+    if set(plan.dense) <= whole:
+        clamp: Clamp = {**masks, **dict.fromkeys(whole, True)}
+        return _watched(key, blocks, lambda key, state: sweep(key, staged, state, clamp), state, steps)
+
+    solver, free = Solver(staged, whole, plan), {}
+    for name, family in blocks.items():
+        mask, units = masks.get(name, jnp.asarray(name in whole)), family.unit_shape
+        shared = mask.ndim <= len(units) or len(mask) == 1
+        free[name] = ~jnp.broadcast_to(mask, (1, *units))[0] if shared else ~jnp.broadcast_to(mask, (n, *units))
+
+    def chain(free: State, key: Array, state: State) -> tuple[State, State]:
+        pattern = solver.pattern(free)
+        final, failures = _watched(key, blocks, lambda key, s: solver.sweep(key, pattern, s, free), state, steps)
+        return final | {name: state[name] for name in whole}, failures | dict.fromkeys(whole, jnp.asarray(steps))
+
+    return solver.map(chain, free, jax.random.split(key, n), state)
+
+
+def _watched(
+    key: Array, blocks: Blocks, move: Callable[[Array, State], State], state: State, steps: int
+) -> tuple[State, State]:
+    """`_run` for one way of moving a chain, or a batch of them."""
+    axes = {name: tuple(range(-len(family.shape), 0)) for name, family in blocks.items()}
 
     def advance(step: Array, carry: tuple[State, State]) -> tuple[State, State]:
-        state = sweep(jax.random.fold_in(key, step), staged, carry[0], clamp)
-        finite = {name: jnp.isfinite(x).reshape(len(x), -1).all(1) for name, x in state.items()}
-        return state, {
-            name: jnp.minimum(first, jnp.where(finite[name], steps, step)) for name, first in carry[1].items()
-        }
+        state = move(jax.random.fold_in(key, step), carry[0])
+        now = {name: jnp.where(jnp.isfinite(x).all(axes[name]), steps, step) for name, x in state.items()}
+        return state, jax.tree.map(jnp.minimum, carry[1], now)
 
-    never = {name: jnp.full(len(x), steps) for name, x in state.items()}
+    never = {name: jnp.full(x.shape[: -len(axes[name])], steps) for name, x in state.items()}
     state, failures = jax.lax.fori_loop(0, steps, advance, (state, never))
-    failed = {name: jnp.expand_dims(failures[name] < steps, range(1, x.ndim)) for name, x in state.items()}
+    failed = {name: jnp.expand_dims(failures[name] < steps, axes[name]) for name in state}
     return {name: jnp.where(failed[name], jnp.nan, x) for name, x in state.items()}, failures
 
 

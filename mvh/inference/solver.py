@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import State
+from mvh.energies.batching import bounded_map
 from mvh.energies.staging import Staged
 from mvh.families import Categorical
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Core, Masks, Pattern
 from mvh.inference.core_law import CoreLaw
-from mvh.inference.layout import layout
+from mvh.inference.layout import Layout, layout
 from mvh.inference.sweeps import sweep
 
 
@@ -34,10 +35,11 @@ class Solver:
     Args:
         staged: the energy.
         held: blocks that are known to be wholly fixed, so that no work is spent on them.
+        plan: what to treat exactly, if not the largest core.
     """
 
-    def __init__(self, staged: Staged, held: Collection[str] = ()) -> None:
-        self.staged, self.plan = staged, layout(staged)
+    def __init__(self, staged: Staged, held: Collection[str] = (), plan: Layout | None = None) -> None:
+        self.staged, self.plan = staged, plan or layout(staged, held)
         self.core = Core(staged, self.plan) if set(self.plan.core) - set(held) else None
         self.moving = tuple(name for name in staged.blocks if name not in held)
         groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
@@ -47,6 +49,15 @@ class Solver:
     def exact(self) -> bool:
         """Whether the core holds every block that can move."""
         return not self.order
+
+    def map(self, function: Callable[..., Any], free: Masks, *rows: Any) -> Any:
+        """`vmap_masks`, in bounded memory where each example needs a factorisation of its own."""
+        blocks, plan = self.staged.blocks, self.plan
+        own = {name: mask for name, mask in free.items() if mask.ndim > len(blocks[name].unit_shape)}
+        if self.core is None or own.keys().isdisjoint((*plan.dense, *plan.diagonal)):
+            return vmap_masks(function, blocks, free, *rows)
+        elements = (1 + self.core.size) * sum(family.size for family in blocks.values())
+        return bounded_map(lambda row: function({**free, **row[0]}, *row[1:]), (own, *rows), elements=elements)
 
     def pattern(self, free: Masks) -> Pattern | None:
         """The core's factorisation for these free units."""
@@ -66,7 +77,7 @@ class Solver:
         return jax.tree.map(lambda x: x[0], batch)
 
     def mean_field(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
-        """Coordinate ascent from `state`, on a posterior in which the core is one factor and each other unit another."""
+        """Coordinate ascent from `state`, on a posterior with one factor for the core and one for each other unit."""
         pattern = self.pattern(free)
 
         def update(state: State) -> tuple[State, dict[str, Natural]]:
@@ -87,9 +98,8 @@ class Solver:
         if not self.exact:
             # Blocks whose neighbours are all held are right after one update.
             alone = all(self.staged.structure.neighbours[n].isdisjoint(self.moving) for g in self.order for n in g)
-            before = jax.lax.scan(lambda state, _: (update(state)[0], None), state, length=1 if alone else sweeps - 1)[
-                0
-            ]
+            length = 1 if alone else sweeps - 1
+            before, _ = jax.lax.scan(lambda state, _: (update(state)[0], None), state, length=length)
             state, naturals = update(before)
             moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in naturals]
             change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.array(moves))))

@@ -1,5 +1,7 @@
 """Trainers that follow the likelihood gradient: statistics of the data, less those of Gibbs chains."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,21 +12,23 @@ from mvh.families.base import positive_integer
 from mvh.inference.sweeps import sweep
 from mvh.inference.tempering import tempered_sweep
 from mvh.training.batches import Batch
-from mvh.training.phases import completed, mean_energy, repeat, run_chains, sums_out
+from mvh.training.phases import completed, data_base, mean_energy, repeat, run_chains, sums_out
 from mvh.training.trainer import Trainer
 
 
-class _Contrastive(Trainer):
+class Contrastive(Trainer):
+    """A trainer whose subclasses differ only in where the model's samples come from."""
+
     k: int
 
     def loss(self, key: Array, energy: Energy, carry: State | None, batch: Batch) -> tuple[Array, State | None]:
         data_key, model_key = jax.random.split(key)
         live, frozen = stage(energy), stage(jax.lax.stop_gradient(energy))
         data = completed(data_key, frozen, batch, positive_integer(self.k, "k"))
-        samples, carry = self._samples(model_key, frozen, data, carry)
+        samples, carry = self._samples(model_key, frozen, data, carry, batch)
         return mean_energy(live, data) - mean_energy(live, samples), carry
 
-    def _samples(self, key: Array, staged: Staged, data: State, carry: State | None) -> tuple[State, State | None]:
+    def _samples(self, key: Array, staged: Staged, data: State, carry: Any, batch: Batch) -> tuple[State, Any]:
         raise NotImplementedError
 
     def _chains(self, key: Array, energy: Energy, batch: Batch, count: int | None) -> State:
@@ -33,19 +37,19 @@ class _Contrastive(Trainer):
         return jax.tree.map(lambda x: x[rows], completed(key, stage(energy), batch, 1))
 
 
-class CD(_Contrastive):
+class CD(Contrastive):
     """Contrastive divergence: chains start at the data and run `k` plain block-Gibbs sweeps (Hinton 2002)."""
 
     def __init__(self, k: int = 1) -> None:
         self.k = k
 
-    def _samples(self, key: Array, staged: Staged, data: State, carry: State | None) -> tuple[State, None]:
+    def _samples(self, key: Array, staged: Staged, data: State, carry: None, batch: Batch) -> tuple[State, None]:
         # Hidden units that aren't summed out have been drawn already, so their turn comes last.
         order = staged.structure.groups if sums_out(staged) else staged.structure.groups[::-1]
         return repeat(lambda key, state: sweep(key, staged, state, order=order), key, data, self.k), None
 
 
-class PCD(_Contrastive):
+class PCD(Contrastive):
     """Persistent contrastive divergence: the same chains run `k` more sweeps at each step (Tieleman 2008).
 
     There are as many `chains` as rows in a batch, unless a number is given.
@@ -57,16 +61,16 @@ class PCD(_Contrastive):
     def init(self, key: Array, energy: Energy, batch: Batch) -> State:
         return self._chains(key, energy, batch, self.chains)
 
-    def _samples(self, key: Array, staged: Staged, data: State, carry: State | None) -> tuple[State, State]:
-        assert carry is not None
+    def _samples(self, key: Array, staged: Staged, data: State, carry: State, batch: Batch) -> tuple[State, State]:
         chains = run_chains(key, staged, carry, self.k)
         return chains, chains
 
 
-class ParallelTempering(_Contrastive):
+class ParallelTempering(Contrastive):
     """PCD whose chains have copies at higher `temperatures` to swap with, and so cross between modes.
 
-    The inverse temperatures are evenly spaced from 1 down to 0 (Desjardins et al. 2010).
+    The inverse temperatures are evenly spaced from 1 down to 0 (Desjardins et al. 2010). At 0 the units are
+    independent, with the data's means and variances.
     """
 
     def __init__(self, k: int = 1, *, temperatures: int = 10, chains: int | None = None) -> None:
@@ -76,8 +80,8 @@ class ParallelTempering(_Contrastive):
         copies = positive_integer(self.temperatures, "temperatures")
         return jax.tree.map(lambda x: jnp.stack([x] * copies), self._chains(key, energy, batch, self.chains))
 
-    def _samples(self, key: Array, staged: Staged, data: State, carry: State | None) -> tuple[State, State]:
-        assert carry is not None
+    def _samples(self, key: Array, staged: Staged, data: State, carry: State, batch: Batch) -> tuple[State, State]:
         betas = jnp.linspace(1, 0, self.temperatures)
-        replicas = repeat(lambda key, state: tempered_sweep(key, staged, state, betas)[0], key, carry, self.k)
+        base = data_base(staged, batch.means, batch.variances, batch.size)
+        replicas = repeat(lambda key, state: tempered_sweep(key, staged, state, betas, base)[0], key, carry, self.k)
         return jax.tree.map(lambda x: x[0], replicas), replicas

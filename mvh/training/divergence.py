@@ -28,11 +28,11 @@ _REMEDY = (
 
 
 def explain(step: int, model: Any, batch: Batch) -> DivergenceError:
-    """The error for a run that failed at `step`, given the model just before. It names the block that runs away first."""
+    """The error for a run that failed at `step`, given the model just before. It names the first block to run away."""
     if isinstance(model, Energy):
         sizes = {name: np.nan_to_num(x, nan=np.inf) for name, x in _sweep_sizes(model, batch.values).items()}
         order = [name for group in structure(model).groups for name in group]
-        name = min(order, key=lambda name: (np.sum(sizes[name] < 1e6), -sizes[name][0]))
+        name = min(order, key=lambda name: (np.sum(sizes[name] < 1e6), -sizes[name][-1]))
     else:
         name = max(batch.values, key=lambda name: np.abs(batch.values[name]).max())
     return DivergenceError(f"Training diverged at step {step}, in block {name!r}. {_REMEDY}")

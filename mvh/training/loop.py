@@ -1,10 +1,7 @@
 """The one training loop: a trainer's gradient through an Optax optimiser, compiled with `lax.scan`."""
 
-import contextlib
-import copy
 import dataclasses
 import functools
-import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,7 +19,7 @@ from mvh.families.base import positive_integer
 from mvh.inference.evidence import visible_rows
 from mvh.training.batches import Batch, Feed, pick
 from mvh.training.divergence import LARGEST_LOSS, check_normalisable, explain
-from mvh.training.trainer import Trainer, check_trainer
+from mvh.training.trainer import Snapshot, Trainer, check_trainer
 
 _CHUNK_ELEMENTS, _CHUNK_STEPS = 2**22, 100
 
@@ -40,7 +37,10 @@ class Progress(NamedTuple):
     def result(self) -> Any:
         """The model to use."""
         graph, params, others = nnx.split(self.model, nnx.Param, ...)
-        return nnx.merge(graph, params if self.average is None else self.average, others, copy=True)
+        model = nnx.merge(graph, params if self.average is None else self.average, others, copy=True)
+        if self.average is not None:
+            model.constrain()  # An average of allowed points needn't be allowed.
+        return model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +58,17 @@ class Course:
     def begin(self, model: Any) -> Progress:
         """The progress before the first step."""
         check_trainer(self.trainer)
-        return _begin(self.key, model, self.feed.batch(0), _ByValue(self.trainer), self.optimizer, self.average)
+        _refuse_shared_parameters(model)
+        return _begin(self.key, model, self.feed.batch(0), self._snapshot, self.optimizer, self.average)
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.trainer)
 
     def advance(self, progress: Progress, start: int, stop: int) -> Iterator[tuple[Progress, np.ndarray]]:
         """Run steps `start` to `stop`, giving the progress and the losses after each compiled chunk of them."""
         size = self.feed.batch_size * sum(family.size for family in self.feed.blocks.values())
-        chunk, trainer = int(np.clip(_CHUNK_ELEMENTS // size, 1, _CHUNK_STEPS)), _ByValue(self.trainer)
+        chunk, trainer = int(np.clip(_CHUNK_ELEMENTS // size, 1, _CHUNK_STEPS)), self._snapshot
         for first in range(start, stop, chunk):
             batches, count = self.feed.batches(first, chunk), min(chunk, stop - first)
             run = functools.partial(_steps, self.key, progress, batches, first, self.rate, trainer, self.optimizer)
@@ -100,41 +105,36 @@ def train(
             raise ValueError(f"data[{name!r}] must have rows, and no infinities. Mark unknown values with NaN.")
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be an Optax transformation, such as optax.adam(1e-3); got {optimizer!r}.")
+    steps, batch_size = positive_integer(steps, "steps"), positive_integer(batch_size, "batch_size")
     seed = int(jax.random.randint(jax.random.fold_in(key, 2**31 - 1), (), 0, 2**31 - 1))
-    course = Course(
-        key, Feed(energy.visible, rows, positive_integer(batch_size, "batch_size"), seed), trainer, optimizer
-    )
+    course = Course(key, Feed(energy.visible, rows, batch_size, seed), trainer, optimizer)
     progress, losses = course.begin(energy), []
-    for progress, part in course.advance(progress, 0, positive_integer(steps, "steps")):  # noqa: B007, B020
+    for progress, part in course.advance(progress, 0, steps):  # noqa: B007, B020
         losses.append(part)
     check_normalisable(progress.model, steps)
     return progress.result(), {"step": np.arange(1, steps + 1), "loss": np.concatenate(losses)}
 
 
-class _ByValue:
-    """A snapshot of a trainer that compiled code can be keyed on: equal settings reuse it, changed ones don't."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = copy.deepcopy(trainer)
-        self.key: object = object()
-        with contextlib.suppress(AttributeError, TypeError, pickle.PicklingError):
-            self.key = type(trainer), pickle.dumps(vars(trainer))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByValue) and self.key == other.key
+def _refuse_shared_parameters(model: nnx.Module) -> None:
+    """`jit` would make two of them, which would then be trained apart."""
+    paths: dict[int, str] = {}
+    for keys, leaf in jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, nnx.Param)):
+        path = jax.tree_util.keystr(keys, simple=True, separator=".")
+        if isinstance(leaf, nnx.Param) and (first := paths.setdefault(id(leaf), path)) != path:
+            raise ValueError(
+                f"{type(model).__name__} holds one parameter as both {first} and {path}. To tie weights, store them"
+                " once and use them twice in the energy."
+            )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _begin(
-    key: Array, model: Any, batch: Batch, trainer: _ByValue, optimizer: optax.GradientTransformation, average: bool
+    key: Array, model: Any, batch: Batch, trainer: Snapshot, optimizer: optax.GradientTransformation, average: bool
 ) -> Progress:
     params = nnx.state(model, nnx.Param)
     carry = trainer.trainer.init(jax.random.fold_in(key, 0), model, batch)
     progress = Progress(model, optimizer.init(params), carry, params if average else None)
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), progress)
+    return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), progress)  # Weak types would compile twice.
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -144,7 +144,7 @@ def _steps(
     batches: Batch,
     first: int,
     rate: float,
-    trainer: _ByValue,
+    trainer: Snapshot,
     optimizer: optax.GradientTransformation,
     count: int,
 ) -> tuple[Progress, Array, Array]:
@@ -172,5 +172,5 @@ def _steps(
 
     length = len(next(iter(batches.values.values())))
     (params, others, *rest), losses = jax.lax.scan(step_if_due, (params, others, *progress[1:]), jnp.arange(length))
-    sound = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)]))
+    sound = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)], bool))
     return Progress(nnx.merge(graph, params, others), *rest), losses, sound

@@ -1,19 +1,22 @@
 """The parts of a likelihood gradient: completed data, Gibbs chains, and the energy whose gradient is a statistic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from mvh.energies.base import State
 from mvh.energies.marginals import summed_out
 from mvh.energies.staging import Staged
 from mvh.families import NoisyReLU
-from mvh.inference.layout import layout
+from mvh.inference.ais import Moments, fit_base
+from mvh.inference.layout import Outline, layout
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver, settle, vmap_masks
 from mvh.inference.sweeps import sweep
+from mvh.inference.tempering import Base, neutral_base
 from mvh.training.batches import Batch
 
 SETTLING_SWEEPS = 10
@@ -44,7 +47,7 @@ def run_chains(key: Array, staged: Staged, state: State, sweeps: int, batch: Bat
         pattern = solver.pattern(free)
         return repeat(lambda key, s: solver.sweep(key, pattern, s, free), key, state, 1 if solver.exact else sweeps)
 
-    return vmap_masks(chain, staged.blocks, free, jax.random.split(key, len(next(iter(state.values())))), state)
+    return solver.map(chain, free, jax.random.split(key, len(next(iter(state.values())))), state)
 
 
 def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:
@@ -57,7 +60,13 @@ def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:
     return run_chains(key, staged, state, max(sweeps, SETTLING_SWEEPS), batch)
 
 
-def sums_out(staged: Staged) -> bool:
+def data_base(staged: Staged, means: Mapping[str, ArrayLike], variances: Mapping[str, ArrayLike], rows: int) -> Base:
+    """Independent units to temper towards: visible ones with these moments of some rows, and neutral hidden ones."""
+    moments = {name: Moments(jnp.asarray(means[name]), jnp.asarray(variances[name])) for name in staged.visible}
+    return neutral_base(staged.hidden) | fit_base(staged.visible, moments, rows)
+
+
+def sums_out(staged: Outline | Staged) -> bool:
     """Whether the hidden units are independent given the visible ones, with a closed form."""
     structure = staged.structure
     return all(

@@ -13,7 +13,7 @@ from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
 from mvh.inference.layout import mean_field_holds
 from mvh.inference.posterior import with_hidden
-from mvh.inference.solver import Solver, vmap_masks
+from mvh.inference.solver import Solver
 from mvh.training.batches import Batch
 from mvh.training.trainer import Trainer
 
@@ -66,7 +66,7 @@ class MultiPrediction(Trainer):
             return {name: naturals[name] for name in values}
 
         shown = shown_values(noise_key, energy.visible, batch, free, self.noise)
-        loss = prediction_loss(energy.visible, vmap_masks(predict, energy.visible, free, shown), batch, hidden)
+        loss = prediction_loss(energy.visible, solver.map(predict, free, shown), batch, hidden)
         if self.likelihood:
             extra, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)
             loss += self.weight * extra / sum(family.size for family in energy.visible.values())
