@@ -10,9 +10,8 @@ from jax import Array
 from mvh.energies.base import Energy, State
 from mvh.energies.factors import PROTOTYPE, Factors
 from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.harmonium_model import FACTOR_FAMILIES, HarmoniumModel, hidden_units
+from mvh.estimators.energy_model import SWEEPS
+from mvh.estimators.harmonium_model import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 from mvh.families import Categorical, Family
 from mvh.training.starts.factor_terms import start_factors
 
@@ -100,5 +99,5 @@ class MultiViewHarmonium(HarmoniumModel):
         self.n_shared, self.n_private, self.hidden_family = n_shared, n_private, hidden_family
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
-        return self._harmonium(data, ("n_shared", self.n_shared), self.n_private, self.hidden_family)
+    def _sizes(self) -> Sizes:
+        return Sizes("n_shared", self.n_shared, self.n_private, self.hidden_family)

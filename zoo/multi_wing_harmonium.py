@@ -5,9 +5,8 @@ from typing import Any
 
 from flax import nnx
 
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.harmonium_model import HarmoniumModel
+from mvh.estimators.energy_model import SWEEPS
+from mvh.estimators.harmonium_model import HarmoniumModel, Sizes
 from mvh.families import Family
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy
 
@@ -55,7 +54,5 @@ class MultiWingHarmonium(HarmoniumModel):
         self.n_hidden, self.hidden_family = n_hidden, hidden_family
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
-        options, initialize = self._harmonium(data, ("n_hidden", self.n_hidden), 0, self.hidden_family)
-        del options["n_private"]
-        return Design(options, initialize)
+    def _sizes(self) -> Sizes:
+        return Sizes("n_hidden", self.n_hidden, 0, self.hidden_family)

@@ -5,9 +5,8 @@ from typing import Any
 
 from flax import nnx
 
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.harmonium_model import HarmoniumModel
+from mvh.estimators.energy_model import SWEEPS
+from mvh.estimators.harmonium_model import HarmoniumModel, Sizes
 from mvh.families import Family
 from mvh.zoo.harmonium import HarmoniumEnergy
 
@@ -44,6 +43,5 @@ class RBM(HarmoniumModel):
         self.n_hidden = n_hidden
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
-        options = self._harmonium(data, ("n_hidden", self.n_hidden), 0, "bernoulli").options
-        return Design({"n_hidden": options["n_hidden"]}, None)
+    def _sizes(self) -> Sizes:
+        return Sizes("n_hidden", self.n_hidden, 0, "bernoulli")

@@ -12,6 +12,8 @@ A view with a bounded family gets the same weights and a bias of its own. A Pois
 improper, so it is coupled to the prototype k alone, by one vector of log rates for each.
 """
 
+import functools
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -31,12 +33,11 @@ LEAST_NOISE = 1e-3
 class Loadings(nnx.Module):
     """One view's parameters. They act on its values after a fixed shift and scale, so that one step size suits all."""
 
-    def __init__(self, family: Family, n_shared: int, n_private: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, family: Family, shared: Array, private: Array) -> None:
         self.family = family
         self.offset, self.scale = nnx.Variable(jnp.zeros(family.size)), nnx.Variable(jnp.ones(family.size))
         self.bias, self.log_noise = nnx.Param(jnp.zeros(family.size)), nnx.Param(jnp.zeros(family.size))
-        self.shared = nnx.Param(0.01 * jax.random.normal(rngs.params(), (family.size, n_shared)))
-        self.private = nnx.Param(0.01 * jax.random.normal(rngs.params(), (family.size, n_private)))
+        self.shared, self.private = nnx.Param(shared), nnx.Param(private)
 
     @property
     def learns_noise(self) -> bool:
@@ -88,10 +89,10 @@ class Factors(nnx.Module):
                     f"The Poisson view {name!r} can't be coupled to unbounded hidden units: no such model has a finite"
                     " normaliser. Leave hidden_family at its default, or use 'bernoulli'."
                 )
-        sizes = zip(views.items(), self.n_private, strict=True)
-        self.loadings = nnx.Dict(
-            {n: Loadings(f, self.n_shared, p, rngs=rngs) for (n, f), p in sizes if n not in counts}
-        )
+        private = {name: n for name, n in zip(views, self.n_private, strict=True) if name not in counts}
+        shapes = [(views[name].size, width) for name, n in private.items() for width in (self.n_shared, n)]
+        random = iter(_small_draws(rngs.params(), (*shapes, (self.n_prototypes, self.n_shared))))
+        self.loadings = nnx.Dict({name: Loadings(views[name], next(random), next(random)) for name in private})
         self.rates = nnx.Dict({name: Rates(views[name], self.n_prototypes) for name in counts})
         self.units = tuple(name for name in hidden if name != PROTOTYPE)
         # A Gaussian unit's bias would only repeat the views' own.
@@ -99,7 +100,7 @@ class Factors(nnx.Module):
             {n: nnx.Param(jnp.zeros(hidden[n].shape)) for n in self.units if not isinstance(hidden[n], Gaussian)}
         )
         if self.n_prototypes:
-            self.centres = nnx.Param(0.1 * jax.random.normal(rngs.params(), (self.n_prototypes, self.n_shared)))
+            self.centres = nnx.Param(next(random))
             self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
 
     def __call__(self, s: State) -> Array:
@@ -107,7 +108,7 @@ class Factors(nnx.Module):
         information = sum(self.loadings[name].shared[...].T @ w for name, (_, w) in weights.items())
         root = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)
 
-        total = sum(0.5 * jnp.sum(s[name] ** 2) for name in self.units)
+        total = sum((0.5 * jnp.sum(s[name] ** 2) for name in self.units), jnp.zeros(()))
         total -= sum(bias[...] @ s[name] for name, bias in self.biases.items())
         for name, (p, w) in weights.items():
             x, own = self.loadings[name].standardise(s[name])
@@ -120,7 +121,15 @@ class Factors(nnx.Module):
                 0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - _whiten(centres, root) @ s[self.shared]
             )
             total += sum(rates(s[name], k) for name, rates in self.rates.items())
-        return jnp.asarray(total)
+        return total
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _small_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:
+    """Cut from one draw, since each call of the random-number generator takes long to compile."""
+    ends = list(itertools.accumulate(rows * columns for rows, columns in shapes))
+    parts = jnp.split(jax.random.uniform(key, (ends[-1],), minval=-0.02, maxval=0.02), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _whiten(matrix: Array, lower: Array) -> Array:

@@ -1,19 +1,27 @@
 """What the zoo's harmoniums share: hidden families by name, and sizes and starts chosen from the data."""
 
 import functools
+import inspect
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
 from mvh.energies.factors import PROTOTYPE
+from mvh.estimators import diagnostics
 from mvh.estimators.base import Data
+from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import Design, EnergyModel
+from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe, default_recipe
+from mvh.estimators.starting import Starter
 from mvh.families import Bernoulli, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
 from mvh.families.base import Family, positive_integer
-from mvh.training.starts.factor_terms import plan_factors, start_factors
+from mvh.training.starts.factor_terms import FactorPlan, calibrate_factors, plan_factors, start_factors
+from mvh.training.starts.marginals import MAX_ROWS
 
 FACTOR_FAMILIES = ("gaussian", "truncated_gaussian")
 """Hidden units that need the `Factors` term to be normalisable."""
@@ -23,6 +31,17 @@ _HIDDEN_FAMILIES = {
     "bernoulli": Bernoulli,
     "noisy_relu": NoisyReLU,
 }
+_FEW_ROWS = 400
+
+
+class Sizes(NamedTuple):
+    """What the caller asked for; None where it is left to the data."""
+
+    argument: str
+    """The name of the argument that sizes the shared block."""
+    n_shared: Any
+    n_private: Any
+    family: str | None
 
 
 def hidden_units(family: str, n: int) -> Family:
@@ -38,31 +57,87 @@ def hidden_units(family: str, n: int) -> Family:
 class HarmoniumModel(EnergyModel):
     """A model whose energy has a `factors` term when its hidden units are of a Gaussian kind."""
 
-    def _harmonium(self, data: Data, shared: tuple[str, Any], n_private: Any, family: str | None) -> Design:
-        """Fill in what the caller left out. `shared` is the name and value of the argument that sizes that block."""
-        views, (argument, n_shared) = self.schema_.blocks, shared
+    def _sizes(self) -> Sizes:
+        """The constructor's arguments that shape the energy."""
+        raise NotImplementedError
+
+    def _plan(self, data: Data) -> tuple[Design, FactorPlan | None]:
+        """Fill in what the caller left out."""
+        views, (argument, n_shared, n_private, _) = self.schema_.blocks, self._sizes()
         n_shared = None if n_shared is None else positive_integer(n_shared, argument)
-        private = self._private_sizes(n_private)
-        prototypes = family is None
+        private, family = self._private_sizes(n_private), self._family()
+        if family in FACTOR_FAMILIES:
+            plan = plan_factors(views, data, n_shared, prototypes=self._sizes().family is None)
+            sizes = {argument: plan.n_shared, "n_private": plan.n_private | private, "n_prototypes": plan.n_prototypes}
+        else:
+            rows = len(next(iter(data.values())))
+            plan, usual = None, 32 if rows < 300 else 128 if rows < 3000 else 256
+            private = {name: private.get(name, min(usual // 4, f.size)) for name, f in views.items()}
+            sizes = {argument: n_shared or usual, "n_private": private}
+        accepted = inspect.signature(self.Energy.__init__).parameters
+        options = {name: value for name, value in (sizes | {"hidden_family": family}).items() if name in accepted}
+        return Design(options, functools.partial(_start, plan=plan) if plan else None), plan
+
+    def _design(self, data: Data) -> Design:
+        return self._plan(data)[0]
+
+    def _family(self) -> str:
+        family, private = self._sizes().family, self._private_sizes(self._sizes().n_private)
         if family is None:  # A Poisson view's private units must be bounded.
-            family = (
-                "bernoulli"
-                if any(isinstance(views[name], Poisson) and n for name, n in private.items())
-                else "gaussian"
-            )
+            counts = any(isinstance(self.schema_.blocks[name], Poisson) and n for name, n in private.items())
+            family = "bernoulli" if counts else "gaussian"
         hidden_units(family, 1)
-        rows = len(next(iter(data.values())))
-        if family not in FACTOR_FAMILIES:
-            usual = 32 if rows < 300 else 128 if rows < 3000 else 256
-            sizes = {name: private.get(name, min(usual // 4, f.size)) for name, f in views.items()}
-            return Design({argument: n_shared or usual, "n_private": sizes, "hidden_family": family}, None)
-        plan = plan_factors(views, data, n_shared, prototypes)
-        options = {argument: plan.n_shared, "n_private": plan.n_private | private, "hidden_family": family}
-        start = functools.partial(_start, smoothing=plan.smoothing)
-        return Design(options | {"n_prototypes": plan.n_prototypes}, start)
+        return family
+
+    def _train(self, data: Data, checkpoint: Checkpoint) -> None:
+        self._corrections: Data = {}
+        if not self._start_suffices(len(next(iter(data.values())))):
+            super()._train(data, checkpoint)
+            return
+        checkpoint.put("start", [], now=True)
+        with bar(3, "Fitting", self.progress) as shown:
+            (self.options_, initialize), plan = self._plan(data)
+            assert plan is not None
+            shown.update()
+            self.energy_, self._log_z = Starter(self._build(), data, initialize, self.seed_)(None), None
+            shown.update()
+            if self._sizes().family is None:
+                self._corrections = calibrate_factors(self.energy_.factors, data, plan.smoothing)
+            shown.update()
+        self.history_ = {
+            "step": np.zeros(1, int),
+            "loss": np.full(1, np.nan),
+            "validation_score": np.full(1, plan.score),
+        }
+        diagnostics.check_skill(plan.score)
+
+    def _start_suffices(self, rows: int) -> bool:
+        """Whether to take no gradient steps, unless the caller has asked for some.
+
+        The start of a model that is Gaussian throughout is a regularised fit, chosen by cross-validation, and steps
+        from it only overfit. For other families it is an approximation, but improving on it takes enough rows to tell.
+        """
+        asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
+        gaussian = all(f == Gaussian(f.shape) for f in self.schema_.blocks.values())
+        return not asked and self._family() == "gaussian" and rows <= (MAX_ROWS if gaussian else _FEW_ROWS)
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        found = super()._infer(data, blocks, variance)
+        for name in self._corrections.keys() & set(blocks if variance else ()):
+            whole = np.isnan(data[name]).reshape(len(data[name]), -1).all(axis=1)
+            found[name] = found[name][0], np.maximum(found[name][1] + self._corrections[name][whole.astype(int)], 0)
+        return found
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        meta, arrays = super()._state()
+        return meta | {"variance_corrections": self._corrections}, arrays
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(meta, arrays)
+        self._corrections = meta["variance_corrections"]
 
     def _private_sizes(self, n_private: Any) -> dict[str, int]:
-        """Block -> its number of private units, for those that the caller sized. A view's are shared among its blocks."""
+        """Block -> its number of private units, where the caller gave one. A view's are shared among its blocks."""
         schema, sizes = self.schema_, {}
         by_view = n_private if isinstance(n_private, Mapping) else dict.fromkeys(schema.groups, n_private)
         for view, n in by_view.items():
@@ -81,5 +156,5 @@ class HarmoniumModel(EnergyModel):
         return {name: size for name, size in super()._feature_sizes().items() if name != PROTOTYPE}
 
 
-def _start(energy: Any, data: Data, smoothing: Any) -> None:
-    start_factors(energy.factors, data, smoothing)
+def _start(energy: Any, data: Data, plan: FactorPlan) -> None:
+    start_factors(energy.factors, data, plan.smoothing)

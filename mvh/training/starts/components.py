@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg import lapack
 from sklearn.utils.extmath import randomized_svd
 
 MAX_COMPONENTS = 256
@@ -30,7 +31,10 @@ class Components:
         return np.hstack([table @ axes for table, axes in zip(tables, self.axes, strict=True)])
 
     def weaken_across_views(self, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """Scale a covariance between views by `kept` on both sides. It stays positive semi-definite."""
+        """Scale a covariance between views by `kept` on both sides.
+
+        It stays positive semi-definite if, within each view, either it is diagonal or `kept` is constant.
+        """
         out = matrix * kept * kept[:, None]
         for span in self.spans:
             out[span, span] = matrix[span, span]
@@ -48,6 +52,25 @@ def principal_components(tables: Sequence[np.ndarray]) -> Components:
     spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
     leftover = [max(np.sum(t**2) - np.sum(scores[:, s] ** 2), 0) / len(t) for t, s in zip(tables, spans, strict=True)]
     return Components(axes, scores, scores.T @ scores / len(scores), spans, leftover)
+
+
+def column_weights(tables: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Per view, weights of unit mean square that give the columns about equal noise.
+
+    A column's noise is the share of it that a few leading components of all the views leave unexplained.
+    """
+    joined = np.nan_to_num(np.hstack(tables, dtype=np.float32))
+    count = min(10, len(joined) // 8, joined.shape[1] // 4)
+    explained = np.sum((randomized_svd(joined, count, random_state=0)[0].T @ joined) ** 2, axis=0) if count else 0
+    noise = np.maximum(1 - explained / np.maximum(np.sum(joined**2, axis=0), 1e-12), 0.1).astype(float)
+    parts = np.split(1 / noise, np.cumsum([table.shape[1] for table in tables])[:-1])
+    return [np.sqrt(part / part.mean()) for part in parts]
+
+
+def inverse(matrix: np.ndarray) -> np.ndarray:
+    """The inverse of a positive definite matrix."""
+    upper = lapack.dtrtri(np.linalg.cholesky(matrix).T, overwrite_c=True)[0]
+    return upper @ upper.T
 
 
 def leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import linalg, sparse
 
-from mvh.training.starts.components import matrix_power, principal_components
+from mvh.training.starts.components import column_weights, principal_components
 from mvh.training.starts.mixture import (
     Smoothing,
     outside_variance,
@@ -35,6 +35,8 @@ def fit_factors(
     tables: Sequence[np.ndarray], smoothing: Smoothing, n_shared: int, n_private: Sequence[int], n_prototypes: int
 ) -> FactorStart:
     """Fit centred, standardised, complete tables. Factors that the data cannot fill get zero loadings."""
+    weights = column_weights(tables)
+    tables = [table * w for table, w in zip(tables, weights, strict=True)]
     components = principal_components(tables)
     prototypes = find_prototypes(components, n_prototypes, smoothing.neighbours) if n_prototypes else None
     mixture, floor = smoothed_mixture(components, smoothing, prototypes), smoothing.shrinkage / 2
@@ -49,8 +51,7 @@ def fit_factors(
         noise.append(np.maximum(variance - np.sum(shared[-1] ** 2, axis=1) - np.sum(private[-1] ** 2, axis=1), floor))
 
     # Choose the basis in which the factors are uncorrelated, both over the rows and given one row, strongest first.
-    root = matrix_power(factors.within, 0.5)
-    information = np.zeros_like(root)
+    information = np.zeros_like(factors.within)
     for view, (a, b, psi) in enumerate(zip(shared, private, noise, strict=True)):
         private[view] = b = b @ np.linalg.eigh(b.T / psi @ b)[1][:, ::-1]
         cross = b.T / psi @ a
@@ -58,9 +59,9 @@ def fit_factors(
     turn = np.linalg.eigh(information + np.linalg.inv(factors.within))[1][:, ::-1]
     upper = linalg.cholesky((turn.T @ factors.within @ turn)[::-1, ::-1], lower=True)[::-1, ::-1]
     return FactorStart(
-        [_padded(a @ turn @ upper, n_shared) for a in shared],
-        [_padded(b, count) for b, count in zip(private, n_private, strict=True)],
-        noise,
+        [_padded(a @ turn @ upper / w[:, None], n_shared) for a, w in zip(shared, weights, strict=True)],
+        [_padded(b / w[:, None], count) for b, w, count in zip(private, weights, n_private, strict=True)],
+        [psi / w**2 for psi, w in zip(noise, weights, strict=True)],
         factors.weights,
         _padded(np.linalg.solve(upper, turn.T @ factors.centres.T).T, n_shared),
         prototypes.members if prototypes else None,

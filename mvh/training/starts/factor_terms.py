@@ -9,9 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from mvh.energies.factors import LEAST_NOISE, Factors, Loadings, Rates
-from mvh.families import Bernoulli, Categorical, Poisson
+from mvh.families import Bernoulli, Categorical, Gaussian, Poisson
 from mvh.families.base import Family
-from mvh.training.starts.factor_start import fit_factors
+from mvh.training.starts.calibration import noise_multiples
+from mvh.training.starts.factor_start import FactorStart, fit_factors
 from mvh.training.starts.marginals import marginals, spaced_rows
 from mvh.training.starts.mixture import Smoothing
 from mvh.training.starts.selection import Search
@@ -31,6 +32,7 @@ class FactorPlan(NamedTuple):
     n_private: dict[str, int]
     n_prototypes: int
     smoothing: Smoothing
+    score: float
 
 
 def plan_factors(
@@ -40,21 +42,19 @@ def plan_factors(
     tables = [table for table, _, _ in _standardised(views, data)]
     counts = any(isinstance(family, Poisson) for family in views.values())
     most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
-    search = Search(tables, most)
-    smoothing = search.smoothing()
-    n_shared, private = search.ranks(smoothing, n_shared)
+    smoothing, n_shared, private, score = Search(tables, most).choose(n_shared)
     if counts and prototypes and not smoothing.neighbours:  # They are a Poisson view's only link to the others.
         smoothing = dataclasses.replace(smoothing, neighbours=min(32, len(tables[0]) // 2))
     private = min(private, max(MAX_PRIVATE_IN_ALL // len(views), 1))
     sizes = {name: 0 if isinstance(f, Poisson) else min(private, f.size) for name, f in views.items()}
-    return FactorPlan(n_shared, sizes, most if smoothing.neighbours else 0, smoothing)
+    return FactorPlan(n_shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 
 
 def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing | None) -> None:
     """Set the term's parameters from complete rows. Without a `smoothing`, one is chosen by cross-validation."""
     data = spaced_rows(data)
     tables, offsets, scales = zip(*_standardised(term.views, data), strict=True)
-    smoothing = smoothing or Search(tables, term.n_prototypes).smoothing()
+    smoothing = smoothing or Search(tables, term.n_prototypes).choose(term.n_shared).smoothing
     smoothing = dataclasses.replace(smoothing, neighbours=smoothing.neighbours or min(32, len(tables[0]) // 2))
     start = fit_factors(tables, smoothing, term.n_shared, term.n_private, term.n_prototypes)
     for i, name in enumerate(term.views):
@@ -65,6 +65,27 @@ def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoo
             _start_rates(term.rates[name], data[name].reshape(len(tables[i]), -1), start.members, start.weights)
     if term.n_prototypes:
         term.centres[...], term.logits[...] = _array(start.centres), _array(np.log(start.weights))
+
+
+def calibrate_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing) -> dict[str, np.ndarray]:
+    """View -> (2, *shape): what to add to the variance of a scattered gap, and of a gap in a view missing whole.
+
+    It takes complete rows of Gaussian views. For other data there are no corrections.
+    """
+    tables = [table for table, _, _ in _standardised(term.views, data)]
+    complete = ~np.any([np.isnan(table).any(axis=1) for table in tables], axis=0)
+    if complete.mean() < 0.8 or not all(isinstance(family, Gaussian) for family in term.views.values()):
+        return {}
+
+    def fit(part: list[np.ndarray]) -> FactorStart:
+        return fit_factors(part, smoothing, term.n_shared, term.n_private, min(term.n_prototypes, len(part[0])))
+
+    corrections = {}
+    for name, multiples in zip(term.views, noise_multiples([t[complete] for t in tables], fit), strict=True):
+        view = term.loadings[name]
+        noise = (np.exp(np.asarray(view.log_noise[...])) + LEAST_NOISE) * np.asarray(view.scale[...]) ** 2
+        corrections[name] = np.outer(multiples, noise).reshape(2, *view.family.shape).astype(np.float32)
+    return corrections
 
 
 def _standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) -> list[tuple[np.ndarray, ...]]:

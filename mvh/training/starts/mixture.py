@@ -51,10 +51,15 @@ def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: P
         weights, centres, between = np.ones(1), np.zeros((1, len(raw))), np.zeros_like(raw)
     else:
         weights, centres, between = prototypes.weights, prototypes.centres, prototypes.covariance
-    kept = np.repeat(smoothing.trust, [span.stop - span.start for span in components.spans])
     if smoothing.damping:
-        kept = kept * np.diag(raw) ** 2 / (np.diag(raw) ** 2 + smoothing.damping**2)
-    within = share * components.weaken_across_views(raw - between, kept) + smoothing.shrinkage * np.eye(len(raw))
+        kept = np.diag(raw) ** 2 / (np.diag(raw) ** 2 + smoothing.damping**2)
+        raw, centres, between = (
+            components.weaken_across_views(raw, kept),
+            centres * kept,
+            between * kept * kept[:, None],
+        )
+    trust = np.repeat(smoothing.trust, [span.stop - span.start for span in components.spans])
+    within = share * components.weaken_across_views(raw - between, trust) + smoothing.shrinkage * np.eye(len(raw))
     return Mixture(weights, centres * np.sqrt(share), within, share * between)
 
 
@@ -66,17 +71,18 @@ def shared_directions(components: Components, mixture: Mixture, rank: int, floor
     spans = components.spans
     linear = _linear_loadings(spans, mixture.within, rank, floor)
     noise = _noise_blocks(spans, mixture.within, linear, floor)
-    root, inverse_root = (linalg.block_diag(*(matrix_power(psi, p) for psi in noise)) for p in (0.5, -0.5))
-    values, vectors = leading_eigenpairs(inverse_root @ (linear @ linear.T + mixture.between) @ inverse_root, rank)
+    values, vectors = _relative_eigenpairs(
+        linear @ linear.T + mixture.between, noise := linalg.block_diag(*noise), rank
+    )
     size = np.sqrt(values + 1e-9)
-    return root @ vectors * size, inverse_root @ vectors / size
+    return noise @ vectors * size, vectors / size
 
 
 def shared_factors(components: Components, mixture: Mixture, loadings: np.ndarray, reader: np.ndarray) -> SharedFactors:
     """Express the mixture through some of its shared directions. Each view keeps its total covariance."""
     centres = mixture.centres @ reader
     within = matrix_power(np.eye(reader.shape[1]) - reader.T @ mixture.between @ reader, 1.0, floor=0.01)
-    rest = _noise_blocks(components.spans, mixture.within + mixture.between, loadings, 0.0)
+    rest = [mixture.within[s, s] + mixture.between[s, s] - loadings[s] @ loadings[s].T for s in components.spans]
     return SharedFactors(loadings, mixture.weights, centres, within, rest)
 
 
@@ -101,17 +107,23 @@ def _linear_loadings(spans: list[slice], covariance: np.ndarray, rank: int, floo
     if len(spans) == 1:
         values, vectors = leading_eigenpairs(covariance, rank)
         return vectors * np.sqrt(np.maximum(values - 2 * floor, 0))
-    root, inverse_root = (linalg.block_diag(*(matrix_power(covariance[s, s], p) for s in spans)) for p in (0.5, -0.5))
-    values, vectors = leading_eigenpairs(inverse_root @ covariance @ inverse_root, rank)
+    own = linalg.block_diag(*(covariance[s, s] for s in spans))
+    values, vectors = _relative_eigenpairs(covariance, own, rank)
     # Probabilistic CCA: exact for two views, and for more the place where expectation-maximisation starts.
-    loadings = root @ vectors * np.sqrt(np.maximum(values - 1, 0) * len(spans) / (len(spans) - 1))
-    for _ in range(8 if len(spans) > 2 else 0):
+    loadings = own @ vectors * np.sqrt(np.maximum(values - 1, 0) * len(spans) / (len(spans) - 1))
+    for _ in range(5 if len(spans) > 2 else 0):
         noise = _noise_blocks(spans, covariance, loadings, floor)
         weighted = np.vstack([np.linalg.solve(psi, loadings[s]) for psi, s in zip(noise, spans, strict=True)])
         posterior = np.linalg.inv(np.eye(loadings.shape[1]) + loadings.T @ weighted)
         cross = covariance @ weighted @ posterior
         loadings = cross @ matrix_power(posterior + posterior @ weighted.T @ cross, -0.5)
     return loadings
+
+
+def _relative_eigenpairs(matrix: np.ndarray, metric: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest solutions of `matrix v = value metric v`, with `v' metric v = 1`."""
+    values, vectors = linalg.eigh(matrix, metric)
+    return np.maximum(values[::-1][:count], 0.0), vectors[:, ::-1][:, :count]
 
 
 def _noise_blocks(spans: list[slice], covariance: np.ndarray, loadings: np.ndarray, floor: float) -> list[np.ndarray]:

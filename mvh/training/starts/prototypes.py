@@ -28,7 +28,7 @@ def find_prototypes(components: Components, count: int, neighbours: int) -> Prot
     centres = members @ components.scores
     # Where neighbours differ little from any other rows, their average is mostly their own noise. So each direction
     # is scaled down by the fourth root of the share of its variance that the centres explain.
-    total = components.covariance + 0.1 * np.eye(len(components.covariance))
+    total = components.covariance + 1e-3 * np.eye(len(components.covariance))  # less than any shrinkage adds
     share, directions = linalg.eigh(centres.T * weights @ centres, total)
     centres = (centres @ directions * np.clip(share, 0, 1) ** 0.25) @ (total @ directions).T
     return Prototypes(weights, centres, centres.T * weights @ centres, members)

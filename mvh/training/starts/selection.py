@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
+from mvh.training.starts.components import column_weights
 from mvh.training.starts.mixture import (
     Mixture,
     Smoothing,
@@ -23,77 +24,99 @@ DAMPINGS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0)
 TRUSTS = (0.1, 0.3, 0.55, 0.8, 1.0)
 NEIGHBOURS = (4, 8, 16, 32, 64)
 RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-TOLERANCE = 0.002
+MOST_VIEWS_TO_WEIGH = 12
+TOLERANCE = 0.0005
 """A simpler start is preferred unless the other is better by this share of the error."""
+
+
+class Choice(NamedTuple):
+    """What the search settled on."""
+
+    smoothing: Smoothing
+    n_shared: int
+    n_private: int
+    score: float
+    """The share of held-out variance that it predicts, view from views (or with one view, entry from entries)."""
 
 
 class Search:
     """Cross-validation of starts on standardised tables, whose gaps are NaN."""
 
     def __init__(self, tables: Sequence[np.ndarray], max_prototypes: int) -> None:
-        n = len(tables[0])
-        folds = range(min(n, 5, -(-600 * 5 // n)))  # enough for about 600 held-out rows
-        self.folds = [Fold(tables, held_out_rows(n, fold), min(max_prototypes, max(600, n // 4))) for fold in folds]
-        self.rows, self.views, self.max_prototypes = n, len(tables), max_prototypes
+        n = self.rows = len(tables[0])
+        tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
+        folds = range(min(n, 5, -(-1500 // n))) if n > 2 else []  # enough for about 300 held-out rows
+        self.n_prototypes = min(max_prototypes, max(400, n // 4))
+        self.folds = [Fold(tables, held_out_rows(n, fold), self.n_prototypes) for fold in folds]
+        self.views = len(tables)
 
-    def smoothing(self) -> Smoothing:
-        """The best smoothing found, one setting at a time."""
+    def choose(self, n_shared: int | None) -> Choice:
+        """Smoothing and sizes. `n_shared` is kept if it is given."""
+        if not self.folds:
+            return Choice(Smoothing(trust=(1.0,) * self.views, shrinkage=0.5), n_shared or 1, 1, np.nan)
+        smoothing = self._smoothing()
+
+        @functools.cache
+        def reduced(s: Smoothing, most: int) -> list[tuple[Mixture, tuple[np.ndarray, ...]]]:
+            pairs = [(fold, fold.mixture(s)) for fold in self.folds]
+            return [
+                (mixture, shared_directions(fold.components, mixture, most, s.shrinkage / 2)) for fold, mixture in pairs
+            ]
+
+        @functools.cache
+        def errors(s: Smoothing, shared: int, private: int) -> list[np.ndarray]:
+            parts = zip(self.folds, reduced(s, n_shared or RANKS[-1]), strict=True)
+            return [_factor_errors(fold, *part, s, shared, private) for fold, part in parts]
+
+        shared = n_shared or _fewest(lambda rank: combined_error(errors(smoothing, rank, RANKS[-1])))
+        # Private factors show mostly in how well a view's entries predict each other.
+        private = _fewest(lambda rank: combined_error(errors(smoothing, shared, rank), entries=0.5))
+        if shared <= self.rows / 4 and shared < 64:  # Having few factors does some of the work of shrinkage.
+            smoothing = _tune(lambda s: combined_error(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
+        ours = np.sum(errors(smoothing, shared, private), axis=0)[0 if self.views > 1 else 2]
+        of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)
+        score = np.mean(1 - ours[of_mean > 0] / of_mean[of_mean > 0]) if of_mean.any() else np.nan
+        return Choice(smoothing, shared, private, float(score))
+
+    def _smoothing(self) -> Smoothing:
+        """The best for a covariance of full rank, found one setting at a time."""
 
         @functools.cache
         def error(s: Smoothing) -> float:
             return combined_error([fold.squared_errors(fold.mixture(s), s) for fold in self.folds])
 
-        def tune(s: Smoothing, name: str, grid: Sequence[Any]) -> Smoothing:
-            options = [dataclasses.replace(s, **{name: value}) for value in grid]
-            return _descend(error, options, options.index(s))
+        def shrink(s: Smoothing) -> Smoothing:
+            return _tune(error, _tune(error, s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
 
-        def refine(s: Smoothing) -> Smoothing:
-            for _ in range(2):
-                s = tune(tune(s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
-                for view in range(self.views if self.views > 1 else 0):
-                    s = tune(s, "trust", [(*s.trust[:view], t, *s.trust[view + 1 :]) for t in TRUSTS])
-            return s
-
-        plain = refine(Smoothing(trust=(1.0,) * self.views))
-        grid = [k for k in NEIGHBOURS if 4 * k <= self.rows and 2 * k * self.max_prototypes >= self.rows]
-        if self.max_prototypes < 2 or self.rows < 4 * NEIGHBOURS[0]:
-            return plain
-        grid = grid or [NEIGHBOURS[-1]]
-        mixed = tune(dataclasses.replace(plain, neighbours=grid[len(grid) // 2]), "neighbours", grid)
-        mixed = tune(refine(mixed), "neighbours", grid)
-        return mixed if error(mixed) < (1 - TOLERANCE) * error(plain) else plain
-
-    def ranks(self, smoothing: Smoothing, n_shared: int | None) -> tuple[int, int]:
-        """The fewest shared factors, then the fewest private ones per view, that predict as well as any number."""
-        floor = smoothing.shrinkage / 2
-        mixtures = [fold.mixture(smoothing) for fold in self.folds]
-        directions = [
-            shared_directions(fold.components, mixture, n_shared or RANKS[-1], floor)
-            for fold, mixture in zip(self.folds, mixtures, strict=True)
-        ]
-
-        def fold_errors(index: int, shared: int, private: int) -> np.ndarray:
-            fold, components = self.folds[index], self.folds[index].components
-            factors = shared_factors(components, mixtures[index], *(d[:, :shared] for d in directions[index]))
-            blocks = []
-            for view, rest in enumerate(factors.rest):
-                outside = outside_variance(components, smoothing, view)
-                own, noise = private_factors(rest, private, len(components.axes[view]), outside, floor)
-                blocks.append(own @ own.T + noise * np.eye(len(rest)))
-            within = factors.loadings @ factors.within @ factors.loadings.T + linalg.block_diag(*blocks)
-            mixture = Mixture(factors.weights, factors.centres @ factors.loadings.T, within, mixtures[index].between)
-            return fold.squared_errors(mixture, smoothing)
-
-        @functools.cache
-        def error(shared: int, private: int) -> float:
-            return combined_error([fold_errors(index, shared, private) for index in range(len(self.folds))])
-
-        shared = n_shared or _fewest(lambda rank: error(rank, RANKS[-1]))
-        return shared, _fewest(lambda rank: error(shared, rank))
+        best = shrink(shrink(Smoothing(trust=(1.0,) * self.views)))
+        if self.n_prototypes > 1 and self.rows >= 4 * NEIGHBOURS[0]:
+            grid = [k for k in NEIGHBOURS if self.rows / self.n_prototypes <= 1.5 * k and 4 * k <= self.rows] or [64]
+            mixed = shrink(_tune(error, dataclasses.replace(best, neighbours=grid[len(grid) // 2]), "neighbours", grid))
+            best = mixed if error(mixed) < (1 - 4 * TOLERANCE) * error(best) else best
+        for view in range(self.views if 1 < self.views <= MOST_VIEWS_TO_WEIGH else 0):
+            best = _tune(error, best, "trust", [(*best.trust[:view], t, *best.trust[view + 1 :]) for t in TRUSTS])
+        return shrink(best)
 
 
-def _descend(error: Callable[[Smoothing], float], options: list[Smoothing], at: int) -> Smoothing:
-    """Walk along a grid for as long as the error falls."""
+def _factor_errors(
+    fold: Fold, mixture: Mixture, directions: tuple[np.ndarray, ...], s: Smoothing, shared: int, private: int
+) -> np.ndarray:
+    """The fold's errors once the mixture is cut down to so many factors."""
+    components, blocks = fold.components, []
+    factors = shared_factors(components, mixture, *(d[:, :shared] for d in directions))
+    for view, rest in enumerate(factors.rest):
+        outside = outside_variance(components, s, view)
+        own, noise = private_factors(rest, private, len(components.axes[view]), outside, s.shrinkage / 2)
+        blocks.append(own @ own.T + noise * np.eye(len(rest)))
+    within = factors.loadings @ factors.within @ factors.loadings.T + linalg.block_diag(*blocks)
+    centres = factors.centres @ factors.loadings.T
+    return fold.squared_errors(dataclasses.replace(mixture, centres=centres, within=within), s)
+
+
+def _tune(error: Callable[[Smoothing], float], s: Smoothing, name: str, grid: Sequence[Any]) -> Smoothing:
+    """Walk one setting along its grid for as long as the error falls."""
+    options = [dataclasses.replace(s, **{name: value}) for value in grid]
+    at = options.index(s)
     for step in (1, -1):
         while 0 <= at + step < len(options) and error(options[at + step]) < (1 - 1e-4) * error(options[at]):
             at += step
@@ -105,6 +128,6 @@ def _fewest(error: Callable[[int], float]) -> int:
     errors: dict[int, float] = {}
     for rank in reversed(RANKS):
         errors[rank] = error(rank)
-        if errors[rank] > (1 + 5 * TOLERANCE) * min(errors.values()):
+        if errors[rank] > (1 + 16 * TOLERANCE) * min(errors.values()):
             break
     return min(rank for rank, value in errors.items() if value <= (1 + TOLERANCE) * min(errors.values()))

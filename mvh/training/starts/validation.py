@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import softmax
 
-from mvh.training.starts.components import principal_components
+from mvh.training.starts.components import inverse, principal_components
 from mvh.training.starts.mixture import Mixture, Smoothing, outside_variance, smoothed_mixture
 from mvh.training.starts.prototypes import Prototypes, find_prototypes
-
-ENTRY_WEIGHT = 0.5
-"""The weight of predicting single entries, beside 1 for predicting whole views."""
 
 
 def held_out_rows(n: int, fold: int, folds: int = 5) -> np.ndarray:
@@ -30,7 +26,7 @@ class Fold:
         means = [table.mean(axis=0) for table in seen]
         self.components = principal_components([table - mean for table, mean in zip(seen, means, strict=True)])
         unseen = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
-        self.scores = self.components.project(unseen)
+        self.scores = self.components.project(unseen).astype(np.float32)
         self.present = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
         self.unreachable = [
             np.maximum(np.sum(table**2, axis=1) - np.sum(self.scores[:, span] ** 2, axis=1), 0)
@@ -46,19 +42,24 @@ class Fold:
             self._prototypes[k] = find_prototypes(self.components, self.n_prototypes, k)
         return smoothed_mixture(self.components, smoothing, self._prototypes[k])
 
+    def errors_of_the_mean(self) -> np.ndarray:
+        """Each view's mean squared error when it is predicted by its mean."""
+        return np.array([self._error(view, self.scores[:, span]) for view, span in enumerate(self.components.spans)])
+
     def squared_errors(self, mixture: Mixture, smoothing: Smoothing) -> np.ndarray:
         """Mean squared errors (3, views): from all other views, from each other view alone, from all other entries."""
-        spans, x, centres = self.components.spans, self.scores, mixture.centres
-        precision = np.linalg.inv(mixture.within)
+        spans, x, centres = self.components.spans, self.scores, mixture.centres.astype(np.float32)
+        exact, log_weights = inverse(mixture.within), np.log(mixture.weights).astype(np.float32)
+        precision = exact.astype(np.float32)
         fields, centre_fields = x @ precision, centres @ precision
-        logits = np.log(mixture.weights) + fields @ centres.T - 0.5 * np.sum(centre_fields * centres, axis=1)
-        surprise = fields - softmax(logits, axis=1) @ centre_fields
+        logits = log_weights + fields @ centres.T - 0.5 * np.sum(centre_fields * centres, axis=1)
+        surprise = fields - _softmax(logits) @ centre_fields
         errors = np.zeros((3, len(spans)))
         for view, span in enumerate(spans):
-            spread = np.linalg.inv(precision[span, span])
+            spread = inverse(exact[span, span]).astype(np.float32)
             shifts = centre_fields[:, span] @ spread
             unseen = logits - fields[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_fields[:, span], axis=1)
-            errors[0, view] = self._error(view, fields[:, span] @ spread - softmax(unseen, axis=1) @ shifts)
+            errors[0, view] = self._error(view, fields[:, span] @ spread - _softmax(unseen) @ shifts)
 
             columns, count = self.components.axes[view].shape
             beyond = (columns - count) / outside_variance(self.components, smoothing, view) if columns > count else 0.0
@@ -68,14 +69,15 @@ class Fold:
         return errors
 
     def _from_single_views(self, mixture: Mixture) -> np.ndarray:
-        spans, x, centres = self.components.spans, self.scores, mixture.centres
+        spans, x, centres = self.components.spans, self.scores, mixture.centres.astype(np.float32)
+        log_weights = np.log(mixture.weights).astype(np.float32)
         errors = np.zeros(len(spans))
         for given, span in enumerate(spans):
-            precision = np.linalg.inv(mixture.within[span, span])
+            precision = inverse(mixture.within[span, span]).astype(np.float32)
             fields = centres[:, span] @ precision
-            logits = np.log(mixture.weights) + x[:, span] @ fields.T - 0.5 * np.sum(fields * centres[:, span], axis=1)
-            residual = x - softmax(logits, axis=1) @ centres
-            residual -= residual[:, span] @ precision @ mixture.within[span]
+            logits = log_weights + x[:, span] @ fields.T - 0.5 * np.sum(fields * centres[:, span], axis=1)
+            residual = x - _softmax(logits) @ centres
+            residual -= residual[:, span] @ precision @ mixture.within[span].astype(np.float32)
             errors += [0 if view == given else self._error(view, residual[:, s]) for view, s in enumerate(spans)]
         return errors / (len(spans) - 1)
 
@@ -85,6 +87,16 @@ class Fold:
         return present @ per_row / max(present @ present, 1e-9) / len(self.components.axes[view])
 
 
-def combined_error(squared_errors: Sequence[np.ndarray]) -> float:
-    """One figure from several folds' errors: root mean squares, averaged over views and weighted over tasks."""
-    return float(np.sqrt(np.mean(squared_errors, axis=0)).mean(axis=1) @ [1.0, 0.5, ENTRY_WEIGHT])
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """Over each row. The floor keeps out subnormal numbers, which make a matrix product many times slower."""
+    weights = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def combined_error(squared_errors: Sequence[np.ndarray], entries: float = 0.1) -> float:
+    """One figure from several folds' errors: root mean squares, averaged over views and weighted over tasks.
+
+    Predicting a view from the others comes first. `entries` is the weight of predicting single entries beside it.
+    """
+    errors = np.sqrt(np.mean(squared_errors, axis=0))
+    return float(errors.mean(axis=1) @ [1.0, 0.5, entries] if errors.shape[1] > 1 else errors[2, 0])
