@@ -17,7 +17,7 @@ from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import Design, EnergyModel
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe, default_recipe
-from mvh.estimators.starting import Starter
+from mvh.estimators.starting import InfersGaps, Starter
 from mvh.families import Bernoulli, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
 from mvh.families.base import Family, positive_integer
 from mvh.training.starts.factor_terms import FactorPlan, calibrate_factors, plan_factors, start_factors
@@ -76,7 +76,7 @@ class HarmoniumModel(EnergyModel):
             sizes = {argument: n_shared or usual, "n_private": private}
         accepted = inspect.signature(self.Energy.__init__).parameters
         options = {name: value for name, value in (sizes | {"hidden_family": family}).items() if name in accepted}
-        return Design(options, functools.partial(_start, plan=plan) if plan else None), plan
+        return Design(options, InfersGaps(functools.partial(_start, plan=plan)) if plan else None), plan
 
     def _design(self, data: Data) -> Design:
         return self._plan(data)[0]

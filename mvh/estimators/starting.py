@@ -1,5 +1,6 @@
 """An energy's parameters before training, from the data."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,7 @@ from flax import nnx
 from mvh.energies.base import Energy
 from mvh.estimators.encoding import Data
 from mvh.inference.posterior import draws
-from mvh.training.starts.marginals import MAX_ROWS, marginals, spaced_rows, start_terms
+from mvh.training.starts.marginals import MAX_ROWS, marginals, start_terms
 
 Initialize = Callable[[Energy, Data], None]
 
@@ -17,43 +18,45 @@ _FOLDS = 4
 _SWEEPS = 20
 
 
-class Starter:
-    """Makes started copies of an energy, from all rows or some. `initialize` is given complete rows.
+@dataclasses.dataclass(frozen=True)
+class InfersGaps:
+    """A start that is given the data with its gaps as NaN."""
 
-    Gaps first hold their column's mean. They are then drawn from the start itself, a few rows at a time, each from a
-    start that did not see those rows: a flexible one that had seen them would only give the means back.
-    """
+    initialize: Initialize
+
+    def __call__(self, energy: Energy, data: Data) -> None:
+        self.initialize(energy, data)
+
+
+class Starter:
+    """Makes started copies of an energy, from all rows or some. Unless it `InfersGaps`, a hook gets complete rows."""
 
     def __init__(self, blank: Energy, data: Data, initialize: Initialize | None, seed: int) -> None:
         self.blank, self.initialize, self.moments = blank, initialize, marginals(data)
         self.n = len(next(iter(data.values())))
-        if initialize is None:
-            return
-        sample = spaced_rows(data)
-        self.numbers = (
-            np.linspace(0, self.n - 1, min(self.n, MAX_ROWS)).astype(int) if self.n > MAX_ROWS else np.arange(self.n)
-        )
-        self.filled = {name: np.where(np.isnan(x), self.moments.means[name], x) for name, x in sample.items()}
-        gappy = np.any([np.isnan(x).reshape(len(x), -1).any(axis=1) for x in sample.values()], axis=0)
-        share = max(np.isnan(x).mean() for x in sample.values())
-        rounds = 0 if share < 0.02 or self.n < 4 * _FOLDS else 1 if share < 0.2 else 2
-        for turn in range(rounds * _FOLDS):
-            fold = np.arange(len(gappy)) % _FOLDS == turn % _FOLDS
-            if (rows := fold & gappy).any():
-                key, part = (
-                    jax.random.fold_in(jax.random.key(seed), turn),
-                    {name: x[rows] for name, x in sample.items()},
-                )
-                for name, x in draws(key, self(self.numbers[~fold]), part, self.moments.means, sweeps=_SWEEPS)[
-                    1
-                ].items():
-                    self.filled[name][rows] = np.where(np.isfinite(x), x, self.filled[name][rows])
+        self.numbers = np.linspace(0, self.n - 1, min(self.n, MAX_ROWS)).round().astype(int)
+        self.sample = {name: np.asarray(x[self.numbers]) for name, x in data.items()} if initialize else {}
+        if initialize and not isinstance(initialize, InfersGaps):
+            self._fill(seed)
 
     def __call__(self, rows: np.ndarray | None) -> Energy:
         energy = nnx.clone(self.blank)
         start_terms(energy, self.moments, self.n)
         if self.initialize:
             chosen = slice(None) if rows is None else np.isin(self.numbers, rows)
-            self.initialize(energy, {name: x[chosen].copy() for name, x in self.filled.items()})
+            self.initialize(energy, {name: x[chosen].copy() for name, x in self.sample.items()})
         energy.constrain()
         return energy
+
+    def _fill(self, seed: int) -> None:
+        """Give gaps their column's mean, then draw them from starts that did not see their rows."""
+        gappy, means = self.sample, self.moments.means
+        self.sample = {name: np.where(np.isnan(x), means[name], x) for name, x in gappy.items()}
+        incomplete = np.any([np.isnan(x).reshape(len(x), -1).any(axis=1) for x in gappy.values()], axis=0)
+        share = max(np.isnan(x).mean() for x in gappy.values())
+        for turn in range(0 if share < 0.02 or self.n < 4 * _FOLDS else _FOLDS if share < 0.2 else 2 * _FOLDS):
+            fold = np.arange(len(incomplete)) % _FOLDS == turn % _FOLDS
+            if (rows := fold & incomplete).any():
+                key, part = jax.random.fold_in(jax.random.key(seed), turn), {n: x[rows] for n, x in gappy.items()}
+                for name, x in draws(key, self(self.numbers[~fold]), part, means, sweeps=_SWEEPS)[1].items():
+                    self.sample[name][rows] = np.where(np.isfinite(x), x, self.sample[name][rows])

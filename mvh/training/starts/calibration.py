@@ -8,7 +8,7 @@ model's plus a multiple of the column's noise, with one multiple for each view a
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from mvh.training.starts.components import inverse
 from mvh.training.starts.factor_start import FactorStart
@@ -49,8 +49,8 @@ def _gaps(rng: np.random.Generator, owner: np.ndarray) -> Iterator[tuple[int, np
 
 def _multiples_to_cover(start: FactorStart, rows: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """For each row and gap, the least multiple of the noise whose addition puts the truth inside the interval."""
-    loadings = np.hstack([np.vstack(start.shared), linalg.block_diag(*start.private)])
-    noise, centres, shared = np.concatenate(start.noise), start.centres, slice(start.centres.shape[1])
+    loadings, noise = start.joined()
+    centres, shared = start.centres, slice(start.centres.shape[1])
     weighted = loadings[~gaps] / noise[~gaps, None]
     covariance = inverse(np.eye(loadings.shape[1]) + loadings[~gaps].T @ weighted)
     latent, response = rows[:, ~gaps] @ weighted @ covariance, loadings[gaps] @ covariance

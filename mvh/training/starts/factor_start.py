@@ -30,6 +30,10 @@ class FactorStart:
     members: sparse.csr_array | None
     """Which rows each prototype averages."""
 
+    def joined(self) -> tuple[np.ndarray, np.ndarray]:
+        """The loadings of all columns on all factors, shared ones first, and the noise of all columns."""
+        return np.hstack([np.vstack(self.shared), linalg.block_diag(*self.private)]), np.concatenate(self.noise)
+
 
 def fit_factors(
     tables: Sequence[np.ndarray], smoothing: Smoothing, n_shared: int, n_private: Sequence[int], n_prototypes: int

@@ -12,6 +12,7 @@ from mvh.energies.factors import LEAST_NOISE, Factors, Loadings, Rates
 from mvh.families import Bernoulli, Categorical, Gaussian, Poisson
 from mvh.families.base import Family
 from mvh.training.starts.calibration import noise_multiples
+from mvh.training.starts.completion import completed_tables
 from mvh.training.starts.factor_start import FactorStart, fit_factors
 from mvh.training.starts.marginals import marginals, spaced_rows
 from mvh.training.starts.mixture import Smoothing
@@ -21,8 +22,8 @@ MAX_PROTOTYPES = 2000
 MAX_COUNT_PROTOTYPES = 200
 """Each prototype holds a rate for every count column, so there are fewer when a view is Poisson."""
 MAX_PRIVATE_IN_ALL = 640
-LEAST_DISCRETE_SCALE = 0.3
-"""Rare events are not blown up to unit variance: their weights would be too strong for mean field."""
+LEAST_DISCRETE_SCALE = 0.5
+"""A fair coin's deviation. Blown up to unit variance, rare events would get weights too strong for mean field."""
 
 
 class FactorPlan(NamedTuple):
@@ -51,18 +52,27 @@ def plan_factors(
 
 
 def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing | None) -> None:
-    """Set the term's parameters from complete rows. Without a `smoothing`, one is chosen by cross-validation."""
+    """Set the term's parameters from rows whose gaps are NaN. Without a `smoothing`, one is cross-validated."""
     data = spaced_rows(data)
-    tables, offsets, scales = zip(*_standardised(term.views, data), strict=True)
-    smoothing = smoothing or Search(tables, term.n_prototypes).choose(term.n_shared).smoothing
-    smoothing = dataclasses.replace(smoothing, neighbours=smoothing.neighbours or min(32, len(tables[0]) // 2))
-    start = fit_factors(tables, smoothing, term.n_shared, term.n_private, term.n_prototypes)
-    for i, name in enumerate(term.views):
+    gappy, offsets, scales = zip(*_standardised(term.views, data), strict=True)
+    rows = len(gappy[0])
+    chosen = smoothing or Search(gappy, term.n_prototypes).choose(term.n_shared).smoothing
+    tables = completed_tables(gappy, lambda part: fit_factors(part, chosen, term.n_shared, term.n_private, 0))
+    copies, centres = len(tables[0]) // rows, [table.mean(axis=0) for table in tables]
+    smoothing = dataclasses.replace(chosen, neighbours=copies * (chosen.neighbours or min(32, rows // 2)))
+    centred = [table - centre for table, centre in zip(tables, centres, strict=True)]
+    start = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes)
+    for i, (name, family) in enumerate(term.views.items()):
         if name in term.loadings:
-            parts = offsets[i], scales[i], start.shared[i], start.private[i], start.noise[i]
-            _start_loadings(term.loadings[name], len(tables[i]), *parts)
+            # Inferred gaps may move a mean. That of a discrete column stays, so as to stay inside its support.
+            offset = offsets[i] if family.discrete else offsets[i] + scales[i] * centres[i]
+            _start_loadings(
+                term.loadings[name], rows, offset, scales[i], start.shared[i], start.private[i], start.noise[i]
+            )
         elif start.members is not None:
-            _start_rates(term.rates[name], data[name].reshape(len(tables[i]), -1), start.members, start.weights)
+            _start_rates(
+                term.rates[name], np.tile(data[name].reshape(rows, -1), (copies, 1)), start.members, start.weights
+            )
     if term.n_prototypes:
         term.centres[...], term.logits[...] = _array(start.centres), _array(np.log(start.weights))
 
@@ -137,8 +147,10 @@ def _discrete_bias(
 
 def _start_rates(view: Rates, counts: np.ndarray, members: sparse.csr_array, weights: np.ndarray) -> None:
     """Each prototype's mean counts, drawn towards the usual ones by as much as its few rows leave in doubt."""
-    usual = (counts.sum(axis=0, dtype=float) + 0.5) / len(counts)
-    means = members @ counts.astype(float)
+    seen = ~np.isnan(counts)
+    usual = (np.nansum(counts, axis=0, dtype=float) + 0.5) / np.maximum(seen.sum(axis=0), 1)
+    counts = np.where(seen, counts, usual)
+    means = (members @ (counts * seen) + 0.01 * usual) / (members @ seen.astype(float) + 0.01)
     luck = weights @ (members**2).sum(axis=1) * counts.var(axis=0)
     kept = np.clip(1 - luck / np.maximum(weights @ (means - usual) ** 2, 1e-12), 0.02, 0.98)
     view.usual[...], view.departures[...] = _array(np.log(usual)), _array(np.log1p(kept * (means / usual - 1)))
