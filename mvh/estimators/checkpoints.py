@@ -71,6 +71,11 @@ class Checkpoint:
             jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)
         ]
         if now or time.monotonic() - self._written[0] >= SECONDS_BETWEEN_WRITES:
+            self.write()
+
+    def write(self) -> None:
+        """Write all that has been put, if anything has."""
+        if self._file["sections"]:
             write_archive(self._path, *pack(self._file))
             self._written[0] = time.monotonic()
 

@@ -105,7 +105,8 @@ class EnergyModel(Estimator):
 
     def _design(self, data: Data) -> Design:
         cls = self._energy_class()
-        options = dict(vars(self).get("options") or {})
+        if not isinstance(options := vars(self).get("options") or {}, Mapping):
+            raise ValueError(f"options must map the names of {cls.__name__}'s arguments to values; got {options!r}.")
         accepted = inspect.signature(cls.__init__).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
             known = [name for name in list(accepted)[2:] if name != "rngs"]
@@ -113,7 +114,7 @@ class EnergyModel(Estimator):
                 raise ValueError(
                     f"{cls.__name__} has no option {name!r}.{suggest(name, known)} Its options are {known}."
                 )
-        return Design(options, None if cls.initialize is BaseEnergy.initialize else cls.initialize)
+        return Design(dict(options), None if cls.initialize is BaseEnergy.initialize else cls.initialize)
 
     def _recipe(self, energy: BaseEnergy, data: Data) -> Recipe:
         return default_recipe(energy, len(self.schema_.groups), started=False)
@@ -136,7 +137,7 @@ class EnergyModel(Estimator):
         self.options_, initialize = self._design(data)
         self._log_z: float | None = None
         blank = self._build()
-        recipe = with_settings(self._recipe(blank, data), self)
+        recipe = with_settings(self._recipe(blank, data), self).for_rows(len(next(iter(data.values()))))
         start = Starter(blank, data, initialize, self.seed_)
         by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
         by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)

@@ -59,6 +59,13 @@ class Fitting:
 
     def run(self) -> tuple[Any, History]:
         """The trained model and its history."""
+        try:
+            return self._run()
+        except KeyboardInterrupt:
+            self.checkpoint.write()
+            raise
+
+    def _run(self) -> tuple[Any, History]:
         n, recipe = len(next(iter(self.data.values()))), self.recipe
         if recipe.epochs is not None or n < LEAST_ROWS_TO_VALIDATE:
             per_epoch = n / min(recipe.batch_size, n)
@@ -112,14 +119,14 @@ class Fitting:
         return run.progress.result(), run.log
 
     def _until_no_better(self, model: Any, rows: np.ndarray, held: Data) -> _Run:
-        course = self._course(rows)
+        course, tolerance = self._course(rows), max(0.001, 0.03 / math.sqrt(len(next(iter(held.values())))))
         begun = course.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):
             run = run._replace(log=np.array([[0, np.nan, self._score(model, held)]]))
         with bar(None, "Training", self.progress) as shown:
             shown.update(int(run.log[-1, 0]))
-            while not self._finished(run.log):
+            while not self._finished(run.log, tolerance):
                 step, losses = int(run.log[-1, 0]), []
                 stop = step + max(25, min(step // 6, 1000))
                 for progress, part in course.advance(run.progress, step, stop):  # noqa: B007
@@ -129,15 +136,15 @@ class Fitting:
                 best = run.best if score <= run.log[:, 2].max() else progress
                 run = _Run(progress, best, np.vstack([run.log, [stop, np.concatenate(losses).mean(), score]]))
                 shown.set_postfix(held_out=f"{score:.3f}", refresh=False)
-                self.checkpoint.put("held out", run, now=self._finished(run.log))
+                self.checkpoint.put("held out", run, now=self._finished(run.log, tolerance))
         return run
 
     def _score(self, model: Any, held: Data) -> float:
         score = self.validate(model, held)
         return score if math.isfinite(score) else -math.inf
 
-    def _finished(self, log: np.ndarray) -> bool:
-        """Whether the score has been within 0.001 of its best for the last third of the run."""
+    def _finished(self, log: np.ndarray, tolerance: float) -> bool:
+        """Whether the score has been within `tolerance` of its best for the last third of the run."""
         step, scores = log[-1, 0], log[:, 2]
-        gained = log[np.argmax(scores >= scores.max() - 0.001), 0]
+        gained = log[np.argmax(scores >= scores.max() - tolerance), 0]
         return step >= min(self.recipe.most_steps, 1.5 * gained + self.recipe.least_steps)

@@ -47,6 +47,14 @@ class Recipe:
     """None for early stopping, which the last two fields govern."""
     least_steps: int
     most_steps: int
+    prior: float = 0.0
+    """If above 0, the optimiser becomes Adam with a weight decay of about this over the number of rows."""
+
+    def for_rows(self, rows: int) -> "Recipe":
+        """The recipe for a data set. The decay is a power of two, so that similar sizes share compiled code."""
+        if not self.prior:
+            return self
+        return dataclasses.replace(self, optimizer=decayed_adam(min(2.0 ** round(math.log2(self.prior / rows)), 0.5)))
 
 
 def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
@@ -58,15 +66,20 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
     else:
         trainer = MultiPrediction(likelihood=None if started else PCD())
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(energy, nnx.Param)))
+    # Adam moves every weight by about the rate, so a hidden unit's field by more the more columns it has.
+    columns = sum(family.size for family in energy.visible.values())
+    rate = min(0.2 / math.sqrt(columns), 0.02)
+    prior = 100.0 if isinstance(trainer, MultiPrediction) else 0.2 * columns
     return Recipe(
         trainer,
-        decayed_adam(0.0 if started else 0.02),
-        rate=(1e-3 if exact else 3e-3) if started else 1e-2,
+        decayed_adam(0.0),
+        rate=(1e-3 if exact else 3e-3) if started else rate,
         average=True,
         batch_size=100,
         epochs=None,
         least_steps=50 if started and exact else 300,
         most_steps=int(min(max(_WORK / (4000 * weights), 1000), 20_000)),
+        prior=0.0 if started else prior,
     )
 
 
@@ -86,9 +99,9 @@ def with_settings(recipe: Recipe, model: Any) -> Recipe:
     if model.learning_rate is not None:
         changes["rate"] = float(model.learning_rate)
     if isinstance(model.optimizer, str):
-        changes |= {"optimizer": OPTIMIZERS[model.optimizer.lower()], "average": False}
+        changes |= {"optimizer": OPTIMIZERS[model.optimizer.lower()], "average": False, "prior": 0.0}
     elif model.optimizer is not None:
-        changes |= {"optimizer": model.optimizer, "average": False, "rate": 1.0}
+        changes |= {"optimizer": model.optimizer, "average": False, "prior": 0.0, "rate": 1.0}
     return dataclasses.replace(recipe, epochs=model.epochs, **changes)
 
 
@@ -96,9 +109,9 @@ def check_settings(model: Any) -> None:
     """Refuse bad training arguments before any work is done."""
     for problem in unsaved_arguments(model):
         raise ValueError(problem)
-    for name in ("batch_size", "sweeps"):
-        if getattr(model, name) is not None:
-            positive_integer(getattr(model, name), name)
+    positive_integer(model.sweeps, "sweeps")
+    if model.batch_size is not None:
+        positive_integer(model.batch_size, "batch_size")
     for name, least in (("epochs", "0 or more"), ("learning_rate", "above 0")):
         value = getattr(model, name)
         number = isinstance(value, numbers.Real) and not isinstance(value, bool)

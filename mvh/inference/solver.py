@@ -102,7 +102,7 @@ class Solver:
             before, _ = jax.lax.scan(lambda state, _: (update(state)[0], None), state, length=length)
             state, naturals = update(before)
             moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in naturals]
-            change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.array(moves))))
+            change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the root would have no gradient.
         law = self.law(pattern, state)
         return Fixpoint({**state, **(law.means() if law else {})}, naturals, law, change)
 

@@ -3,15 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import State
-from mvh.families.base import Natural
+from mvh.families.base import Family, Natural
 from mvh.inference.solver import vmap_masks
 from mvh.inference.tower import TowerSolver
 from mvh.training.batches import Batch
 from mvh.training.prediction import draw_tasks, prediction_loss, shown_values
 from mvh.training.trainer import Trainer
+
+_MOST_WEIGHT = 20
 
 
 class TowerPrediction(Trainer):
@@ -31,4 +34,14 @@ class TowerPrediction(Trainer):
             return solver.mean_field(values, free, self.sweeps, calibrated=True).naturals
 
         shown = shown_values(noise_key, views, batch, free, self.noise)
-        return prediction_loss(views, vmap_masks(predict, views, free, shown), batch, hidden), carry
+        predicted = vmap_masks(predict, views, free, shown)
+        losses = [
+            _weight(family, batch.variances[name]) * prediction_loss({name: family}, predicted, batch, hidden)
+            for name, family in views.items()
+        ]
+        return jnp.mean(jnp.array(losses)), carry
+
+
+def _weight(family: Family, variances: Array) -> Array | float:
+    """Rare events have little to lose per unit, and would be neglected beside a standardised view."""
+    return jnp.clip(0.25 / variances.mean(), 1, _MOST_WEIGHT) if family.discrete else 1.0

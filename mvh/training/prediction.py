@@ -21,6 +21,9 @@ from mvh.training.trainer import Trainer
 class MultiPrediction(Trainer):
     """Train the model's own inference to predict hidden views and entries (Goodfellow et al. 2013).
 
+    The loss also counts how far mean field moved in its last sweep, so that it learns to settle and more sweeps
+    change little.
+
     Args:
         sweeps: the mean-field sweeps to differentiate through. Exact inference needs none.
         entries: the share of tasks that hide scattered entries rather than whole views. With one view, all do.
@@ -59,14 +62,15 @@ class MultiPrediction(Trainer):
         hidden = draw_tasks(task_key, energy.visible, batch, self.entries, shared=shared)
         free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
 
-        def predict(free: State, values: State) -> dict[str, Natural]:
-            means, naturals, law, _ = solver.mean_field(*with_hidden(energy.hidden, values, free), self.sweeps)
+        def predict(free: State, values: State) -> tuple[dict[str, Natural], Array]:
+            means, naturals, law, change = solver.mean_field(*with_hidden(energy.hidden, values, free), self.sweeps)
             for name, variance in (law.variances(tuple(values)) if law else {}).items():
                 naturals[name] = energy.visible[name].match(means[name], variance + 1e-4 * batch.variances[name])
-            return {name: naturals[name] for name in values}
+            return {name: naturals[name] for name in values}, change
 
         shown = shown_values(noise_key, energy.visible, batch, free, self.noise)
-        loss = prediction_loss(energy.visible, solver.map(predict, free, shown), batch, hidden)
+        predicted, change = solver.map(predict, free, shown)
+        loss = prediction_loss(energy.visible, predicted, batch, hidden) + change.mean()
         if self.likelihood:
             extra, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)
             loss += self.weight * extra / sum(family.size for family in energy.visible.values())
