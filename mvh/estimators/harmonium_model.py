@@ -114,12 +114,12 @@ class HarmoniumModel(EnergyModel):
     def _start_suffices(self, rows: int) -> bool:
         """Whether to take no gradient steps, unless the caller has asked for some.
 
-        The start of a model that is Gaussian throughout is a regularised fit, chosen by cross-validation, and steps
-        from it only overfit. For other families it is an approximation, but improving on it takes enough rows to tell.
+        For Gaussian and Poisson views the start is a regularised fit, chosen by cross-validation, and steps from it
+        only overfit. For other families it is an approximation, but improving on it takes enough rows to tell.
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
-        gaussian = all(f == Gaussian(f.shape) for f in self.schema_.blocks.values())
-        return not asked and self._family() == "gaussian" and rows <= (MAX_ROWS if gaussian else _FEW_ROWS)
+        exact = all(f in (Gaussian(f.shape), Poisson(f.shape)) for f in self.schema_.blocks.values())
+        return not asked and self._family() == "gaussian" and rows <= (MAX_ROWS if exact else _FEW_ROWS)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)

@@ -12,7 +12,7 @@ from scipy import special
 
 from mvh.training.starts.components import inverse
 from mvh.training.starts.factor_start import FactorStart
-from mvh.training.starts.validation import held_out_rows
+from mvh.training.starts.validation import held_out_rows, row_softmax
 
 _COVERAGE, _SLACK = 0.9, 0.015
 _Z = special.ndtri(0.5 + _COVERAGE / 2)
@@ -56,7 +56,7 @@ def _multiples_to_cover(start: FactorStart, rows: np.ndarray, gaps: np.ndarray) 
     latent, response = rows[:, ~gaps] @ weighted @ covariance, loadings[gaps] @ covariance
     own = 0.5 * np.sum((centres @ covariance[shared, shared] - centres) * centres, axis=1)
     logits = np.log(start.weights) + latent[:, shared] @ centres.T + own
-    weights = special.softmax(np.maximum(logits - logits.max(axis=1, keepdims=True), -50), axis=1)
+    weights = row_softmax(logits)
     shifts = centres @ response[:, shared].T
     error = rows[:, gaps] - latent @ loadings[gaps].T - weights @ shifts
     variance = noise[gaps] + np.sum(response * loadings[gaps], axis=1) + weights @ shifts**2 - (weights @ shifts) ** 2

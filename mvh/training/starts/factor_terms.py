@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
-from mvh.energies.factors import LEAST_NOISE, Factors, Loadings, Rates
+from mvh.energies.factors import LEAST_NOISE, Factors, Loadings
 from mvh.families import Bernoulli, Categorical, Gaussian, Poisson
 from mvh.families.base import Family
 from mvh.training.starts.calibration import noise_multiples
 from mvh.training.starts.completion import completed_tables
+from mvh.training.starts.counts import prototype_rates, tune_counts
 from mvh.training.starts.factor_start import FactorStart, fit_factors
 from mvh.training.starts.marginals import marginals, spaced_rows
 from mvh.training.starts.mixture import Smoothing
@@ -40,15 +40,21 @@ def plan_factors(
     views: Mapping[str, Family], data: Mapping[str, np.ndarray], n_shared: int | None, prototypes: bool
 ) -> FactorPlan:
     """Cross-validate on the rows of `data`, whose gaps are NaN. `n_shared` is kept if it is given."""
+    data = spaced_rows(data)
     tables = [table for table, _, _ in _standardised(views, data)]
-    counts = any(isinstance(family, Poisson) for family in views.values())
-    most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
-    smoothing, n_shared, private, score = Search(tables, most).choose(n_shared)
-    if counts and prototypes and not smoothing.neighbours:  # They are a Poisson view's only link to the others.
-        smoothing = dataclasses.replace(smoothing, neighbours=min(32, len(tables[0]) // 2))
+    rows = len(tables[0])
+    counts = {i: data[n].reshape(rows, -1) for i, (n, f) in enumerate(views.items()) if isinstance(f, Poisson)}
+    most = min(rows, MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
+    smoothing, shared, private, score = Search(tables, most).choose(n_shared)
     private = min(private, max(MAX_PRIVATE_IN_ALL // len(views), 1))
     sizes = {name: 0 if isinstance(f, Poisson) else min(private, f.size) for name, f in views.items()}
-    return FactorPlan(n_shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
+
+    def fit(part: list[np.ndarray], s: Smoothing) -> FactorStart:
+        return fit_factors(part, s, shared, list(sizes.values()), min(most, len(part[0])))
+
+    if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
+        smoothing, score = tune_counts(tables, counts, smoothing, fit)
+    return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 
 
 def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing | None) -> None:
@@ -69,10 +75,11 @@ def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoo
             _start_loadings(
                 term.loadings[name], rows, offset, scales[i], start.shared[i], start.private[i], start.noise[i]
             )
-        elif start.members is not None:
-            _start_rates(
-                term.rates[name], np.tile(data[name].reshape(rows, -1), (copies, 1)), start.members, start.weights
-            )
+        else:
+            usual, departures = prototype_rates(np.tile(data[name].reshape(rows, -1), (copies, 1)), start)
+            strength = smoothing.strengths[i] if smoothing.strengths else 1.0
+            term.rates[name].usual[...] = _array(np.log(usual))
+            term.rates[name].departures[...] = _array(np.log1p(strength * departures))
     if term.n_prototypes:
         term.centres[...], term.logits[...] = _array(start.centres), _array(np.log(start.weights))
 
@@ -143,17 +150,6 @@ def _discrete_bias(
     elif isinstance(family, Bernoulli):
         field = field - np.sum(echo**2, axis=-1) * (0.5 - smoothed)
     return field.ravel()
-
-
-def _start_rates(view: Rates, counts: np.ndarray, members: sparse.csr_array, weights: np.ndarray) -> None:
-    """Each prototype's mean counts, drawn towards the usual ones by as much as its few rows leave in doubt."""
-    seen = ~np.isnan(counts)
-    usual = (np.nansum(counts, axis=0, dtype=float) + 0.5) / np.maximum(seen.sum(axis=0), 1)
-    counts = np.where(seen, counts, usual)
-    means = (members @ (counts * seen) + 0.01 * usual) / (members @ seen.astype(float) + 0.01)
-    luck = weights @ (members**2).sum(axis=1) * counts.var(axis=0)
-    kept = np.clip(1 - luck / np.maximum(weights @ (means - usual) ** 2, 1e-12), 0.02, 0.98)
-    view.usual[...], view.departures[...] = _array(np.log(usual)), _array(np.log1p(kept * (means / usual - 1)))
 
 
 def _array(x: np.ndarray) -> jnp.ndarray:

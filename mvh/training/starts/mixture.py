@@ -21,6 +21,8 @@ class Smoothing:
     """Components whose variance is below about this lose their covariance with other views."""
     neighbours: int = 0
     """How many rows each prototype averages; 0 for no prototypes."""
+    strengths: tuple[float, ...] = ()
+    """Per view, if it is Poisson, the share that is kept of its prototypes' departures. Empty for all of them."""
 
 
 @dataclasses.dataclass(frozen=True)

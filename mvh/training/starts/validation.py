@@ -53,13 +53,13 @@ class Fold:
         precision = exact.astype(np.float32)
         fields, centre_fields = x @ precision, centres @ precision
         logits = log_weights + fields @ centres.T - 0.5 * np.sum(centre_fields * centres, axis=1)
-        surprise = fields - _softmax(logits) @ centre_fields
+        surprise = fields - row_softmax(logits) @ centre_fields
         errors = np.zeros((3, len(spans)))
         for view, span in enumerate(spans):
             spread = inverse(exact[span, span]).astype(np.float32)
             shifts = centre_fields[:, span] @ spread
             unseen = logits - fields[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_fields[:, span], axis=1)
-            errors[0, view] = self._error(view, fields[:, span] @ spread - _softmax(unseen) @ shifts)
+            errors[0, view] = self._error(view, fields[:, span] @ spread - row_softmax(unseen) @ shifts)
 
             columns, count = self.components.axes[view].shape
             beyond = (columns - count) / outside_variance(self.components, smoothing, view) if columns > count else 0.0
@@ -76,7 +76,7 @@ class Fold:
             precision = inverse(mixture.within[span, span]).astype(np.float32)
             fields = centres[:, span] @ precision
             logits = log_weights + x[:, span] @ fields.T - 0.5 * np.sum(fields * centres[:, span], axis=1)
-            residual = x - _softmax(logits) @ centres
+            residual = x - row_softmax(logits) @ centres
             residual -= residual[:, span] @ precision @ mixture.within[span].astype(np.float32)
             errors += [0 if view == given else self._error(view, residual[:, s]) for view, s in enumerate(spans)]
         return errors / (len(spans) - 1)
@@ -87,7 +87,7 @@ class Fold:
         return present @ per_row / max(present @ present, 1e-9) / len(self.components.axes[view])
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
+def row_softmax(logits: np.ndarray) -> np.ndarray:
     """Over each row. The floor keeps out subnormal numbers, which make a matrix product many times slower."""
     weights = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
     return weights / weights.sum(axis=1, keepdims=True)
