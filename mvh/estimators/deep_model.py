@@ -9,12 +9,13 @@ from mvh.estimators.harmonium_model import FACTOR_FAMILIES
 from mvh.estimators.stack import Stack
 from mvh.estimators.unsaved import NotSaved
 from mvh.families import Poisson
-from mvh.training.prediction import MultiPrediction
+from mvh.training.contrastive import CD
 
 DEPTH = 2
 TRAINING = ("trainer", "epochs", "batch_size", "learning_rate", "optimizer")
 
 _LEAST_ROWS_FOR_BINARY = 1000
+_FEWEST_UNITS, _MOST_UNITS = 32, 512
 _PRETRAINING_STEPS = 200
 
 
@@ -38,15 +39,17 @@ class DeepModel(Stack):
             for i in range(max(lengths.values(), default=DEPTH))
         ]
         family = "bernoulli" if self._suits_binary_units(rows) else None
-        for layer in layers:
+        for i, layer in enumerate(layers):
             # Above binary units the views are binary, so a layer follows the one below.
             layer["hidden_family"] = layer["hidden_family"] or family
             started = layer["hidden_family"] in (None, *FACTOR_FAMILIES)
             family = None if started else "bernoulli"
+            if not started and layer[sizes[0]] is None:
+                layer[sizes[0]] = max(min(rows // 10, _MOST_UNITS) // (4 if i and len(sizes) > 1 else 1), _FEWEST_UNITS)
             if self.fine_tune and all(layer[name] is None for name in TRAINING):
-                # Fine-tuning has the same aim as a layer's default trainer, so greedy training need only start it.
+                # Greedy training need only give fine-tuning a start.
                 layer["epochs"] = 0 if started else _PRETRAINING_STEPS * min(100, rows) / rows
-                layer["trainer"] = None if started else MultiPrediction(sweeps=3, noise=0.3)
+                layer["trainer"] = None if started else CD()
         return layers
 
     def _suits_binary_units(self, rows: int) -> bool:

@@ -21,7 +21,7 @@ from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import SAMPLING_FACTOR, SWEEPS, EnergyModel
 from mvh.estimators.recipes import check_settings
 from mvh.estimators.stack_candidates import score_candidates
-from mvh.estimators.stack_levels import Level, Plan, links_of, tower_of, train_greedily
+from mvh.estimators.stack_levels import Level, Plan, links_of, naming_layer, tower_of, train_greedily
 from mvh.estimators.stack_tuning import FineTuning
 from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
@@ -29,7 +29,7 @@ from mvh.inference import tower_rows
 from mvh.inference.posterior import Rows
 from mvh.inference.tower import Tower
 
-GIBBS_SWEEPS, TUNED_SWEEPS = 10, 4
+GIBBS_SWEEPS, TUNED_SWEEPS = 10, 3
 _OF_THE_STACK = {"families": None, "scale": True, "target": None, "checkpoint": None}
 
 
@@ -42,7 +42,7 @@ class Stack(Estimator):
         layers: `EnergyModel`s, from the bottom up. They are cloned; the fitted copies are `layers_`.
         inference: "mean_field", or "gibbs" for the three steps of Kang and Choi (2011). By default, mean field where
             every layer has a closed form for it. It may be changed on a fitted model.
-        sweeps: in each layer. By default 10 of Gibbs, and 20 of mean field, or 4 if the stack is fine-tuned.
+        sweeps: in each layer. By default 10 of Gibbs, and 20 of mean field, or 3 if the stack is fine-tuned.
         fine_tune: whether to go on to train all the layers together, through mean field. True stops when held-out
             rows no longer improve; a number is a number of epochs.
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
@@ -136,9 +136,10 @@ class Stack(Estimator):
         tune, plan = self.fine_tune, self._plan(len(next(iter(data.values()))))
         if not isinstance(tune, bool | np.bool_) and not (isinstance(tune, numbers.Real) and 0 <= tune < math.inf):
             raise ValueError(f"fine_tune must be True, False or a number of epochs; got {tune!r}.")
-        for layer in plan:
+        for i, layer in enumerate(plan):  # Before the layers below have been trained.
             if isinstance(layer, EnergyModel):
-                check_settings(layer)
+                with naming_layer(i):
+                    check_settings(layer)
         checkpoint, doubts = Checkpoint(self.checkpoint, self, data), []
         self._tuned, self.history_ = bool(tune), {}
 

@@ -1,5 +1,6 @@
 """The levels of a stack: which hidden blocks feed the next one, and greedy training from the bottom."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.detection import claim
 from mvh.estimators.encoding import Data, Encoding
 from mvh.estimators.energy_model import EnergyModel
+from mvh.estimators.recipes import check_settings
 from mvh.estimators.schema import Schema
 from mvh.families.base import Family
 from mvh.inference import tower_rows
@@ -66,12 +68,10 @@ def train_greedily(
             fixed = isinstance(model.random_state, int | np.integer)
             model.schema_, model.notes_, model.seed_ = part, [], as_seed(model.random_state) if fixed else own
             model.progress = progress if model.progress is None else model.progress
-            with warnings.catch_warnings(record=True) as caught:
+            with warnings.catch_warnings(record=True) as caught, naming_layer(i):
                 warnings.simplefilter("always", FitWarning)
-                try:
-                    model._train({name: data[name] for name in part.blocks}, checkpoint.within(f"layer {i}.{j}"))
-                except DivergenceError as error:
-                    raise DivergenceError(f"Layer {i + 1}: {error}") from None
+                check_settings(model)
+                model._train({name: data[name] for name in part.blocks}, checkpoint.within(f"layer {i}.{j}"))
             for found in caught:
                 if found.category is FitWarning:
                     doubts.append((i, f"Layer {i + 1}: {found.message}"))
@@ -79,6 +79,17 @@ def train_greedily(
                     warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
             levels[-1].append(model)
     return levels, doubts
+
+
+@contextlib.contextmanager
+def naming_layer(index: int) -> Iterator[None]:
+    """Say which layer an error is about."""
+    try:
+        yield
+    except (DivergenceError, ValueError) as error:
+        if type(error) not in (DivergenceError, ValueError):
+            raise
+        raise type(error)(f"Layer {index + 1}: {error}") from error
 
 
 def _models(

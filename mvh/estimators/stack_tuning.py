@@ -80,8 +80,8 @@ def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(tower, nnx.Param)))
     return Recipe(
         TowerPrediction(sweeps=sweeps, entries=0.25 if started else 0.1, noise=0.0 if started else 0.3),
-        decayed_adam(0.0 if started else 0.3),
-        rate=1e-3 if started else 3e-3,
+        decayed_adam(0.0 if started else 0.15),
+        rate=1e-4 if started else 1e-2,
         average=True,
         batch_size=100,
         epochs=epochs,
