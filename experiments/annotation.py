@@ -62,7 +62,7 @@ def topics(n: int) -> mvh.Views:
     return mvh.Views({"image": rng.normal(rng.normal(size=(4, 12))[topic]), "tags": rng.binomial(1, chances)})
 
 
-def paper_models(columns: int, quick: bool) -> tuple[zoo.RDBN, dict[int, zoo.DeepMultiWingHarmonium]]:
+def paper_models(columns: int, quick: bool) -> tuple[zoo.RDBN, dict[str, zoo.DeepMultiWingHarmonium]]:
     """The paper's deepest RDBN, and its MWH.
 
     It gives one size for each layer and no type of unit. Every block of a layer gets that size, and binary units:
@@ -72,7 +72,7 @@ def paper_models(columns: int, quick: bool) -> tuple[zoo.RDBN, dict[int, zoo.Dee
     families = {"image": mvh.Gaussian(columns, learn_variance=False), "tags": "poisson"}
     recipe = rivals.paper_recipe(0.01, 2 if quick else 500, families)
     rdbn = zoo.RDBN(sizes, sizes, hidden_family=("bernoulli",) * len(sizes), **recipe)
-    return rdbn, {2: zoo.DeepMultiWingHarmonium((2 * sizes[0],), hidden_family="bernoulli", **recipe)}
+    return rdbn, {"2-layer MWH": zoo.DeepMultiWingHarmonium((2 * sizes[0],), hidden_family="bernoulli", **recipe)}
 
 
 def measure(model: Any, test: mvh.Views, weights: Any = 1.0) -> common.Outcome:
@@ -112,11 +112,9 @@ def main(argv: list[str] | None = None) -> None:
     weights = datasets.tfidf(np.ones_like(train["tags"][:1]), train=train["tags"])
     weighted = mvh.Views({"image": train["image"], "tags": train["tags"] * weights})
     for seed in args.seeds:
-        runs = rivals.Runs(results, train, functools.partial(measure, test=test), seed, args.quick)
+        runs = rivals.Runs(results, train, test, measure, seed, args.quick)
         runs.baselines()
-        on_tfidf = dataclasses.replace(
-            runs, train=weighted, measure=functools.partial(measure, test=test, weights=weights)
-        )
+        on_tfidf = dataclasses.replace(runs, train=weighted, measure=functools.partial(measure, weights=weights))
         on_tfidf.paper(*paper_models(train["image"].shape[1], args.quick))
         runs.gplvms()
         runs.defaults()

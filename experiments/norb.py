@@ -4,7 +4,6 @@ Reads smallnorb.npz, or the official smallNORB files. Writes results.csv and car
 """
 
 import argparse
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import common
 import numpy as np
 import rivals
 from matplotlib.figure import Figure
+from sklearn.base import clone
 
 import mvh
 from mvh import datasets, evaluation, zoo
@@ -63,15 +63,17 @@ def blobs(n: int) -> mvh.Views:
     return mvh.Views({name: image + rng.normal(0, 0.02, image.shape) for name, image in clean.items()})
 
 
-def paper_models(pixels: int, quick: bool) -> tuple[zoo.RDBN, dict[int, zoo.DeepMultiWingHarmonium]]:
+def paper_models(pixels: int, quick: bool) -> tuple[zoo.RDBN, dict[str, zoo.DeepMultiWingHarmonium]]:
     """The paper's deepest RDBN, and its MWH for each number of layers, counting the visible one."""
     shared, private = (8, 2) if quick else (800, 200)
     families = ("noisy_relu", "bernoulli", "bernoulli")[: 2 if quick else 3]
     recipe = rivals.paper_recipe(0.001, 2 if quick else 200, mvh.Gaussian(pixels, learn_variance=False))
     wings = {
-        depth + 1: zoo.DeepMultiWingHarmonium(shared + private, hidden_family=families[:depth], **recipe)
+        f"{depth + 1}-layer MWH": zoo.DeepMultiWingHarmonium(shared + private, hidden_family=families[:depth], **recipe)
         for depth in range(1, len(families) + 1)
     }
+    # At the paper's rate this one diverges.
+    wings["2-layer MWH at half rate"] = clone(wings["2-layer MWH"]).set_params(learning_rate=0.0005)
     return zoo.RDBN(shared, private, hidden_family=families, **recipe), wings
 
 
@@ -95,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     train, test = load(args)
     results = common.Results(args, *train.values(), *test.values())
     for seed in args.seeds:
-        runs = rivals.Runs(results, train, functools.partial(measure, test=test), seed, args.quick)
+        runs = rivals.Runs(results, train, test, measure, seed, args.quick)
         runs.baselines()
         runs.paper(*paper_models(train["car"].shape[1], args.quick))
         runs.gplvms()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ from sklearn.base import clone
 import mvh
 from mvh import zoo
 
-MORE_SWEEPS = 100
-"""To test the claim that 10 suffice."""
+SWEEPS, SWEEP_ROWS = (10, 100), 500
+"""The claim that 10 sweeps suffice is tested on this many of the test rows."""
 
 
 def paper_recipe(rate: float, epochs: int, families: Any) -> dict[str, Any]:
@@ -37,7 +38,8 @@ class Runs:
 
     results: common.Results
     train: mvh.Views
-    measure: Callable[[Any], common.Outcome]
+    test: mvh.Views
+    measure: Callable[[Any, mvh.Views], common.Outcome]
     seed: int
     quick: bool
 
@@ -61,15 +63,15 @@ class Runs:
         for name, model in (("shared GPLVM", shared), ("FOLS-GPLVM", fols)):
             self._row("rival", name, self._fitter("rival", name, model))
 
-    def paper(self, rdbn: Any, wings: Mapping[int, Any], recipe: str = "paper") -> None:
+    def paper(self, rdbn: Any, wings: Mapping[str, Any]) -> None:
         """A greedy stack contains the shallower ones, so one RDBN is trained for all depths."""
-        deepest = self._fitter(recipe, "RDBN", rdbn)
+        deepest, fewer = self._fitter("paper", "RDBN", rdbn), dataclasses.replace(self, test=self.test[:SWEEP_ROWS])
         for depth in range(1, len(rdbn.hidden_family) + 1):
-            self._row(recipe, f"{depth + 1}-layer RDBN", deepest, depth)
-            if depth < 3:
-                self._row(recipe, f"{depth + 1}-layer RDBN, {MORE_SWEEPS} sweeps", deepest, depth, sweeps=MORE_SWEEPS)
-        for layers, model in wings.items():
-            self._row(recipe, f"{layers}-layer MWH", self._fitter(recipe, f"{layers}-layer MWH", model))
+            self._row("paper", f"{depth + 1}-layer RDBN", deepest, depth)
+        for name, model in wings.items():
+            self._row("paper", name, self._fitter("paper", name, model))
+        for depth, sweeps in itertools.product((1, 2), SWEEPS):
+            fewer._row("paper", f"{depth + 1}-layer RDBN, {sweeps} sweeps", deepest, depth, sweeps=sweeps)
 
     def defaults(self) -> None:
         """`RDBN()`, the same with its top cut off, and the same trained at other depths."""
@@ -104,6 +106,6 @@ class Runs:
     def _row(self, recipe: str, name: str, fit: Callable[[], Any], depth: int | None = None, **changes: Any) -> None:
         def outcome() -> common.Outcome:
             model = copy.copy(fit()) if depth is None else fit().truncate(depth)
-            return self.measure(model.set_params(**changes))
+            return self.measure(model.set_params(**changes), self.test)
 
         self.results.run(outcome, recipe=recipe, model=name, seed=self.seed)

@@ -5,10 +5,12 @@ from typing import Any
 
 import optax
 
-from mvh.estimators.harmonium_model import FACTOR_FAMILIES
+from mvh.estimators.harmonium_model import FACTOR_FAMILIES, hidden_units
 from mvh.estimators.stack import Stack
+from mvh.estimators.stack_levels import naming_layer
 from mvh.estimators.unsaved import NotSaved
 from mvh.families import Poisson
+from mvh.families.base import positive_integer
 from mvh.training.contrastive import CD
 
 DEPTH = 2
@@ -40,6 +42,9 @@ class DeepModel(Stack):
         ]
         family = "bernoulli" if self._suits_binary_units(rows) else None
         for i, layer in enumerate(layers):
+            with naming_layer(i):  # Now, rather than after the layers below have been trained.
+                size = 1 if layer[sizes[0]] is None else positive_integer(layer[sizes[0]], sizes[0])
+                hidden_units("gaussian" if layer["hidden_family"] is None else layer["hidden_family"], size)
             # Above binary units the views are binary, so a layer follows the one below.
             layer["hidden_family"] = layer["hidden_family"] or family
             started = layer["hidden_family"] in (None, *FACTOR_FAMILIES)
