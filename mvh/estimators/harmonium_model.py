@@ -31,6 +31,7 @@ _HIDDEN_FAMILIES = {
     "bernoulli": Bernoulli,
     "noisy_relu": NoisyReLU,
 }
+MOST_FACTORS = 8192
 _FEW_ROWS = 400
 
 
@@ -67,6 +68,11 @@ class HarmoniumModel(EnergyModel):
         n_shared = None if n_shared is None else positive_integer(n_shared, argument)
         private, family = self._private_sizes(n_private), self._family()
         if family in FACTOR_FAMILIES:
+            if (asked := (n_shared or 0) + sum(private.values())) > MOST_FACTORS:
+                raise ValueError(
+                    f"{argument} and n_private come to {asked:,} {family} units, and the limit is {MOST_FACTORS:,},"
+                    " since their cost grows as the cube of their number. Use fewer, or hidden_family='bernoulli'."
+                )
             plan = plan_factors(views, data, n_shared, prototypes=self._sizes().family is None)
             sizes = {argument: plan.n_shared, "n_private": plan.n_private | private, "n_prototypes": plan.n_prototypes}
         else:

@@ -14,7 +14,7 @@ from mvh.training.starts.mixture import Smoothing
 from mvh.training.starts.validation import held_out_rows, row_softmax
 
 _STRENGTHS = (1.0, 0.7, 0.45, 0.25, 0.1, 0.01)
-_NEIGHBOURS = (16, 32, 64)
+_NEIGHBOURS = (16, 40)
 _HELD_ROWS = 200
 
 

@@ -42,7 +42,8 @@ def fit_factors(
     weights = column_weights(tables)
     tables = [table * w for table, w in zip(tables, weights, strict=True)]
     components = principal_components(tables)
-    prototypes = find_prototypes(components, n_prototypes, smoothing.neighbours) if n_prototypes else None
+    near = smoothing.neighbours, smoothing.dimensions
+    prototypes = find_prototypes(components, n_prototypes, *near) if n_prototypes else None
     mixture, floor = smoothed_mixture(components, smoothing, prototypes), smoothing.shrinkage / 2
     factors = shared_factors(components, mixture, *shared_directions(components, mixture, n_shared, floor))
 

@@ -53,6 +53,7 @@ def plan_factors(
         return fit_factors(part, s, shared, list(sizes.values()), min(most, len(part[0])))
 
     if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
+        smoothing = dataclasses.replace(smoothing, dimensions=int(np.clip(shared, 4, 16)))
         smoothing, score = tune_counts(tables, counts, smoothing, fit)
     return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 

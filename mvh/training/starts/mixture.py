@@ -21,6 +21,8 @@ class Smoothing:
     """Components whose variance is below about this lose their covariance with other views."""
     neighbours: int = 0
     """How many rows each prototype averages; 0 for no prototypes."""
+    dimensions: int = 64
+    """How many of the directions in which views agree decide who is a neighbour."""
     strengths: tuple[float, ...] = ()
     """Per view, if it is Poisson, the share that is kept of its prototypes' departures. Empty for all of them."""
 

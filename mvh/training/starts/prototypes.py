@@ -20,9 +20,9 @@ class Prototypes:
     """(prototypes, rows), each row of it summing to one."""
 
 
-def find_prototypes(components: Components, count: int, neighbours: int) -> Prototypes:
-    """Make `count` overlapping prototypes of about `neighbours` rows each."""
-    joint = _memberships(_agreement(components), count, neighbours)
+def find_prototypes(components: Components, count: int, neighbours: int, dimensions: int = 64) -> Prototypes:
+    """Make `count` overlapping prototypes of about `neighbours` rows each, near in so many `dimensions`."""
+    joint = _memberships(_agreement(components, dimensions), count, neighbours)
     weights = joint.sum(axis=1)
     members = sparse.csr_array(joint / weights[:, None])
     centres = members @ components.scores
@@ -34,11 +34,11 @@ def find_prototypes(components: Components, count: int, neighbours: int) -> Prot
     return Prototypes(weights, centres, centres.T * weights @ centres, members)
 
 
-def _agreement(components: Components) -> np.ndarray:
+def _agreement(components: Components, dimensions: int) -> np.ndarray:
     """Place the rows so that distance counts most where the views agree."""
     raw = components.covariance
     scale = 1 / np.sqrt(np.diag(raw) + 1)  # regularised whitening: a view's own covariance is diagonal here
-    values, vectors = leading_eigenpairs(raw * scale * scale[:, None], 64)
+    values, vectors = leading_eigenpairs(raw * scale * scale[:, None], dimensions)
     return components.scores * scale @ vectors * np.sqrt(values)
 
 

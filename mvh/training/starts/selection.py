@@ -23,6 +23,7 @@ SHRINKAGES = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97
 DAMPINGS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0)
 TRUSTS = (0.1, 0.3, 0.55, 0.8, 1.0)
 NEIGHBOURS = (4, 8, 16, 32, 64)
+DIMENSIONS = (4, 10, 64)
 RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 MOST_VIEWS_TO_WEIGH = 12
 TOLERANCE = 0.0005
@@ -48,7 +49,7 @@ class Search:
         folds = range(min(n, 5, -(-1500 // n))) if n > 2 else []  # enough for about 300 held-out rows
         self.n_prototypes = min(max_prototypes, max(400, n // 4))
         self.folds = [Fold(tables, held_out_rows(n, fold), self.n_prototypes) for fold in folds]
-        self.views = len(tables)
+        self.views, self.columns = len(tables), sum(table.shape[1] for table in tables)
 
     def choose(self, n_shared: int | None) -> Choice:
         """Smoothing and sizes. `n_shared` is kept if it is given."""
@@ -73,10 +74,17 @@ class Search:
         private = _fewest(lambda rank: combined_error(errors(smoothing, shared, rank), entries=0.5))
         if shared <= self.rows / 4 and shared < 64:  # Having few factors does some of the work of shrinkage.
             smoothing = _tune(lambda s: combined_error(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
-        ours = np.sum(errors(smoothing, shared, private), axis=0)[0 if self.views > 1 else 2]
+        score = self._score(errors(smoothing, shared, private))
+        # In pure noise, the best of so many candidates seems to explain up to about this much.
+        if score < (1 + 40 / self.columns) / self.rows and self.views > 1:
+            smoothing = dataclasses.replace(smoothing, trust=(TRUSTS[0],) * self.views, neighbours=0)
+            score = self._score(errors(smoothing, shared, private))
+        return Choice(smoothing, shared, private, score)
+
+    def _score(self, errors: list[np.ndarray]) -> float:
+        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2]
         of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)
-        score = np.mean(1 - ours[of_mean > 0] / of_mean[of_mean > 0]) if of_mean.any() else np.nan
-        return Choice(smoothing, shared, private, float(score))
+        return float(np.mean(1 - ours[of_mean > 0] / of_mean[of_mean > 0])) if of_mean.any() else np.nan
 
     def _smoothing(self) -> Smoothing:
         """The best for a covariance of full rank, found one setting at a time."""
@@ -91,7 +99,10 @@ class Search:
         best = shrink(shrink(Smoothing(trust=(1.0,) * self.views)))
         if self.n_prototypes > 1 and self.rows >= 4 * NEIGHBOURS[0]:
             grid = [k for k in NEIGHBOURS if self.rows / self.n_prototypes <= 1.5 * k and 4 * k <= self.rows] or [64]
-            mixed = shrink(_tune(error, dataclasses.replace(best, neighbours=grid[len(grid) // 2]), "neighbours", grid))
+            mixed = _tune(error, dataclasses.replace(best, neighbours=grid[len(grid) // 2]), "neighbours", grid)
+            # Fewer dimensions help where most are noise. They lose detail, so they must win clearly.
+            plainer = _tune(error, mixed, "dimensions", DIMENSIONS)
+            mixed = shrink(plainer if error(plainer) < (1 - 20 * TOLERANCE) * error(mixed) else mixed)
             best = mixed if error(mixed) < (1 - 4 * TOLERANCE) * error(best) else best
         for view in range(self.views if 1 < self.views <= MOST_VIEWS_TO_WEIGH else 0):
             best = _tune(error, best, "trust", [(*best.trust[:view], t, *best.trust[view + 1 :]) for t in TRUSTS])

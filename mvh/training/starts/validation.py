@@ -33,14 +33,14 @@ class Fold:
             for table, span in zip(unseen, self.components.spans, strict=True)
         ]
         self.n_prototypes = min(len(seen[0]), max_prototypes)
-        self._prototypes: dict[int, Prototypes | None] = {0: None}
+        self._prototypes: dict[tuple[int, int], Prototypes] = {}
 
     def mixture(self, smoothing: Smoothing) -> Mixture:
         """The mixture that the rows outside the fold give."""
-        k = smoothing.neighbours
-        if k not in self._prototypes:
-            self._prototypes[k] = find_prototypes(self.components, self.n_prototypes, k)
-        return smoothed_mixture(self.components, smoothing, self._prototypes[k])
+        near = smoothing.neighbours, smoothing.dimensions
+        if smoothing.neighbours and near not in self._prototypes:
+            self._prototypes[near] = find_prototypes(self.components, self.n_prototypes, *near)
+        return smoothed_mixture(self.components, smoothing, self._prototypes.get(near))
 
     def errors_of_the_mean(self) -> np.ndarray:
         """Each view's mean squared error when it is predicted by its mean."""
