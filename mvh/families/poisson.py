@@ -12,6 +12,8 @@ from mvh.families.gaussian import LOG_SQRT_2PI
 MAX_LOG_RATE = 30.0
 """Rates stop growing at exp(30), about 1e13, so that they and their squares stay finite in float32."""
 
+_LOW_RATE = 15
+
 LARGE_RATE = 1000.0
 """JAX's sampler loses accuracy in float32 as rates grow. From here on a skew-corrected normal is nearer the truth."""
 
@@ -40,12 +42,11 @@ class Poisson(Family):
 
     def sample(self, key: Array, natural: Natural) -> Array:
         rate = jax.lax.stop_gradient(self.mean(natural))
-        small_key, large_key = jax.random.split(key)
-        is_small = rate < LARGE_RATE
-        small = jax.random.poisson(small_key, jnp.where(is_small, rate, 0))
-        z = jax.random.normal(large_key, rate.shape, rate.dtype)
-        large = jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6)
-        return keep_nan(jnp.where(is_small, small, large), rate)
+        is_low = rate < _LOW_RATE
+        low_key, high_key = jax.random.split(key)
+        low = _by_inversion(low_key, jnp.where(is_low, rate, 0))
+        draw = jax.lax.cond(is_low.all(), lambda: low, lambda: jnp.where(is_low, low, _by_rejection(high_key, rate)))
+        return keep_nan(draw, rate)
 
     def distribution(self, natural: Natural) -> distributions.Distribution:
         rate = self.mean(natural)
@@ -53,6 +54,30 @@ class Poisson(Family):
 
     def match(self, mean: Array, variance: Array) -> Natural:
         return Natural(jnp.log(jnp.maximum(mean, MIN_SHARE)))
+
+
+def _by_inversion(key: Array, rate: Array) -> Array:
+    """One uniform for each unit. JAX's sampler draws three in each round of its loops, which is far slower."""
+
+    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, mass, rest = carry
+        count += unfinished(carry)
+        mass *= unfinished(carry) * rate / jnp.maximum(count, 1)
+        return count, mass, rest - mass
+
+    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
+        return (carry[2] >= 0) & (carry[1] > 1e-9)  # Rounding can leave the masses short of 1.
+
+    start = jnp.zeros_like(rate), jnp.exp(-rate), jax.random.uniform(key, rate.shape, rate.dtype) - jnp.exp(-rate)
+    return jax.lax.while_loop(lambda carry: unfinished(carry).any(), step, start)[0]
+
+
+def _by_rejection(key: Array, rate: Array) -> Array:
+    is_small = rate < LARGE_RATE
+    small_key, large_key = jax.random.split(key)
+    small = jax.random.poisson(small_key, jnp.where(is_small, rate, 0))
+    z = jax.random.normal(large_key, rate.shape, rate.dtype)
+    return jnp.where(is_small, small, jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6))
 
 
 def _capped(field: Array) -> Array:
