@@ -30,12 +30,19 @@ class Case(NamedTuple):
     """What is added to one column. It changes the problem only for a model that doesn't centre its data."""
 
 
+BRIEFLY = {"trainer": mvh.MultiPrediction(sweeps=4), "epochs": 150, "learning_rate": 0.03}
 MODELS = {
+    "multi-view-harmonium": Case({"n_shared": 2, "n_private": 1}, EVERYTHING),
+    "multi-wing-harmonium": Case({"n_hidden": 2}, EVERYTHING),
+    "harmonium": Case({"n_hidden": 2}, EVERYTHING),
+    "rbm": Case({"n_hidden": 4, **BRIEFLY}, EVERYTHING, 0.2),
+    "rdbn": Case({"n_shared": (2, 2), "n_private": 2, "fine_tune": False}, ("std", "transform", "sample")),
+    "deep-multi-wing-harmonium": Case({"n_hidden": (3, 2), "fine_tune": False}, ("std", "transform", "sample"), 0.2),
     "cca": Case({"n_components": 2}, EVERYTHING),
     "linear-gaussian": Case({"n_shared": 2, "n_private": 1}, EVERYTHING),
     "shared-gplvm": Case({"n_components": 2, "steps": 20}, ("std", "transform")),
     "fols-gplvm": Case({"n_shared": 2, "n_private": 1, "steps": 20}, ("std", "transform")),
-    "group-nmf": Case({"n_shared": 3, "n_private": 1, "steps": 50}, ("transform",), 0.2, offset=0),
+    "group-nmf": Case({"n_shared": 3, "n_private": 1, "steps": 50, "scale": True}, ("transform",)),
     "mean-baseline": Case({}, ("std",), -0.01),
     "ridge-baseline": Case({}, ("std",)),
     "neighbors-baseline": Case({}, ("std",)),
@@ -94,9 +101,7 @@ def results(fitted, model, views):
 
 
 def test_the_table_has_every_model():
-    for name in model_names():
-        with contextlib.suppress(ModuleNotFoundError):
-            assert model_class(name) and name in MODELS
+    assert sorted(MODELS) == sorted(model_names())
 
 
 def test_it_learns(fitted):
@@ -182,10 +187,3 @@ def test_scikit_learn_tools(fitted):
         pipeline = make_pipeline(clone(fitted.model).set_params(target="y"), LogisticRegression())
         assert pipeline.set_output(transform="pandas").fit(views[:45], y[:45]).score(views[45:], y[45:]) > 0.6
         assert list(pipeline[-1].feature_names_in_) == list(pipeline[0].get_feature_names_out())
-
-
-@pytest.mark.xfail(raises=np.linalg.LinAlgError, reason="Its normal equations lose all precision at this offset.")
-def test_group_nmf_with_a_large_offset():
-    views = make_views(1e9)
-    model = mvh.zoo.GroupNMF(**MODELS["group-nmf"].arguments, random_state=0).fit(views[:45])
-    assert np.isfinite(model.score(views[45:]))
