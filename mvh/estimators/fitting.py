@@ -56,6 +56,8 @@ class Fitting:
     """A model's score on held-out rows: a share of variance, or nats per entry. Higher is better."""
     review: Callable[[Any, Data], None] | None = None
     """Is shown the model that early stopping chose, and the rows that it did not see."""
+    held: np.ndarray | None = None
+    """The rows to hold out, if not `validation_rows`."""
 
     def run(self) -> tuple[Any, History]:
         """The trained model and its history."""
@@ -73,7 +75,7 @@ class Fitting:
             model, log = self._fixed(self.start(None), steps)
             return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
 
-        held = validation_rows(n, self.seed)
+        held = validation_rows(n, self.seed) if self.held is None else self.held
         seen, unseen = np.setdiff1d(np.arange(n), held), {name: x[held] for name, x in self.data.items()}
         chosen = self.start(seen)
         run = self._until_no_better(chosen, seen, unseen)

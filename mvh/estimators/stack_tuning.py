@@ -10,7 +10,7 @@ from flax import nnx
 
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
-from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, Fitting, History, validation_rows
+from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, MOST_VALIDATION_ROWS, Fitting, History
 from mvh.estimators.recipes import Recipe, decayed_adam
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_levels import Level, tower_of
@@ -20,6 +20,7 @@ from mvh.training.fine_tuning import TowerPrediction
 TRUSTS = (0.5, 0.0, 0.25, 0.75, 1.0)
 """Where trust may start. The first is for when no rows are held out to choose on."""
 
+_LONGEST_RUN = 16
 _WORK = 3e9
 """About the most steps times weights that fine-tuning spends when its length is left to it."""
 
@@ -42,7 +43,7 @@ class FineTuning:
     ) -> tuple[list[Level], Tower, History]:
         """The levels, which hold the trained tower's energies; the tower; and its history."""
         n, trust = len(next(iter(self.data.values()))), TRUSTS[0]
-        held = validation_rows(n, seed) if epochs is None and n >= LEAST_ROWS_TO_VALIDATE else np.zeros(0, int)
+        held = _held_out(n, seed) if epochs is None and n >= LEAST_ROWS_TO_VALIDATE else np.zeros(0, int)
         seen = {name: np.delete(x, held, axis=0) for name, x in self.data.items()} if len(held) else self.data
         levels = self.greedy(seen, self.checkpoint.within("first"))
         if obstacle := (first := self._tower(levels, trust)).obstacle():
@@ -61,7 +62,8 @@ class FineTuning:
             return self._tower(levels, trust)
 
         recipe, checkpoint = _recipe(first, sweeps, epochs), self.checkpoint.within("fine-tuning")
-        tower, history = Fitting(self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate).run()
+        fitting = Fitting(self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, held=held)
+        tower, history = fitting.run()
         for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):
             model.energy_ = part.energy
         return levels, tower, history
@@ -74,13 +76,20 @@ class FineTuning:
         return tower
 
 
+def _held_out(n: int, seed: int) -> np.ndarray:
+    """An eighth of the rows, in short runs. In a table sorted by class, long ones would hide whole classes."""
+    run = int(np.clip(n // 80, 1, _LONGEST_RUN))
+    held = np.flatnonzero(np.arange(n) // run % 8 == seed % 8)
+    return held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
+
+
 def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
     """Factors that were started from the data need small steps, if any. Other units need noise and weight decay."""
     started = hasattr(tower.parts[0].energy, "factors")
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(tower, nnx.Param)))
     return Recipe(
         TowerPrediction(sweeps=sweeps, entries=0.25 if started else 0.1, noise=0.0 if started else 0.3),
-        decayed_adam(0.0 if started else 0.15),
+        decayed_adam(0.0 if started else 0.1),
         rate=1e-4 if started else 1e-2,
         average=True,
         batch_size=100,
