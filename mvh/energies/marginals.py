@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from mvh.energies.staging import Staged, is_proper, stage
 from mvh.energies.structure import Structure, structure
 from mvh.families import Gaussian
 from mvh.families.enumeration import n_states, states
+from mvh.families.gaussian import LOG_SQRT_2PI
 
 MOST_STATES = 2**16
 """How many joint states of hidden blocks `free_energy` will list."""
@@ -53,11 +54,24 @@ def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array
             natural = staged.natural(part[0], origin)
             total -= jnp.where(is_proper(natural).all(), staged.blocks[part[0]].log_partition(natural).sum(), jnp.nan)
         else:
-            field, precision = staged.quadratic(part, origin)
-            root = jnp.linalg.cholesky(precision)
-            whitened = solve_triangular(root, field, lower=True)
-            total -= 0.5 * (whitened @ whitened + len(field) * math.log(2 * math.pi)) - jnp.log(root.diagonal()).sum()
+            total -= log_gaussian_integral(*staged.quadratic(part, origin))
     return total
+
+
+def log_gaussian_integral(field: Array, precision: Array) -> Array:
+    """The log of the integral of `exp(field @ x - x @ precision @ x / 2)`, or NaN if that is infinite."""
+    root = jnp.linalg.cholesky(precision)
+    whitened = solve_triangular(root, field, lower=True)
+    return 0.5 * whitened @ whitened + len(field) * LOG_SQRT_2PI - jnp.log(root.diagonal()).sum()
+
+
+def joint_states(blocks: Blocks, names: Iterable[str], index: Array) -> State:
+    """The joint states of these finite blocks that a vector of numbers picks. The numbering wraps round."""
+    found, place = {}, 1
+    for name in names:
+        count = n_states(blocks[name]) or 1
+        found[name], place = states(blocks[name], index // place % count), place * count
+    return found
 
 
 @jax.jit
@@ -77,8 +91,7 @@ def _free_energy(energy: Energy, visible: State) -> Array:
 
         def enumerated(example: State) -> Array:
             def at(index: Array) -> Array:
-                digits = zip(listed, jnp.unravel_index(index, tuple(listed.values())), strict=True)
-                return closed(example | {name: states(staged.blocks[name], i[None])[0] for name, i in digits})
+                return closed(example | {n: x[0] for n, x in joint_states(staged.blocks, listed, index[None]).items()})
 
             every = jnp.arange(math.prod(listed.values()))
             return -jax.nn.logsumexp(-bounded_map(at, every, elements=ROWS * width))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import Blocks, State
+from mvh.energies.marginals import joint_states, log_gaussian_integral
 from mvh.energies.staging import Staged
 from mvh.energies.structure import Structure
 from mvh.families import Gaussian
-from mvh.families.enumeration import n_states, states
+from mvh.families.enumeration import n_states
 from mvh.families.gaussian import LOG_SQRT_2PI
 
 Masks = Mapping[str, Array]
@@ -95,10 +95,7 @@ def log_sum(staged: Staged, plan: Plan, values: State, observed: Masks) -> Array
 
     def chunk_sum(first: Array) -> Array:
         index = first + jnp.arange(chunk)
-        listed, place = {}, 1
-        for name in plan.listed:
-            count = n_states(staged.blocks[name]) or 1
-            listed[name], place = states(staged.blocks[name], index // place % count), place * count
+        listed = joint_states(staged.blocks, plan.listed, index)
         return jax.nn.logsumexp(jax.vmap(term, axis_size=chunk)(listed), where=index < plan.states)
 
     # Listing a partly observed block meets each state once for every value of its observed units.
@@ -134,7 +131,7 @@ def _integrate(staged: Staged, plan: Plan, state: State, observed: Masks) -> Arr
     field, precision = staged.with_function(marginal_energy).quadratic(plan.gaussian, state)
     free = ~jnp.concatenate([observed.get(n, jnp.zeros(staged.blocks[n].shape, bool)).ravel() for n in plan.gaussian])
     field -= precision @ jnp.concatenate([state[name].ravel() for name in plan.gaussian])
-    root = jnp.linalg.cholesky(jnp.where(free & free[:, None], precision, jnp.eye(len(free))))
-    whitened = solve_triangular(root, jnp.where(free, field, 0), lower=True)
-    volume = LOG_SQRT_2PI * free.sum() - jnp.log(jnp.diag(root)).sum()
-    return total - marginal_energy(state) + 0.5 * whitened @ whitened + volume
+    # An observed unit stands in as a standard normal, whose integral is then taken off.
+    precision = jnp.where(free & free[:, None], precision, jnp.eye(len(free)))
+    volume = log_gaussian_integral(jnp.where(free, field, 0), precision) - LOG_SQRT_2PI * (~free).sum()
+    return total - marginal_energy(state) + volume
