@@ -1,18 +1,23 @@
 """Pairing the rows of views by id, and their columns by name."""
 
 import dataclasses
+import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mvh.data.containers import Table
-from mvh.data.messages import count, listing, plain
+from mvh.data.messages import count, listing
+from mvh.data.reading import fold
 
 
 def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
     """Outer-join tables on their ids, in order of first appearance. Returns them with equal rows, and notes."""
+    tables = _levels_in_one_order(tables)
     ids = {table.name: table.ids for table in tables if table.ids is not None}
     for name, index in ids.items():
         _check_ids(name, index)
@@ -47,7 +52,50 @@ def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
     for table in aligned:
         if (absent := table.rows < 0).any():
             notes.append(f"View {table.name!r} lacks {count(absent.sum(), 'id')}: {listing(joined[absent], 3)}.")
+    if caution := _respelt_ids(aligned, joined):
+        warnings.warn(caution, stacklevel=3)
+        notes.append(caution)
     return aligned, notes
+
+
+def _levels_in_one_order(tables: Sequence[Table]) -> list[Table]:
+    """The levels of a MultiIndex match by name, where the views have the same names."""
+    names: list = next((table.ids.names for table in tables if isinstance(table.ids, pd.MultiIndex)), [])
+    return [
+        dataclasses.replace(table, ids=table.ids.reorder_levels(names))
+        if isinstance(table.ids, pd.MultiIndex)
+        and table.ids.names != names
+        and Counter(table.ids.names) == Counter(set(names))
+        else table
+        for table in tables
+    ]
+
+
+def _gist(label: object) -> tuple[str, ...]:
+    """What is left of an id after spreadsheets and R change its case, punctuation and leading zeros, or prefix an X."""
+    if isinstance(label, float):
+        return (f"{label:.12g}",)
+    text = re.sub(r"^x(?=\d)", "", str(label).strip().casefold())
+    return tuple(word.lstrip("0") for word in re.findall(r"^-(?=\d)|\d+|[^\W\d_]+", text))
+
+
+def _respelt_ids(tables: Sequence[Table], ids: pd.Index) -> str:
+    """A sentence on ids that failed to match but look like the same, such as "007" and 7. They are never merged."""
+    present = np.array([table.rows >= 0 for table in tables])
+    unmatched = np.flatnonzero(~present.all(axis=0))
+    seen: dict[tuple[str, ...], int] = {}
+    twins = []
+    for row, label in zip(unmatched.tolist(), ids[unmatched], strict=True):
+        first = seen.setdefault(gist := _gist(label), row)
+        if gist and not (present[:, first] & present[:, row]).any():
+            twins.append((first, row))
+    if not twins:
+        return ""
+    one, other = (f"{listing([ids[row]])} in view {tables[int(present[:, row].argmax())].name!r}" for row in twins[0])
+    return (
+        f"{count(len(twins), 'id')} nearly matched, such as {one} and {other}, and counted as different samples."
+        " If they are the same, spell them alike."
+    )
 
 
 def _positions(index: pd.Index, wanted: pd.Index) -> np.ndarray:
@@ -97,16 +145,16 @@ def match_columns(table: Table, shape: tuple[int, ...], columns: pd.Index | None
         return dataclasses.replace(table, shape=shape), []
 
     found = _positions(table.columns, columns)
-    if (found < 0).any():
-        # Spaces, letter case and 1 for "1" are forgiven where that leaves one candidate.
-        spare = {i: _loose(table.columns[i]) for i in np.setdiff1d(np.arange(table.width), found)}
-        wanted = {i: _loose(columns[i]) for i in np.flatnonzero(found < 0)}
-        uses = Counter([*spare.values(), *wanted.values()])
-        by_text = {text: i for i, text in spare.items()}
-        for i, text in wanted.items():
-            found[i] = by_text.get(text, -1) if uses[text] == 2 else -1
+    # Spaces, letter case and 1 for "1" are forgiven where that leaves one candidate. The nearer spelling goes first.
+    for spelling in (_tidy, fold) if (found < 0).any() else ():
+        spare = {i: spelling(table.columns[i]) for i in np.setdiff1d(np.arange(table.width), found)}
+        wanted = {i: spelling(columns[i]) for i in np.flatnonzero(found < 0)}
+        for i, j in _sole_matches(wanted, spare):
+            found[i] = j
     if (found < 0).all():
         hint = " For a single row, pass frame.iloc[[i]]." if not table.shape else ""
+        if table.shape and table.ids is not None and (_positions(table.ids, columns) >= 0).any():
+            hint = " Its features seem to be in rows: transpose it (--transpose)."
         raise ValueError(
             f"View {table.name!r} has none of the columns that the model was fitted on. It has"
             f" {listing(table.columns)}; the model has {listing(columns)}.{hint}"
@@ -121,5 +169,12 @@ def match_columns(table: Table, shape: tuple[int, ...], columns: pd.Index | None
     return dataclasses.replace(table, shape=shape, picks=found, columns=columns), notes
 
 
-def _loose(label: object) -> str:
-    return " ".join(str(plain(label)).split()).casefold()
+def _tidy(label: object) -> str:
+    return " ".join(str(label).split()).casefold()
+
+
+def _sole_matches(ours: dict[Any, str], theirs: dict[Any, str]) -> list[tuple[Any, Any]]:
+    """Pairs of keys, one from each side, that have the same text and share it with no other key."""
+    uses = Counter([*ours.values(), *theirs.values()])
+    by_text = {text: key for key, text in theirs.items()}
+    return [(key, by_text[text]) for key, text in ours.items() if text in by_text and uses[text] == 2]

@@ -74,6 +74,7 @@ def read_numpy(path: Path, part: str | None, reading: Reading) -> pd.DataFrame:
         reading.notes.append(f"each row's {array.shape[1:]} values were flattened.")
     array = array.reshape(len(array), -1)
     array = array.T if reading.transpose else array
+    reading.numbered = True
     reading.notes.append("an array has no ids, so rows are paired by position.")
     return _matrix(array, None, [str(j) for j in range(array.shape[1])], reading)
 

@@ -11,7 +11,8 @@ import pandas as pd
 from mvh.data.binary_files import read_annotated, read_numpy, read_parquet
 from mvh.data.delimited import read_delimited
 from mvh.data.layout import find_table
-from mvh.data.messages import listing, suggest
+from mvh.data.messages import count, listing, suggest
+from mvh.data.pairing import check_pairing
 from mvh.data.reading import Reading, fold
 from mvh.data.tables import to_frame
 from mvh.data.views import Views
@@ -99,7 +100,8 @@ def read_all(paths: Paths, readings: Mapping[str, Reading]) -> Views:
     for name in asked:
         if fold(name) not in map(fold, columns):
             raise ValueError(f"No file has the column {name!r} to read as text.{suggest(name, columns)}")
-    _check_pairing(frames, paths)
+    arrays = [view for view, path in paths.items() if split_part(os.fspath(path))[0].suffix.lower() in _ARRAYS]
+    check_pairing(frames, readings, arrays)
     views = Views(frames)
     views._notes[:0] = [note for frame in frames.values() for note in frame.attrs["notes"]]  # for a model's notes_
     return views
@@ -133,12 +135,23 @@ def _read(source: str, reading: Reading) -> pd.DataFrame:
                 _binary(read_workbook, path, part, reading) if suffix in _WORKBOOKS else read_delimited(path, reading)
             )
             frame = to_frame(find_table(grid, reading), reading)
+        _check_numbered(frame, reading)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error.__cause__
     frame.attrs["notes"] = [f"{source}: {note}" for note in (*reading.notes, *reading.cautions)]
     for caution in reading.cautions:
         warnings.warn(f"{source}: {caution}", stacklevel=4)
     return frame
+
+
+def _check_numbered(frame: pd.DataFrame, reading: Reading) -> None:
+    """Without names, a column more or less would shift the others onto the wrong features."""
+    if reading.numbered and reading.features and list(frame.columns) != list(reading.features):
+        raise ValueError(
+            f"its columns have no names, so they go by position: {count(frame.shape[1], 'column')}"
+            f" ({listing(frame.columns, 3)}). The model has {len(reading.features):,} ({listing(reading.features, 3)})."
+            " Lay the file out as in training, or give its header's row number with header= (--header)."
+        )
 
 
 def _binary(reader: Any, path: Path, part: str | None, reading: Reading) -> Any:
@@ -150,33 +163,3 @@ def _binary(reader: Any, path: Path, part: str | None, reading: Reading) -> Any:
         raise ValueError(
             f"it is damaged, protected by a password, or not a {path.suffix} file ({type(error).__name__}: {error})."
         ) from error
-
-
-def _check_pairing(frames: dict[str, pd.DataFrame], paths: Paths) -> None:
-    keyed = {view: frame for view, frame in frames.items() if not isinstance(frame.index, pd.RangeIndex)}
-    plain = [view for view in frames if view not in keyed]
-    if plain and keyed:
-        index = next(iter(keyed.values())).index
-        arrays = all(split_part(os.fspath(paths[view]))[0].suffix.lower() in _ARRAYS for view in plain)
-        if not arrays or not all(frame.index.equals(index) for frame in keyed.values()):
-            raise ValueError(
-                f"There are ids in {listing(keyed)} but none in {listing(plain)}. Name the column of ids with "
-                "id= (--id), or pair all rows by position with id=False (--no-id)."
-            )
-    if plain and len({len(frame) for frame in frames.values()}) > 1:
-        sizes = ", ".join(f"{view!r} has {len(frame):,}" for view, frame in frames.items())
-        raise ValueError(f"Rows without ids are paired by position, but their numbers differ: {sizes}.")
-    for view in plain if keyed else ():
-        frames[view].index = index
-    for view, frame in keyed.items():
-        others = [other for name, other in keyed.items() if name != view]
-        if others and not any(frame.index.isin(other.index).any() for other in others):
-            turned = any(
-                frame.columns.isin([*other.index, *other.columns]).mean() > 0.5 or frame.index.isin(other.columns).any()
-                for other in others
-            )
-            hint = " If a file has features in rows, pass transpose=True (--transpose, or --transpose-view VIEW)."
-            raise ValueError(
-                f"No id in {view!r} ({listing(frame.index, 3)}) is in another file ({listing(others[0].index, 3)})."
-                + (hint if turned else " Name the column of ids with id= (--id).")
-            )

@@ -32,7 +32,8 @@ def find_table(grid: Grid, reading: Reading) -> RawTable:
         _check_named(header, keep, grid.lines[top])
         if header[0].startswith("#") and header[0].strip("# "):
             header[0] = header[0].lstrip("# ")
-    return (_transposed if reading.transpose else _upright)(header, body, keep)
+    reading.numbered = header is None
+    return _transposed(header, body, keep, reading) if reading.transpose else _upright(header, body, keep)
 
 
 def _take(grid: Grid, rows: slice | np.ndarray) -> Grid:
@@ -114,7 +115,7 @@ def _upright(header: np.ndarray | None, body: Grid, keep: np.ndarray) -> RawTabl
     )
 
 
-def _transposed(header: np.ndarray | None, body: Grid, keep: np.ndarray) -> RawTable:
+def _transposed(header: np.ndarray | None, body: Grid, keep: np.ndarray, reading: Reading) -> RawTable:
     labels = body.cells[:, keep[0]].tolist()
     named = not all(is_number(label) or is_gap(label) for label in labels)
     if header is not None and not named:  # numbers that name features, such as gene ids or wavelengths
@@ -126,6 +127,7 @@ def _transposed(header: np.ndarray | None, body: Grid, keep: np.ndarray) -> RawT
             )
     if named and "" in labels:
         raise ValueError(f"row {body.lines[labels.index('')]} has values but no feature name in its first cell.")
+    reading.numbered = not named
     samples = keep[1:] if named else keep
     names = labels if named else [str(j) for j in range(len(labels))]
     columns = list(body.cells[:, samples])

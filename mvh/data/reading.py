@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -31,6 +32,9 @@ class Reading:
     # Columns that a fitted model expects: they are never taken for ids.
     features: Sequence[str] = ()
     numbers: Sequence[str] = ()  # those of them that held numbers in training
+    numbered: bool = False  # whether the file names no columns, so that their positions stand in
+    # Where rows go by position or by row number: columns that might be ids, with their text in each row.
+    possible_ids: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
@@ -61,7 +65,7 @@ class RawTable:
 
 def fold(name: object) -> str:
     """A name without its spaces and letter case."""
-    return "".join(str(name).split()).casefold()
+    return "".join(unicodedata.normalize("NFC", str(name)).split()).casefold()
 
 
 def option(name: str, value: object) -> str:

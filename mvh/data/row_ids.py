@@ -91,6 +91,23 @@ def choose_key(table: RawTable, reading: Reading, candidates: list[int]) -> int 
     return None
 
 
+def possible_ids(table: RawTable, reading: Reading, key: int | None) -> dict[str, list[str]]:
+    """If nothing but their order identifies the rows: the named columns in which no value repeats or has a fraction."""
+    if reading.id is not None or reading.numbered or table.keyed:
+        return {}
+    if key is not None and (_is_sure(table.names[key]) or not _counts_rows(as_text(table.columns[key]))):
+        return {}
+    if not reading.features and len(table.columns[0]) < 5:  # so few measurements may be distinct by chance
+        return {}
+    found, features = {}, {fold(name) for name in reading.features}
+    for j, name in enumerate(table.names):
+        start = as_text(table.columns[j][:20])
+        plausible = j != key and fold(name) not in features and _distinct(start)
+        if plausible and not any(map(_FRACTION.fullmatch, start.tolist())) and _distinct(as_text(table.columns[j])):
+            found[name] = as_text(table.columns[j]).tolist()
+    return found
+
+
 def check_ids(ids: np.ndarray, place: Callable[[int], str]) -> None:
     """Refuse absent and repeated ids."""
     remedy = "Name another column with id= (--id), or pair rows by position with id=False (--no-id)."

@@ -13,7 +13,7 @@ from mvh.data.cells import ColumnParser, as_categories, as_text, is_dates, is_ga
 from mvh.data.messages import count, listing
 from mvh.data.numerals import is_number
 from mvh.data.reading import TEXT, RawTable, Reading, fold
-from mvh.data.row_ids import check_ids, choose_key, id_columns
+from mvh.data.row_ids import check_ids, choose_key, id_columns, possible_ids
 
 _DATE_NAME = re.compile("date|datum|dob|birth|visit", re.I)
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
@@ -42,6 +42,7 @@ def to_frame(table: RawTable, reading: Reading) -> pd.DataFrame:
             ids = np.strings.replace(ids, ".0", "")  # whole numbers that once were floats
         check_ids(ids, table.place)
         index = pd.Index(ids.tolist(), name=table.names[key] or None)
+    reading.possible_ids = possible_ids(table, reading, key)
     spare = [table.names[j] or "the unnamed first column" for j in candidates if j != key]
     if spare and not (table.keyed and candidates == [0]):
         _leave_out(spare, "it seems to hold ids", reading)

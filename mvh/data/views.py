@@ -15,7 +15,8 @@ class Views(Mapping[Name, Any]):
     """Views with their rows paired: a read-only mapping that scikit-learn can also split by rows.
 
     `views["rna"]` is one view. `views[rows]`, with a slice, a list, an integer array or a boolean mask, is a `Views`
-    of those rows. `views.shape` is `(number of rows,)`, and `views.index` the joined ids, or None for arrays.
+    of those rows; a boolean Series is matched by id. `views.shape` is `(number of rows,)`, and `views.index` the joined
+    ids, or None for arrays.
 
     Args:
         views: a dict of name -> array, DataFrame, Series, sparse matrix or AnnData; a MuData object; a list of
@@ -61,11 +62,24 @@ class Views(Mapping[Name, Any]):
             return self._tables[key].container()  # type: ignore[index]
         if isinstance(key, tuple) and len(key) == 2 and key[1] is Ellipsis:
             key = key[0]
+        if isinstance(key, pd.Series) and key.dtype.kind == "b":
+            key = self._mask(key)
         if not isinstance(key, slice):
             key = np.atleast_1d(key) if np.size(key) else np.arange(0)
             if key.ndim != 1 or key.dtype.kind not in "biu":
                 raise KeyError("Index Views with one view's name, or with rows: a slice, positions or a mask.")
         return object.__new__(Views)._set(table.take(key) for table in self._tables.values())
+
+    def _mask(self, mask: pd.Series) -> np.ndarray:
+        """A boolean Series in the order of these rows. A row that it lacks, or leaves NA, is not selected."""
+        if self.index is not None and not mask.index.equals(self.index):
+            if mask.index.has_duplicates or not mask.index.isin(self.index).any():
+                raise KeyError(
+                    f"The ids of the mask ({listing(mask.index, 3)}) must be unique, and among those of the views"
+                    f" ({listing(self.index, 3)}). To select by position, pass an array."
+                )
+            mask = mask.reindex(self.index, fill_value=False)
+        return mask.to_numpy(dtype=bool, na_value=False)
 
     def __contains__(self, key: object) -> bool:
         return key in self._tables

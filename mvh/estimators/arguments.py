@@ -13,6 +13,11 @@ from mvh.data.views import Views, is_one_view, named
 from mvh.errors import FitWarning
 from mvh.estimators.schema import Schema
 
+_BY_POSITION = (
+    "scikit-learn's splitters, scorers and pipelines pair rows by position: for those, pass"
+    " y.reindex(mvh.Views(X).index)."
+)
+
 
 class Input(NamedTuple):
     """The caller's views, matched to a model's."""
@@ -40,9 +45,19 @@ def join(X: Any, y: Any, target: Name | None) -> Views:
     if target is None or y is None:
         return views
     target = next((name for name in views if str(name) == str(target)), target)
-    if isinstance(X, Views):
-        return views._with(target, y)
-    return Views({**named(X), target: y})
+    joined = views._with(target, y) if isinstance(X, Views) else Views({**named(X), target: y})
+    may_be_a_fold = isinstance(X, Views | pd.DataFrame | pd.Series) and isinstance(y, pd.DataFrame | pd.Series)
+    if may_be_a_fold and len(y) == views.shape[0] < joined.shape[0]:
+        warnings.warn(f"y has as many rows as X, but some other ids. {_BY_POSITION}", FitWarning, stacklevel=3)
+    return joined
+
+
+def check_order(features: Any, y: Any) -> None:
+    """Warn if the next step of a pipeline would pair these features with other rows' labels."""
+    if not (isinstance(features, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
+        return
+    if len(y) == len(features) and not y.index.equals(features.index) and y.index.isin(features.index).all():
+        warnings.warn(f"y has the ids of X in another order. {_BY_POSITION}", FitWarning, stacklevel=4)
 
 
 def as_seed(random_state: Any) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, ClassVar, Self
 
@@ -14,9 +15,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from mvh.data.containers import Name
 from mvh.data.messages import listing, suggest
-from mvh.errors import DivergenceError
+from mvh.data.pairing import ids_among_features
+from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators import limits, results, scoring
-from mvh.estimators.arguments import Input, as_seed, join, read
+from mvh.estimators.arguments import Input, as_seed, check_order, join, read
 from mvh.estimators.encoding import Data, Encoding, family_name
 from mvh.estimators.hooks import Hooks
 from mvh.estimators.progress import bar
@@ -62,6 +64,8 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         for sentence in unsaved_arguments(self):
             raise ValueError(sentence)
         views = join(X, y, self.target)
+        for sentence in ids_among_features(views._tables.values()):
+            warnings.warn(sentence, FitWarning, stacklevel=2)
         learned = learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
         return self._fit_encoded(*learned)
 
@@ -71,6 +75,12 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         features = np.concatenate([self._features(data) for data in self._parts(source)])
         return features if source.ids is None else pd.DataFrame(features, source.ids, self.get_feature_names_out())
 
+    def fit_transform(self, X: Any, y: Any = None) -> Any:  # type: ignore[override]
+        """`fit`, then `transform`."""
+        features = self.fit(X, y).transform(X)
+        check_order(features, y)
+        return features
+
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of `transform`'s columns."""
         check_is_fitted(self)
@@ -78,16 +88,14 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
 
     def predict(self, X: Any, view: Name | None = None, *, return_std: bool = False) -> Any:
         """A view's expected values, or its likeliest labels, given the other views. Its own values are ignored."""
-        encoding = self._schema.views[self._wanted(view)]
-        source = self._read(X, ignore=[encoding.name])
+        encoding, source = self._question(X, view)
         codes, std = self._expected(source, [encoding], return_std)
         mean = results.contain(encoding, results.to_values(encoding, codes[encoding.name]), source.ids)
         return (mean, results.contain(encoding, std[encoding.name], source.ids)) if return_std else mean
 
     def predict_proba(self, X: Any, view: Name | None = None) -> Any:
         """The probability of each class of a categorical view, or of 1 in a Bernoulli view, given the other views."""
-        encoding = self._schema.views[self._wanted(view)]
-        source = self._read(X, ignore=[encoding.name])
+        encoding, source = self._question(X, view)
         self._check_result_size(source.n_rows * sum(family.size for family in encoding.blocks.values()))
         parts = [means for means, _ in self._moments(source, [encoding], False)]
         means = {block: np.concatenate([part[block] for part in parts]) for block in encoding.blocks}
@@ -197,6 +205,9 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
                     f"Invalid parameter {name!r} for {type(self).__name__}.{suggest(name, known)} Its parameters are"
                     f" {', '.join(known)}."
                 )
+            if name != key and params.get(name, known[name]) is None:
+                example = ", such as trainer=mvh.PCD()" if name == "trainer" else ""
+                raise ValueError(f"Can't set {key}: {name} is None, which leaves it to the model. Set it too{example}.")
         return super().set_params(**params)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -238,8 +249,24 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         if view is not None:
             return self.schema_.view_name(view)
         if self.schema_.target is None:
-            raise ValueError(f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}.")
+            raise ValueError(
+                f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}. (A model"
+                " learns from y only if it has a target=.)"
+            )
         return self.schema_.target
+
+    def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
+        """The view to predict, and the other views of `X`."""
+        encoding = self._schema.views[self._wanted(view)]
+        source = read(self.schema_, X, None, [encoding.name])
+        if not source.tables:
+            warnings.warn(
+                f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
+                " same answer. Pass the other views by name or, to fill this view's gaps, use impute.",
+                FitWarning,
+                stacklevel=3,
+            )
+        return encoding, source
 
     def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
         return read(self._schema, X, y, ignore)

@@ -12,6 +12,7 @@ from flax import nnx
 from mvh.data.containers import Name, Table
 from mvh.data.messages import count, listing, suggest
 from mvh.estimators.encoding import Encoding, family_name
+from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.survey import Survey, looks_like_classes, ordered, survey
 from mvh.families import Binomial, Categorical, Family, Gaussian
 from mvh.families.names import FAMILIES
@@ -81,7 +82,7 @@ def detect(
         parts = _parts(table, found, request, supported)
     for family, _ in parts:
         if supported is not None and family_name(family) not in supported:
-            raise ValueError(
+            raise UnsuitableDataError(
                 f"View {table.name!r} needs the {family_name(family)} family, and this model takes only"
                 f" {', '.join(supported)}. Recode the view, or use MultiViewHarmonium, which takes every family."
             )
@@ -93,9 +94,11 @@ def detect(
         is_categorical = isinstance(family, Categorical)
         # A constant has no density, but among discrete values it has an ordinary probability.
         modelled[units] = ~found.empty[units] & (~found.constant[units] | (family.discrete & ~found.is_label[units]))
+        varying = units[modelled[units] & ~found.constant[units]]
         if scale and type(family) is Gaussian:
-            varying = units[modelled[units]]
             offset[varying], spread[varying] = found.mean[varying], found.std[varying]
+        elif not is_categorical:
+            _check_resolution(table, found, varying)
         kind = f"{family_name(family)}{family.shape[-1] if is_categorical else ''}"
         name = stem if len(parts) == 1 else claim(f"{stem}_{kind}", taken)
         blocks[name], positions[name] = family, units
@@ -119,6 +122,16 @@ def refuse_labels(table: Table, classes: dict[int, list], request: object) -> No
         f"Column {table.column(position)!r} of view {table.name!r} holds labels, such as {listing(labels, 3)}, so its"
         f" family can't be {request!r}. Convert it to numbers, or leave the view out of families."
     )
+
+
+def _check_resolution(table: Table, found: Survey, columns: np.ndarray) -> None:
+    """Refuse unscaled columns whose variation float32 would round away."""
+    for position in columns[found.std[columns] < 1e-6 * np.abs(found.mean[columns])]:
+        raise ValueError(
+            f"Column {table.column(position)!r} of view {table.name!r} varies by only {found.std[position]:.3g} around"
+            f" {found.mean[position]:.3g}, which float32 can't resolve. Subtract the offset, or fit it as Gaussian with"
+            " scale=True."
+        )
 
 
 def _with_classes(found: Survey, labels: list) -> Survey:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -107,10 +107,7 @@ class Encoding:
         codes = np.empty(labels.shape)
         for i, position in enumerate(positions):
             classes = self.classes[position]
-            # A label read from a file is text, whatever it was in training.
-            known: dict[Any, float] = {str(label): code for code, label in enumerate(classes)}
-            known |= {label: code for code, label in enumerate(classes)} | {None: np.nan}
-            codes[:, i] = [known.get(label, known.get(str(label), -1)) for label in labels[:, i]]
+            codes[:, i] = class_codes(labels[:, i], classes)
             if len(unseen := np.flatnonzero(codes[:, i] < 0)):
                 label = labels[unseen[0], i]
                 raise ValueError(
@@ -119,6 +116,21 @@ class Encoding:
                     " pandas category that lists every class."
                 )
         return codes
+
+
+def class_codes(labels: Iterable[Any], classes: list[Any]) -> np.ndarray:
+    """Each label's position among the classes: NaN for None, and -1 for a stranger.
+
+    1, 1.0 and "1" are the same where need be, since files turn labels into text and gaps turn them into floats.
+    """
+
+    def text(label: Any) -> str:
+        return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+    known: dict[Any, float] = {None: np.nan}
+    for spelling in (text, str, lambda label: label):
+        known |= {spelling(label): code for code, label in enumerate(classes)}
+    return np.array([known[x] if x in known else known.get(str(x), known.get(text(x), -1)) for x in labels], float)
 
 
 def _check_support(family: Family, codes: np.ndarray, table: Table, positions: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Limits on size, checked before any work, and the size of the chunks that rows are read in."""
+"""Limits on what a model takes, checked before any work, and the size of the chunks that rows are read in."""
 
 import contextlib
 import math
@@ -12,6 +12,10 @@ MAX_CLASSES = 10_000
 
 CHUNK_ROWS = 4096
 CHUNK_CELLS = 2**24
+
+
+class UnsuitableDataError(ValueError):
+    """The data is sound, but this model can't take it. A comparison notes that, and goes on with the other models."""
 
 
 def memory_bytes() -> float:

@@ -27,6 +27,13 @@ def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
     raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
 
 
+def requests(families: Any, names: Collection[Name]) -> dict[Name, str | Family | None]:
+    """A model's `families` argument, checked, as view -> the family asked for."""
+    if isinstance(families, Mapping):
+        return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}
+    return dict.fromkeys(names, check_request(families))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
     """Views, each encoded as one block or more."""
@@ -129,16 +136,13 @@ def learn_schema(
     if n_rows < 2:
         raise ValueError(f"Fitting needs at least 2 rows; got {n_rows}.")
     target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
-    if isinstance(families, Mapping):
-        requests = {resolve(key, tables, " in families"): check_request(value) for key, value in families.items()}
-    else:
-        requests = dict.fromkeys(tables, check_request(families))
+    asked = requests(families, tables)
 
     taken = {str(name) for name in tables if is_safe(name)}
     stems = {name: str(name) if is_safe(name) else claim(name, taken) for name in tables}
     encodings, notes = {}, list(views._notes)
     for name, table in tables.items():
-        request = requests.get(name)
+        request = asked.get(name)
         encodings[name], found = detect(
             table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
         )

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mvh.data.containers import Table, are_words
 from mvh.data.messages import plain
+from mvh.data.numerals import is_number
 from mvh.estimators import limits
 
 
@@ -104,6 +105,11 @@ def _find_classes(table: Table, all_labels: bool) -> dict[int, list[Any]]:
         if isinstance(dtypes[position], pd.CategoricalDtype):
             found = ordered(map(plain, dtypes[position].categories))  # scikit-learn's metrics assume sorted classes.
         elif all_labels or _is_text(seen, distinct):
+            if not all_labels and all(isinstance(label, str) and is_number(label.strip()) for label in distinct):
+                raise ValueError(
+                    f"{where} holds numbers written as text, such as {distinct[are_words(distinct)][0]!r}. Convert"
+                    " them, or read the file with mvh.read_views. If they are classes, make it a pandas category."
+                )
             if not all_labels and len(distinct) > max(10, 0.9 * len(seen)):
                 raise ValueError(
                     f"{where} is text that differs in nearly every row, such as {seen[0]!r}. If it is an id, make it"

@@ -70,6 +70,7 @@ some_ids = st.sampled_from(
 
 
 @given(some_ids.flatmap(lambda ids: st.lists(st.lists(ids, unique=True, min_size=1), min_size=2, max_size=4)))
+@pytest.mark.filterwarnings("ignore:.* nearly matched")
 @settings(derandomize=True, deadline=None, max_examples=80)
 def test_the_join_agrees_with_dictionaries(id_lists):
     X = {f"v{i}": frame(pd.Index(ids)) for i, ids in enumerate(id_lists)}
@@ -132,3 +133,34 @@ def test_a_table_without_rows_is_a_missing_view():
 def test_refusals(X, message):
     with pytest.raises(ValueError, match=message):
         Views(X)
+
+
+def test_a_boolean_series_selects_by_id():
+    views = Views({"a": frame(list("pqrs"))})
+    late = pd.Series([True, None, False, True], list("srqz"), dtype="boolean")
+    assert list(views[late].index) == ["s"]
+    with pytest.raises(KeyError, match="pass an array"):
+        views[late.reset_index(drop=True)]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [("007", "7"), ("7", 7), ("p1", "P1 "), ("TCGA-A1", "TCGA.A1"), ("12", "X12")]
+)
+def test_ids_that_nearly_match_are_reported_and_kept_apart(one, other):
+    with pytest.warns(UserWarning, match=f"1 id nearly matched, such as {one!r} in view 'a' and {other!r} in view 'b'"):
+        assert Views({"a": frame([one, "both"]), "b": frame(["both", other])}).shape == (3,)
+
+
+def test_float_ids_that_differ_by_rounding_are_reported():
+    with pytest.warns(UserWarning, match="1 id nearly matched"):
+        Views({"a": frame([0.1 * 3, 0.5, 1.0]), "b": frame([0.3, 0.05, 1.0])})
+
+
+def test_index_levels_match_by_name():
+    a = frame(pd.MultiIndex.from_product([range(3), range(2)], names=["subject", "visit"]))
+    views = Views({"a": a, "b": a.swaplevel().sort_index()})
+    pd.testing.assert_frame_equal(views["b"], a)
+
+
+def test_similar_ids_that_one_view_tells_apart_are_no_surprise():
+    assert Views({"a": frame(["p1", "P1", "1-11", -1, "q"]), "b": frame(["q", "11-1", 1])}).shape == (7,)

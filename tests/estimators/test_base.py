@@ -290,3 +290,25 @@ def test_a_pandas_category_lists_the_classes_but_does_not_order_them():
     y = pd.Series(pd.Categorical(np.where(CLASS > 0, "yes", "no"), ["yes", "no"]))
     assert cross_val_score(Normal(target="y"), mvh.Views(X), y, cv=2, scoring="roc_auc").min() > 0.9
     assert list(Normal(target="y").fit(X, y.cat.add_categories("maybe")).classes_) == ["maybe", "no", "yes"]
+
+
+def test_labels_that_scikit_learn_would_pair_with_other_rows_are_reported():
+    a, b = make_frames().values()
+    y = b["b0"].sample(frac=1, random_state=0)
+    with pytest.warns(mvh.FitWarning, match="pair rows by position"):
+        cross_val_score(Normal(target="y"), mvh.Views({"a": a}), y, cv=2)
+    with pytest.warns(mvh.FitWarning, match="another order"):
+        make_pipeline(Normal(), LinearRegression()).fit({"a": a}, y)
+    assert Normal(target="y").fit(a, y).score(a, y) > 0.9
+
+
+def test_predicting_a_view_from_itself_alone_is_reported():
+    a, b = make_arrays().values()
+    with pytest.warns(mvh.FitWarning, match="X holds only 'view0'"):
+        Normal().fit([a, b]).predict(np.c_[b, b[:, 0]], "view0")
+
+
+def test_a_setting_of_a_part_that_is_left_to_the_model():
+    with pytest.raises(ValueError, match="extra is None"):
+        Normal().set_params(extra__ridge=1)
+    assert Normal().set_params(extra__ridge=1, extra=Normal()).extra.ridge == 1

@@ -360,3 +360,49 @@ def test_limits_are_refused_before_anything_is_read(monkeypatch):
         Normal(families="categorical").fit(np.arange(limits.MAX_CLASSES + 1))
     with pytest.raises(ValueError, match="GiB of memory"):
         Normal().fit(ARRAYS).sample(10**13)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (["Gene A", "GeneB", "é", "d"], ["GENEA", "Gene B", "e\u0301", "d"]),
+        (["a b", "ab", "c", "d"], ["A  B", "AB", "c", "d"]),
+    ],
+)
+def test_spaces_inside_a_header_are_forgiven(trained, given):
+    model = Normal().fit({"a": FRAMES["a"].set_axis(trained, axis=1)})
+    expected = model.transform(FRAMES["a"].set_axis(trained, axis=1))
+    assert_frame_equal(model.transform(FRAMES["a"].set_axis(given, axis=1).iloc[:, ::-1]), expected)
+
+
+def test_a_header_that_could_be_two_columns_matches_neither():
+    model = Normal().fit({"a": FRAMES["a"].set_axis(["ab c", "a bc", "x", "y"], axis=1)})
+    with pytest.warns(mvh.FitWarning, match="lacks 2 columns|1 extra column"):
+        model.transform(FRAMES["a"].iloc[:, 1:].set_axis(["abc", "x", "y"], axis=1))
+    with pytest.raises(ValueError, match="features seem to be in rows"):
+        model.transform(FRAMES["a"].set_axis(["ab c", "a bc", "x", "y"], axis=1).T)
+
+
+@pytest.mark.parametrize("options", [{"scale": False}, {"families": "poisson"}])
+def test_variation_that_float32_would_lose_is_refused(options):
+    with pytest.raises(ValueError, match=r"Column 0 of view 'a' varies by only .* around 1e\+09"):
+        Normal(**options).fit({"a": ARRAYS["a"] + 1e9})
+
+
+def test_labels_match_as_text_integers_or_floats():
+    codes = pd.Series(np.arange(60) % 3, FRAMES["a"].index)
+    model = Normal().fit({"a": FRAMES["a"], "c": codes.astype(str).astype("category")})
+    assert_frame_equal(model.transform({"c": codes.astype(float)}), model.transform({"c": codes.astype(str)}))
+
+
+@pytest.mark.parametrize("name", ["Unnamed: 0", "patient_id", "tube"])
+def test_ids_that_were_never_made_the_index_are_reported(name):
+    a, b = (frame.reset_index(drop=True).assign(**{name: range(100, 160)}) for frame in FRAMES.values())
+    with pytest.warns(mvh.FitWarning, match=f"set_index..{name}"):
+        Normal().fit({"a": a, "b": b[::-1].reset_index(drop=True)})
+
+
+@pytest.mark.parametrize("cells", [["1,5", "2", "3,25"], ["10%", "20%", "35%"]])
+def test_numbers_written_as_text_do_not_become_classes(cells):
+    with pytest.raises(ValueError, match="numbers written as text"):
+        Normal().fit({"a": ARRAYS["a"], "b": pd.Series(cells * 20)})
