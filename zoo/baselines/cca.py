@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mvh.data.containers import Name
+from mvh.estimators.limits import UnsuitableDataError
 from mvh.zoo.baselines import validation
 from mvh.zoo.baselines.canonical import Canonical
 from mvh.zoo.baselines.columns import Data, fill, real_number, whole_number
@@ -65,7 +66,7 @@ class CCA(LinearModel):
 
     def _fit_fast(self, x: np.ndarray) -> FactorModel:
         if len(self._views) < 2:
-            raise ValueError("CCA needs at least two views. For a single view use LinearGaussian.")
+            raise UnsuitableDataError("CCA needs at least two views. For a single view use LinearGaussian.")
         ranks = list(self._signal_ranks(x).values())
         n_components, self.regularization_ = self._choose(x, ranks)
         canonical = self._covariance(x, self._views, sum(ranks))

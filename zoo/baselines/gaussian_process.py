@@ -36,7 +36,7 @@ def correlation(a: Array, b: Array) -> Array:
 
 
 def loss(kernel: Kernel, latent: Array, y: Array) -> Array:
-    """D/2 log|K| + 1/2 tr(K^-1 Y Y'), or with inducing points the upper bound on it of Titsias (2009)."""
+    """D/2 log|K| + 1/2 tr(K^-1 Y Y'), or with inducing points a variational upper bound on it."""
     n, width = y.shape
     if kernel.inducing is None:
         return _exact_loss(kernel(latent, latent) + kernel.noise * jnp.eye(n), y)

@@ -11,6 +11,7 @@ from sklearn.decomposition import non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
 
 from mvh.data.containers import Name
+from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.progress import bar
 from mvh.zoo.baselines.columns import Data, Moments, column_moments, fill, patterns, whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
@@ -19,14 +20,16 @@ from mvh.zoo.baselines.latent import LatentBaseline
 _MAX_SHARED, _MAX_PRIVATE = 50, 20
 _GAP_WEIGHT = 0.003
 """A gap counts this much, at its column's mean. That settles the activations which no observed entry reaches."""
-_SAVED = ("bases", "noise", "prior_mean", "prior_root")
+_HEADROOM = 5.0
+"""How many deviations above zero a column's least value may lie. Beyond that it is an offset, and is taken off."""
+_SAVED = ("bases", "floor", "noise", "prior_mean", "prior_root")
 
 
 class GroupNMF(LatentBaseline):
     """V_m = C W_m + H_m P_m in least squares over the observed entries, with every matrix non-negative.
 
-    The views are paired row by row and share the activations C. (The group NMF of Lee and Choi (2009) instead shares
-    bases between subjects, who have the same columns and unpaired rows.) `scale=True` scales but does not centre.
+    The views are paired row by row and share the activations C. (The group NMF of Lee and Choi (2009) instead has
+    common basis vectors.) `scale=True` scales but does not centre.
     A new row's activations are their non-negative posterior mode under a normal prior fitted to the training rows'.
 
     Args:
@@ -70,7 +73,7 @@ class GroupNMF(LatentBaseline):
         for view, blocks in self.schema_.groups.items():
             for block in blocks:
                 if len(found := np.flatnonzero(negative[:, self._columns.slices[block]].any(axis=0))):
-                    raise ValueError(
+                    raise UnsuitableDataError(
                         f"GroupNMF needs non-negative values, but column {self.schema_.element_names(block)[found[0]]} "
                         f"of view {view!r} has negative ones. Shift the view, or use LinearGaussian."
                     )
@@ -87,6 +90,10 @@ class GroupNMF(LatentBaseline):
 
     def _fit(self, data: Data) -> None:
         steps, x = whole_number("steps", self.steps, 1), self._uncentred(data)
+        # An offset would multiply the noise in the activations, and swamp the column's own variation.
+        least, deviation = np.fmin.reduce(x), np.sqrt(column_moments(x)[1])
+        self._floor = np.where((deviation > 0) & (least > _HEADROOM * deviation), least, 0)
+        x -= self._floor
         self._layout = self._choose_layout(x)
         (mean, variance), spread = column_moments(x), np.empty(x.shape[1])
         for columns in self._views.values():  # every view gets the same weight, whatever its width and units
@@ -137,7 +144,7 @@ class GroupNMF(LatentBaseline):
         return codes[:, order] + 0.01 * codes.mean(), (bases[order] + 0.01 * bases.mean()) * allowed
 
     def _transform(self, data: Data) -> np.ndarray:
-        x, prior = self._uncentred(data), self._prior_root.T @ self._prior_root
+        x, prior = self._uncentred(data) - self._floor, self._prior_root.T @ self._prior_root
         weighted, codes = self._bases / self._noise, np.empty((len(x), len(prior)))
         pull = fill(x, 0.0) @ weighted.T + prior @ self._prior_mean
         for rows in patterns(np.isnan(x)):
@@ -148,11 +155,11 @@ class GroupNMF(LatentBaseline):
         return codes
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
-        return self._columns.moments(blocks, self._transform(data) @ self._bases + self._origin, None)
+        return self._columns.moments(blocks, self._transform(data) @ self._bases + self._floor + self._origin, None)
 
     def _state(self) -> tuple[dict[str, Any], Data]:
         return self._sizes(), {name: getattr(self, f"_{name}") for name in _SAVED}
 
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
         self._restore_sizes(meta)
-        self._bases, self._noise, self._prior_mean, self._prior_root = (arrays[name] for name in _SAVED)
+        self._bases, self._floor, self._noise, self._prior_mean, self._prior_root = (arrays[name] for name in _SAVED)

@@ -43,3 +43,11 @@ def test_rows_that_lack_a_view_do_not_bias_its_predictions():
     half = views | {"b": np.where(np.arange(300)[:, None] % 2, np.nan, views["b"])}
     guesses = [zoo.GroupNMF(2, 1, random_state=0).fit(x).predict({"a": views["a"]}, "b") for x in (views, half)]
     assert rmse(guesses[1], views["b"]) < 1.1 * rmse(guesses[0], views["b"])
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1e3, False), (1e9, True)])
+def test_an_offset_column_costs_little(offset, scale):
+    views, _ = parts(100)
+    shifted = views | {"b": views["b"] + offset * (np.arange(20) == 3)}
+    model = zoo.GroupNMF(2, 1, steps=100, scale=scale, random_state=0)
+    assert model.fit(shifted).score(shifted) > model.fit(views).score(views) - 0.1
