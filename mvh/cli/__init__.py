@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mvh.cli.arguments import parse
-from mvh.cli.console import forget_notes, note
+from mvh.cli.console import forget_notes, note, say
 from mvh.errors import DivergenceError
 
 _MISTAKES = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("MVH_DEBUG"):
             raise
         message, status = _explain(error, args)
-        print(f"mvh: error: {message}", file=sys.stderr)
+        say(f"mvh: error: {message}")
         return status
     return 0
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh.cli.console import say
+from mvh.cli.console import note, say
 from mvh.cli.models import load_model
 from mvh.cli.paths import check_outputs, make_folder, read_inputs, view_paths
 from mvh.data.messages import count, listing
+from mvh.data.views import Views
 from mvh.data.writers import check_table_path, write_table, write_text
 
 
@@ -21,6 +22,7 @@ def predict(args: Namespace) -> None:
     check_table_output(args.output, [args.saved, *paths.values()])
     view = _wanted(model, args.view, paths)
     views = read_inputs(args, paths, model)
+    _note_blank_rows(views, unread=view)
     if args.probabilities:
         result = _frame(model.predict_proba(views, view), views.index)
     elif args.std:
@@ -38,7 +40,9 @@ def transform(args: Namespace) -> None:
     """Write each sample's latent features."""
     model, paths = _open(args)
     check_table_output(args.output, [args.saved, *paths.values()])
-    emit(model.transform(read_inputs(args, paths, model)), args.output)
+    views = read_inputs(args, paths, model)
+    _note_blank_rows(views, unread=model.schema_.target)
+    emit(model.transform(views), args.output)
 
 
 def impute(args: Namespace) -> None:
@@ -94,6 +98,16 @@ def _wanted(model: Any, view: str | None, paths: dict[str, str]) -> Any:
             f"{wanted!r} is predicted from other views, and no other is given. To fill its gaps, use 'mvh impute'."
         )
     return wanted
+
+
+def _note_blank_rows(views: Views, unread: object) -> None:
+    blank = np.ones(views.shape[0], bool)
+    for name in views:
+        if name != str(unread):
+            blank &= views[name].isna().all(axis=1).to_numpy()
+    if blank.any() and views.index is not None:
+        which = listing(views.index[blank] + 1 if isinstance(views.index, pd.RangeIndex) else views.index[blank], 3)
+        note(f"No values are given for {count(blank.sum(), 'row')} ({which}), so the result there is just an average.")
 
 
 def _frame(result: Any, index: pd.Index | None) -> pd.DataFrame:

@@ -1,14 +1,16 @@
 """What the commands print: results on standard output, notes on standard error."""
 
+import re
 import sys
 from collections.abc import Sequence
 
+_FAMILIES = re.compile(r"families=\{'([\w.-]+)': '(\w+)'\}")
 _noted: set[str] = set()
 
 
 def say(message: str) -> None:
-    """Report progress."""
-    print(message, file=sys.stderr)
+    """Write to standard error, with the library's advice on families put as a flag."""
+    print(_FAMILIES.sub(r"--family \1=\2", message), file=sys.stderr)
 
 
 def note(message: str) -> None:

@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 
 from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
 from mvh.cli.console import say
-from mvh.cli.fitting import print_scores, report, run_comparison, split
+from mvh.cli.fitting import print_scores, report, run_comparison
 from mvh.cli.paths import check_outputs, make_folder
 from mvh.data.atomic import atomic_write
 from mvh.data.views import Views
 from mvh.datasets.digits import load_digit_halves
 from mvh.estimators.registry import model_class
+from mvh.evaluation.trial import hold_out
 
 MODELS = (DEFAULT_MODEL, *BASELINES)
 
@@ -28,15 +29,15 @@ def demo(args: Namespace) -> None:
         "Handwritten digits, cut down the middle. Each model predicts one half from the other; lower errors are better."
     )
     views, digits = load_digit_halves()
-    train, test = split(views, args.seed)
-    train_digits, test_digits = (part["digit"] for part in split(Views({"digit": digits}), args.seed))
     models = {name: model_class(name)(random_state=args.seed) for name in MODELS}
+    held = hold_out(models.values(), views, args.seed)
+    train, test = views[~held], views[held]
     comparison, fitted = run_comparison(models, train, test)
     print_scores(comparison)
-    _draw(fitted, test[np.unique(test_digits, return_index=True)[1]], picture)
+    _draw(fitted, test[np.unique(digits[held], return_index=True)[1]], picture)
     say(f"Wrote {picture}.")
     model = next(iter(fitted.values()))
-    contents = {"train": train, "test": test, "labels": train_digits, "image_shapes": dict.fromkeys(views, (8, 4))}
+    contents = {"train": train, "test": test, "labels": digits[~held], "image_shapes": dict.fromkeys(views, (8, 4))}
     report(page, model=model, comparison=comparison, title="Halves of handwritten digits", **contents)
     say("Next, your own files: mvh fit a=a.csv b=b.csv --report report.html")
 

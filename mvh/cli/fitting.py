@@ -1,5 +1,6 @@
 """The commands that train: fit and compare."""
 
+import copy
 import os
 from argparse import Namespace
 from typing import Any
@@ -17,9 +18,8 @@ from mvh.data.views import Views
 from mvh.estimators.registry import kebab
 from mvh.estimators.schema import resolve
 from mvh.evaluation.comparison import fit_and_compare
+from mvh.evaluation.trial import hold_out
 
-_HELD_OUT = 0.2
-_FEWEST_ROWS = 10
 _TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".h5ad", ".h5mu", ".py")
 
 
@@ -57,7 +57,9 @@ def compare(args: Namespace) -> None:
     if len(models) < len(names):
         raise ValueError(f"Two of the models have the same name: {listing(names, 20)}.")
     _share_settings(models, parse_settings(args.set))
-    train, test = split(read_inputs(args, paths), args.seed)
+    views = read_inputs(args, paths)
+    held = hold_out(models.values(), views, args.seed)
+    train, test = views[~held], views[held]
     comparison, fitted = run_comparison(models, train, test, args.target)
     if args.output != "-":
         print_scores(comparison)
@@ -66,15 +68,6 @@ def compare(args: Namespace) -> None:
     if args.report:
         first = next(iter(fitted.values()), None)
         report(args.report, model=first, train=train, test=test, comparison=comparison, title="Model comparison")
-
-
-def split(views: Views, seed: int) -> tuple[Views, Views]:
-    """Training rows and held-out rows, at random."""
-    order = np.random.default_rng(seed).permutation(views.shape[0])
-    if len(order) < _FEWEST_ROWS:
-        raise ValueError(f"Held-out scores need at least {_FEWEST_ROWS} rows; there are {len(order)}.")
-    cut = round(len(order) * _HELD_OUT)
-    return views[np.sort(order[cut:])], views[np.sort(order[:cut])]
 
 
 def run_comparison(
@@ -124,6 +117,9 @@ def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Any:
         resolve(view, paths, " in --family"): family
         for view, family in split_pairs(args.family, "--family", "rna=poisson")
     }
+    for flag, given, option in [("--family", families, "families"), ("--target", args.target, "target")]:
+        if given and option in parse_settings(args.set):
+            raise ValueError(f"Pass {flag} or --set {option}, not both.")
     model = build(find_class(name)).set_params(random_state=args.seed)
     if families:
         model.set_params(families=families)
@@ -148,7 +144,7 @@ def _share_settings(models: dict[str, Any], settings: dict[str, Any]) -> None:
             known = {option for model in models.values() for option in options_of(model)}
             raise ValueError(f"None of the models has the option {key!r}.{suggest(key, known)}")
         for taker in takers:
-            own[taker][option] = settings[key]
+            own[taker][option] = copy.deepcopy(settings[key])  # a trainer may yet be changed for one model
     for name, model in models.items():
         configure(model, name, own[name])
 

@@ -128,7 +128,7 @@ def parse_settings(pairs: list[str]) -> dict[str, Any]:
     for key, text in split_pairs(pairs, "--set", "n_shared=8"):
         prefix, dot, option = key.rpartition(".")
         key = prefix + dot + option.replace("-", "_")
-        settings[key] = _trainer(text) if option == "trainer" else _literal(text)
+        settings[key] = _trainer(text) if option in ("trainer", "trainer__likelihood") else _literal(text)
     return settings
 
 

@@ -13,13 +13,20 @@ from sklearn.base import clone
 from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.base import Estimator
-from mvh.estimators.schema import learn_schema
+from mvh.estimators.limits import UnsuitableDataError
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
 from mvh.evaluation.tasks import Task, plan
 
 COLUMNS = ["model", "task", "metric", "value", "fit_seconds", "note"]
-FAILURES = (DivergenceError, NotImplementedError, np.linalg.LinAlgError, FloatingPointError, MemoryError)
+FAILURES = (
+    DivergenceError,
+    NotImplementedError,
+    np.linalg.LinAlgError,
+    FloatingPointError,
+    MemoryError,
+    UnsuitableDataError,
+)
 
 
 def compare(
@@ -55,7 +62,7 @@ def fit_and_compare(
         notes: list[str] = []
         start = perf_counter()
         with _noting(notes, name):
-            fitted[name] = _fit(clone(model), train)
+            fitted[name] = clone(model).fit(train)
         rows += score_model(name, fitted.get(name), test, planned, perf_counter() - start, notes)
     return tabulate(rows, models), fitted
 
@@ -112,18 +119,6 @@ def _check_models(models: Any) -> None:
     for name, model in models.items():
         if not isinstance(model, Estimator):
             raise ValueError(f"Model {name!r} is {model!r}. It must be an instance of an mvh estimator, {example}.")
-
-
-def _fit(model: Estimator, train: Views) -> Estimator:
-    """Fit. Sound data of a family that this model doesn't take is the model's limit, not the caller's mistake."""
-    if model._families is not None:
-        options: dict[str, Any] = {"scale": bool(model.scale), "target": model.target}
-        try:
-            learn_schema(train, model.families, supported=model._families, **options)
-        except ValueError as error:
-            learn_schema(train, model.families, supported=None, **options)
-            raise NotImplementedError(str(error)) from error
-    return model.fit(train)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import pandas as pd
 from mvh.data.containers import Name, Table
 from mvh.estimators.arguments import Input
 from mvh.estimators.base import Estimator
-from mvh.estimators.encoding import Encoding
+from mvh.estimators.encoding import Encoding, class_codes
 from mvh.families import Bernoulli
 
 
@@ -132,10 +132,7 @@ class Layout:
 
 
 def _one_hot(labels: Any, classes: list[Any]) -> np.ndarray:
-    # A label read from a file is text, whatever it was in training.
-    codes = {str(label): i for i, label in enumerate(classes)} | {label: i for i, label in enumerate(classes)}
-    found = np.array([codes.get(label, codes.get(str(label), -1)) for label in labels])
-    return (found[:, None] == np.arange(len(classes))).astype(float)
+    return (class_codes(labels, classes)[:, None] == np.arange(len(classes))).astype(float)
 
 
 def read_view(model: Estimator, X: Any, view: Name | None) -> tuple[Layout, Input, np.ndarray]:

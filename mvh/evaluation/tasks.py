@@ -1,7 +1,7 @@
 """What a comparison asks of every model, settled and checked before any is fitted."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
-from mvh.estimators.detection import check_request
-from mvh.estimators.schema import Schema, learn_schema, resolve
+from mvh.estimators.schema import Schema, learn_schema, requests, resolve
 from mvh.estimators.survey import looks_like_classes
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
 from mvh.evaluation.sheets import Layout
@@ -58,12 +57,11 @@ def common_schema(models: Collection[Estimator], train: Views) -> Schema:
     """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
     classes = set()
     for model in models:
-        asked = model.families if isinstance(model.families, Mapping) else dict.fromkeys(train, model.families)
-        requests = {resolve(key, train, " in families"): check_request(value) for key, value in asked.items()}
-        classes |= {name for name, r in requests.items() if r == "categorical" or isinstance(r, Categorical)}
+        asked = requests(model.families, train)
+        classes |= {name for name, r in asked.items() if r == "categorical" or isinstance(r, Categorical)}
         if model.target is not None:
             target = resolve(model.target, train, " as the target: it must be a view of train")
-            if requests.get(target) is None and looks_like_classes(train._tables[target]):
+            if asked.get(target) is None and looks_like_classes(train._tables[target]):
                 classes.add(target)
     return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[0]
 

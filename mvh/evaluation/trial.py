@@ -9,6 +9,7 @@ from sklearn.base import clone
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
+from mvh.estimators.schema import requests
 from mvh.evaluation.comparison import compare, score_model, tabulate
 from mvh.evaluation.sheets import Layout
 from mvh.evaluation.tasks import common_schema, plan
@@ -18,32 +19,38 @@ HELD_OUT = 0.2
 MIN_ROWS = 20
 
 
-def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> tuple[Views, Views]:
-    """Training rows, and a random fifth or so to score on.
+def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> np.ndarray:
+    """A mask of the rows to score on: a random fifth or so.
 
-    Training keeps a row of every class, and a row that shows a column of amounts to be more than 0 and 1. Otherwise a
-    model would refuse the held-out rows.
+    Training keeps a row of every class, a row that shows a column of amounts to be more than 0 and 1, and a binomial
+    view's largest count. Otherwise a model would refuse the held-out rows.
     """
     n = views.shape[0]
-    held = np.random.default_rng(seed).permutation(n) < round(HELD_OUT * n)
+    if n < MIN_ROWS:
+        raise ValueError(f"Held-out scores need at least {MIN_ROWS} rows; there are {n}.")
+    held = np.isin(np.arange(n), np.random.default_rng(seed).permutation(n)[: round(HELD_OUT * n)])
+    binomial = {
+        name for model in models for name, asked in requests(model.families, views).items() if asked == "binomial"
+    }
     for name, view in common_schema(models, views).views.items():
         layout = Layout.of(view)
         values = layout.read(views._tables[name])
         amounts = layout.where("number") & ~np.isin(values, (0, 1)) & ~np.isnan(values)
         telling = amounts | (layout.where("class") & (values == 1))
+        if name in binomial:
+            telling = np.c_[telling, (values == np.nanmax(values)).any(axis=1)]
         for column in np.flatnonzero(telling.any(axis=0) & ~telling[~held].any(axis=0)):
             if not telling[~held, column].any():
                 held[telling[:, column].argmax()] = False
     if not held.any():
         raise ValueError("No row can be held out: each has a class or an amount that no other row shows.")
-    return views[~held], views[held]
+    return held
 
 
 def refit_without_some(model: Estimator, views: Views) -> tuple[Estimator, Views, Views]:
     """A copy of the model fitted on most of the rows; those rows; and the others."""
-    if views.shape[0] < MIN_ROWS:
-        raise ValueError(f"Holding rows out takes {MIN_ROWS} or more of them.")
-    train, test = hold_out([model], views)
+    held = hold_out([model], views, model.random_state if isinstance(model.random_state, int) else 0)
+    train, test = views[~held], views[held]
     copy = clone(model)
     if "checkpoint" in copy.get_params():
         copy.set_params(checkpoint=None)

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from mvh import load, read_views
+from mvh import load, read_views, zoo
 from mvh.cli import demo
-from mvh.cli.models import find_class
+from mvh.cli.fitting import _share_settings
+from mvh.cli.models import find_class, parse_settings
 
 RIDGE = "--model ridge-baseline"
 
@@ -95,9 +96,10 @@ def test_compare(mvh, tables):
     assert scores["ridge-baseline"] < 0.05 < 0.5 < scores["mean-baseline"] and "cca" in scores
 
 
-def test_compare_survives_a_class_that_only_held_out_rows_have(mvh, tables):
-    tables["kind"].assign(kind=[f"rare{i}" if i < 20 else "common" for i in range(60)]).to_csv("kind.csv")
-    out = mvh("compare a.csv kind.csv --models mean-baseline").out
+@pytest.mark.parametrize(("prefix", "flag"), [("class", ""), ("", "--family kind=categorical")])
+def test_compare_survives_rare_classes(mvh, tables, prefix, flag):
+    tables["kind"].assign(kind=[f"{prefix}{min(i, 20)}" for i in range(60)]).to_csv("kind.csv")
+    out = mvh(f"compare a.csv kind.csv --models mean-baseline {flag}").out
     assert "a -> kind" in out and "kind -> a" in out
 
 
@@ -163,3 +165,42 @@ def test_an_energy_from_a_file_with_nested_options_and_a_checkpoint(mvh, tables)
     mvh(f"{fit} --set trainer__k=2 --set trainer=cd --set n_hidden=2")
     assert load("model.mvh", energy=find_class("pair.py:Pair")).trainer.k == 2
     assert mvh("transform model.mvh a.csv --model pair.py:Pair").out.startswith("id,shared_0,shared_1\n000,")
+
+
+@pytest.mark.parametrize("row_numbers", [False, True])
+@pytest.mark.parametrize("prefix", ["", "T"])
+def test_a_key_that_no_rule_finds_is_not_ignored(mvh, tables, row_numbers, prefix):
+    for name, order in [("a", slice(None)), ("b", slice(None, None, -1))]:
+        keyed = tables[name].assign(tube=[f"{prefix}{i + 100}" for i in range(60)])[order]
+        keyed.reset_index(drop=True).to_csv(f"{name}.csv", index=row_numbers)
+    assert "--id tube" in mvh(f"fit a.csv b.csv {RIDGE}", status=2).err
+    mvh(f"fit a.csv b.csv {RIDGE} --id tube")
+    assert "--id tube" in mvh("impute model.mvh a.csv b.csv", status=2).err
+    mvh("impute model.mvh a.csv b.csv --no-id")
+
+
+def test_columns_without_names_must_lie_as_in_training(mvh, tables):
+    tables["a"].to_csv("a.csv", header=False)
+    mvh(f"fit a.csv b.csv {RIDGE} --header a=0")
+    mvh("predict model.mvh a.csv --header 0")
+    np.save("a.npy", tables["a"].to_numpy())
+    assert "no names, so they go by position" in mvh("predict model.mvh a.npy", status=2).err
+
+
+def test_rows_with_no_values_are_pointed_out(mvh, tables):
+    mvh(f"fit a.csv b.csv {RIDGE}")
+    tables["a"][1:].to_csv("a.csv")
+    assert "No values are given for 1 row ('000')" in mvh("predict model.mvh a.csv b.csv --view b").err
+
+
+def test_a_trainer_set_for_all_is_tuned_for_one():
+    models = {"rbm": zoo.RBM(), "harmonium": zoo.Harmonium()}
+    _share_settings(models, parse_settings(["trainer=pcd", "trainer__k=2", "rbm.trainer__k=7"]))
+    assert [model.trainer.k for model in models.values()] == [7, 2]
+
+
+def test_compare_goes_on_without_models_that_do_not_suit_the_data(mvh, tables):
+    result = mvh("compare a.csv --models cca,group-nmf,mean-baseline -o -")
+    assert "cca: CCA needs at least two views" in result.err and "group-nmf: GroupNMF needs non-negative" in result.err
+    scores = pd.read_csv(io.StringIO(result.out))
+    assert set(scores.dropna(subset="value").model) == {"mean-baseline"}

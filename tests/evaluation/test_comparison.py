@@ -162,7 +162,7 @@ class NeverFitted(Joint):
         ({"test": {"a": np.ones((2, 4))}, "tasks": [("a", "b")]}, "needs view 'b'"),
         ({"test": {"a": np.ones((2, 5)), "b": np.ones((2, 3))}}, "shape"),
         ({"test": {"a": np.full((2, 4), np.inf), "b": np.ones((2, 3))}}, "infinite"),
-        ({"models": {"m": NumbersOnly(families={"a": "poisson"})}}, "negative"),
+        ({"models": {"m": Joint(families={"a": "poisson"})}}, "negative"),
     ],
 )
 def test_mistakes_are_raised(change, message):
