@@ -18,7 +18,7 @@ from mvh.estimators.energy_model import Design, EnergyModel
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe, default_recipe
 from mvh.estimators.starting import InfersGaps, Starter
-from mvh.families import Bernoulli, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
+from mvh.families import Bernoulli, Categorical, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
 from mvh.families.base import Family, positive_integer
 from mvh.training.starts.factor_terms import FactorPlan, calibrate_factors, plan_factors, start_factors
 from mvh.training.starts.marginals import MAX_ROWS
@@ -121,11 +121,12 @@ class HarmoniumModel(EnergyModel):
         """Whether to take no gradient steps, unless the caller has asked for some.
 
         For Gaussian and Poisson views the start is a regularised fit, chosen by cross-validation, and steps from it
-        only overfit. For other families it is an approximation, but improving on it takes enough rows to tell.
+        only overfit. For yes/no and class views it is approximate, but it takes enough rows to tell what is better.
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
-        exact = all(f in (Gaussian(f.shape), Poisson(f.shape)) for f in self.schema_.blocks.values())
-        return not asked and self._family() == "gaussian" and rows <= (MAX_ROWS if exact else _FEW_ROWS)
+        others = [f for f in self.schema_.blocks.values() if f not in (Gaussian(f.shape), Poisson(f.shape))]
+        most = MAX_ROWS if not others else _FEW_ROWS * all(isinstance(f, Bernoulli | Categorical) for f in others)
+        return not asked and self._family() == "gaussian" and rows <= most
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)
@@ -144,7 +145,8 @@ class HarmoniumModel(EnergyModel):
 
     def _private_sizes(self, n_private: Any) -> dict[str, int]:
         """Block -> its number of private units, where the caller gave one. A view's are shared among its blocks."""
-        schema, sizes = self.schema_, {}
+        schema = self.schema_
+        sizes: dict[str, int] = {}
         by_view = n_private if isinstance(n_private, Mapping) else dict.fromkeys(schema.groups, n_private)
         for view, n in by_view.items():
             blocks = sorted(schema.groups[schema.view_name(view)], key=lambda name: -schema.blocks[name].size)

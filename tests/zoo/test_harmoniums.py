@@ -1,5 +1,6 @@
 """What the default harmoniums promise an analyst, on generated data whose truth is known."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -105,3 +106,20 @@ def test_asking_for_epochs_trains_from_the_start():
 def test_bad_sizes_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         zoo.MultiViewHarmonium(**arguments).fit(factor_views(30, {"a": 4, "b": 3}, noise=1)[0])
+
+
+@pytest.mark.filterwarnings("ignore::mvh.FitWarning")
+@pytest.mark.parametrize("case", ["two rows", "one column", "constant view", "repeated rows", "never together"])
+def test_degenerate_data_gives_a_finite_model(case):
+    a, b = factor_views(40, {"a": 4, "b": 3}, noise=1)[0].values()
+    early = np.arange(40)[:, None] < 20
+    views = {
+        "two rows": [a[:2], b[:2]],
+        "one column": [a[:, :1]],
+        "constant view": [a, 0 * b],
+        "repeated rows": [np.tile(a[:2], (20, 1)), np.tile(b[:2], (20, 1))],
+        "never together": [np.where(early, a, np.nan), np.where(early, np.nan, b)],
+    }[case]
+    model = zoo.MultiViewHarmonium(2, 1, random_state=0).fit(views)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(model.energy_))
+    assert case in ("two rows", "repeated rows") or model.history_["validation_score"][0] < 0.05

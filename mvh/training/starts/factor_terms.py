@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from mvh.training.starts.counts import prototype_rates, tune_counts
 from mvh.training.starts.factor_start import FactorStart, fit_factors
 from mvh.training.starts.marginals import marginals, spaced_rows
 from mvh.training.starts.mixture import Smoothing
-from mvh.training.starts.selection import Search
+from mvh.training.starts.selection import choose
 
 MAX_PROTOTYPES = 2000
 MAX_COUNT_PROTOTYPES = 200
@@ -45,7 +45,7 @@ def plan_factors(
     rows = len(tables[0])
     counts = {i: data[n].reshape(rows, -1) for i, (n, f) in enumerate(views.items()) if isinstance(f, Poisson)}
     most = min(rows, MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
-    smoothing, shared, private, score = Search(tables, most).choose(n_shared)
+    smoothing, shared, private, score = choose(tables, most, n_shared)
     private = min(private, max(MAX_PRIVATE_IN_ALL // len(views), 1))
     sizes = {name: 0 if isinstance(f, Poisson) else min(private, f.size) for name, f in views.items()}
 
@@ -58,12 +58,12 @@ def plan_factors(
     return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 
 
-def start_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing | None) -> None:
+def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing | None) -> None:
     """Set the term's parameters from rows whose gaps are NaN. Without a `smoothing`, one is cross-validated."""
     data = spaced_rows(data)
     gappy, offsets, scales = zip(*_standardised(term.views, data), strict=True)
     rows = len(gappy[0])
-    chosen = smoothing or Search(gappy, term.n_prototypes).choose(term.n_shared).smoothing
+    chosen = smoothing or choose(gappy, term.n_prototypes, term.n_shared).smoothing
     tables = completed_tables(gappy, lambda part: fit_factors(part, chosen, term.n_shared, term.n_private, 0))
     copies, centres = len(tables[0]) // rows, [table.mean(axis=0) for table in tables]
     smoothing = dataclasses.replace(chosen, neighbours=copies * (chosen.neighbours or min(32, rows // 2)))
@@ -108,7 +108,7 @@ def calibrate_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: 
 
 def _standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) -> list[tuple[np.ndarray, ...]]:
     """For each view: its flattened table in standard units, and the offset and scale that gave it."""
-    found = []
+    found: list[tuple[np.ndarray, ...]] = []
     for name, x in spaced_rows({name: data[name] for name in views}).items():
         family, table = views[name], x.reshape(len(x), -1)
         table = np.log1p(table) if isinstance(family, Poisson) else table

@@ -53,7 +53,7 @@ def start_terms(energy: Energy, moments: Marginals, rows: int) -> None:
             for offset, block in zip((term.first_offset, term.second_offset), names, strict=True):
                 if block in offsets:
                     offset[...] = offsets[block]
-        elif (block := names[0]) in energy.visible and block not in started:
+        elif (block := names[0]) and block in energy.visible and block not in started:
             family, mean = energy.visible[block], offsets[block]
             if family.discrete:  # Half an imagined row keeps a value that was never seen possible.
                 mean = (rows * mean + 0.5 * family.mean(Natural(jnp.zeros(family.shape)))) / (rows + 0.5)
@@ -61,7 +61,7 @@ def start_terms(energy: Energy, moments: Marginals, rows: int) -> None:
             started.add(block)
 
 
-def _wiring(energy: Energy) -> list[tuple[nnx.Module, list[str | None]]]:
+def _wiring(energy: Energy) -> list[tuple[terms.Unary | terms.Coupling, list[str | None]]]:
     """Each call of a term, with the block that each argument is; None for any other value."""
     calls, own = [], {id(node) for _, node in nnx.iter_graph(energy)}
 

@@ -40,6 +40,20 @@ class Choice(NamedTuple):
     """The share of held-out variance that it predicts, view from views (or with one view, entry from entries)."""
 
 
+def choose(tables: Sequence[np.ndarray], max_prototypes: int, n_shared: int | None) -> Choice:
+    """Smoothing and sizes for standardised tables, whose gaps are NaN. `n_shared` is kept if it is given."""
+    if len(tables) > 1:
+        return Search(tables, max_prototypes).choose(n_shared)
+    # An entry would help to pick its own prototype, so those are judged by predicting half of the columns.
+    choice, halves = Search(tables, 0).choose(n_shared), [tables[0][:, ::2], tables[0][:, 1::2]]
+    if max_prototypes and halves[1].size:
+        between = Search(halves, max_prototypes).choose(n_shared)
+        if between.smoothing.neighbours:
+            smoothing = dataclasses.replace(between.smoothing, trust=(1.0,), damping=0.0)
+            return Choice(smoothing, max(choice.n_shared, between.n_shared), choice.n_private, between.score)
+    return choice
+
+
 class Search:
     """Cross-validation of starts on standardised tables, whose gaps are NaN."""
 
