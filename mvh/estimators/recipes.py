@@ -69,6 +69,8 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
     # Adam moves every weight by about the rate, so a hidden unit's field by more the more columns it has.
     columns = sum(family.size for family in energy.visible.values())
     rate = min(0.2 / math.sqrt(columns), 0.02)
+    if layout(outline(energy)).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
+        rate /= 8
     prior = 100.0 if isinstance(trainer, MultiPrediction) else 0.2 * columns
     return Recipe(
         trainer,
@@ -78,7 +80,7 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
         batch_size=100,
         epochs=None,
         least_steps=50 if started and exact else 300,
-        most_steps=int(min(max(_WORK / (4000 * weights), 1000), 20_000)),
+        most_steps=int(min(max(_WORK / (4000 * weights), 1000), 3000 if _has_generic_block(energy) else 20_000)),
         prior=0.0 if started else prior,
     )
 
@@ -86,9 +88,13 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
 def _likelihood_trainer(energy: Energy) -> Trainer:
     if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
         return CD()  # These units have no energy to temper, and long chains of them can run away.
-    if is_exact(energy):
+    if is_exact(energy) or _has_generic_block(energy):  # One sweep is enough, or all that is affordable.
         return PCD()
     return PCD(k=5) if layout(outline(energy)).dense else ParallelTempering(chains=50)
+
+
+def _has_generic_block(energy: Energy) -> bool:
+    return any(form.kind == "generic" for form in outline(energy).structure.forms)
 
 
 def with_settings(recipe: Recipe, model: Any) -> Recipe:
