@@ -58,10 +58,11 @@ class Checkpoint:
         old, tree = jax.tree.flatten(like)
         if len(old) != len(leaves):
             raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other code. {_REMEDY}")
-        return tree.unflatten(
+        restored = [
             jax.random.wrap_key_data(x, impl=jax.random.key_impl(before)) if _is_key(before) else x
             for before, x in zip(old, leaves, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(tree, restored)
 
     def put(self, name: str, tree: Any, *, now: bool = False) -> None:
         """Remember a tree of arrays and numbers, and write the file if some seconds have passed, or `now`."""

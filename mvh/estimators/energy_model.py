@@ -93,7 +93,7 @@ class EnergyModel(Estimator):
 
     def _store(self, arguments: Mapping[str, Any]) -> None:
         """Keep a constructor's arguments as attributes, as scikit-learn asks."""
-        vars(self).update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
+        self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
 
     # What a zoo model may override.
 
@@ -114,7 +114,8 @@ class EnergyModel(Estimator):
                 raise ValueError(
                     f"{cls.__name__} has no option {name!r}.{suggest(name, known)} Its options are {known}."
                 )
-        return Design(dict(options), None if cls.initialize is BaseEnergy.initialize else cls.initialize)
+        hook: Any = None if cls.initialize is BaseEnergy.initialize else cls.initialize
+        return Design(dict(options), hook)
 
     def _recipe(self, energy: BaseEnergy, data: Data) -> Recipe:
         return default_recipe(energy, len(self.schema_.groups), started=False)

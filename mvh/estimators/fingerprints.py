@@ -14,15 +14,12 @@ import numpy as np
 import mvh
 
 _NO_EFFECT = ("checkpoint", "progress")
-_DEPTH = 24
 _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
 
 
 def describe_settings(model: Any) -> dict[str, str]:
     """Argument -> text, for each that affects the result. Code, such as an Optax transformation, gives a hash."""
-    params = {
-        name: _text(value, _DEPTH) for name, value in model.get_params(deep=False).items() if name not in _NO_EFFECT
-    }
+    params = {name: _text(value) for name, value in model.get_params(deep=False).items() if name not in _NO_EFFECT}
     settings = {"the model": type(model).__name__, "mvh's version": mvh.__version__, **params}
     return {
         name: text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:12]
@@ -30,9 +27,10 @@ def describe_settings(model: Any) -> dict[str, str]:
     }
 
 
-def _text(value: Any, depth: int) -> str:
-    text = functools.partial(_text, depth=depth - 1)
-    if not depth or isinstance(value, types.ModuleType):
+def _text(value: Any, within: tuple[int, ...] = ()) -> str:
+    """`within` identifies the objects that hold this one, so that a cycle ends."""
+    text = functools.partial(_text, within=(*within, id(value)))
+    if id(value) in within or isinstance(value, types.ModuleType):
         return ""
     if isinstance(value, type):
         return value.__qualname__ + (text(code) if (code := _own_code(value)) else "")

@@ -14,7 +14,7 @@ from mvh.energies.checks import check_names, checked_state, concrete, require_pr
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.layout import layout
+from mvh.inference.layout import layout, outline
 from mvh.inference.solver import Solver
 from mvh.inference.sweeps import Clamp, sweep
 
@@ -59,6 +59,7 @@ def gibbs(
     final, failures = _run(key, energy, start, steps, {name: masks[name] for name in masks.keys() - whole}, whole)
     if all(concrete(failure) is not None for failure in failures.values()):
         failures = jax.device_get(failures)
+        order = [*layout(outline(energy), masks).dense, *order]  # These are drawn first, and the core fails with them.
         name = min(order, key=lambda name: failures[name].min())  # Later failures follow from the first.
         sweep_number = failures[name].min()
         if sweep_number < steps:

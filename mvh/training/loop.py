@@ -36,7 +36,7 @@ class Progress(NamedTuple):
 
     def result(self) -> Any:
         """The model to use."""
-        graph, params, others = nnx.split(self.model, nnx.Param, ...)
+        graph, params, others = _split(self.model)
         model = nnx.merge(graph, params if self.average is None else self.average, others, copy=True)
         if self.average is not None:
             model.constrain()  # An average of allowed points needn't be allowed.
@@ -115,6 +115,11 @@ def train(
     return progress.result(), {"step": np.arange(1, steps + 1), "loss": np.concatenate(losses)}
 
 
+def _split(model: Any) -> tuple[Any, ...]:
+    """A module's graph, its parameters, and its other arrays."""
+    return tuple(nnx.split(model, nnx.Param, ...))
+
+
 def _refuse_shared_parameters(model: nnx.Module) -> None:
     """`jit` would make two of them, which would then be trained apart."""
     paths: dict[int, str] = {}
@@ -149,7 +154,7 @@ def _steps(
     count: int,
 ) -> tuple[Progress, Array, Array]:
     """The first `count` of a stack of batches. Also returns whether the parameters are still finite."""
-    graph, params, others = nnx.split(progress.model, nnx.Param, ...)
+    graph, params, others = _split(progress.model)
 
     def step(carried: tuple, i: Array) -> tuple[tuple, Array]:
         params, others, state, carry, average = carried
@@ -162,7 +167,7 @@ def _steps(
         updates, state = optimizer.update(grads, state, params)
         model = nnx.merge(graph, optax.apply_updates(params, optax.tree.scale(rate, updates)), others, copy=True)
         model.constrain()
-        _, params, others = nnx.split(model, nnx.Param, ...)
+        _, params, others = _split(model)
         if average is not None:
             average = optax.incremental_update(params, average, 10 / (first + i + 10))
         return (params, others, state, carry, average), jnp.asarray(value, float)

@@ -15,7 +15,7 @@ from mvh.inference.ais import Moments, fit_base
 from mvh.inference.layout import Outline, layout
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver, settle, vmap_masks
-from mvh.inference.sweeps import sweep
+from mvh.inference.sweeps import Clamp, sweep
 from mvh.inference.tempering import Base, neutral_base
 from mvh.training.batches import Batch
 
@@ -38,7 +38,7 @@ def run_chains(key: Array, staged: Staged, state: State, sweeps: int, batch: Bat
     held = [] if batch is None else [name for name in staged.visible if name not in batch.gaps]
     gaps = {} if batch is None else batch.gaps
     if not layout(staged).core:
-        clamp = {**dict.fromkeys(held, True), **{name: ~mask for name, mask in gaps.items()}}
+        clamp: Clamp = {**dict.fromkeys(held, True), **{name: ~mask for name, mask in gaps.items()}}
         return repeat(lambda key, state: sweep(key, staged, state, clamp), key, state, sweeps)
     solver = Solver(staged, held)
     free = {name: gaps.get(name, jnp.full(f.unit_shape, name not in held)) for name, f in staged.blocks.items()}

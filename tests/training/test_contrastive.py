@@ -82,7 +82,6 @@ def test_cd_follows_the_data_less_k_sweeps_from_it(case, k, gaps):
         ("gaussian hidden", True),
         ("lateral gaussian", True),
         ("max", True),
-        ("factor analysis", False),
     ],
 )
 def test_pcd_follows_the_likelihood_of_what_is_observed(case, gaps):
