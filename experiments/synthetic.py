@@ -67,7 +67,7 @@ def draw(results: common.Results, keys: list[tuple[str, str]], seed: int) -> Non
             order = np.argsort(found["t"])
             for kind, style in (("signals", "-"), ("features", ".")):
                 x = found[kind][order] - found[kind].mean(axis=0)
-                ax.set_prop_cycle(color=["C0", "C2", "C3"])
+                ax.set_prop_cycle(color=["tab:blue", "tab:green", "tab:red"])
                 lines = ax.plot(found["t"][order], x / np.maximum(abs(x).max(axis=0), 1e-12), style, lw=0.8, ms=2)
                 if kind == "signals" and not figure.legends:
                     figure.legend(lines, SIGNALS, loc="outside lower center", ncols=3, frameon=False)

@@ -14,6 +14,7 @@ from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, MOST_VALIDATION_ROWS,
 from mvh.estimators.recipes import Recipe, decayed_adam
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_levels import Level, tower_of
+from mvh.families import Gaussian
 from mvh.inference.tower import Tower
 from mvh.training.fine_tuning import TowerPrediction
 
@@ -86,11 +87,12 @@ def _held_out(n: int, seed: int) -> np.ndarray:
 def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
     """Factors that were started from the data need small steps, if any. Other units need noise and weight decay."""
     started = hasattr(tower.parts[0].energy, "factors")
+    gaussian = all(isinstance(family, Gaussian) for family in tower.visible.values())
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(tower, nnx.Param)))
     return Recipe(
         TowerPrediction(sweeps=sweeps, entries=0.25 if started else 0.1, noise=0.0 if started else 0.3),
         decayed_adam(0.0 if started else 0.1),
-        rate=1e-4 if started else 1e-2,
+        rate=(1e-4 if gaussian else 1e-3) if started else 1e-2,
         average=True,
         batch_size=100,
         epochs=epochs,

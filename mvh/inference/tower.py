@@ -128,7 +128,10 @@ class TowerSolver:
                     found[name] = family.match(state[name], variance)
             for whole, new in zip(levels[part.level + 1], part.upward(state, mask), strict=True):
                 whole.update(new)
-            means.append(state), naturals.append(found), masks.append(mask), changes.append(change)  # type: ignore[func-returns-value]
+            means.append(state)
+            naturals.append(found)
+            masks.append(mask)
+            changes.append(change)
 
         for i in reversed(range(len(parts))):
             above = {

@@ -1,6 +1,7 @@
 """A tower's answers for tables whose gaps are NaN. Rows go through in chunks of a fixed size."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -123,7 +124,7 @@ def _each_row(job: Callable[..., Callable], tower: Tower, data: Rows, settings: 
     for whole, shared, rows in _chunks(tower, gaps):
         values = {name: np.nan_to_num(data[name][rows]).astype(np.float32) for name in gaps}
         free = {name: mask[rows[0] if shared else rows] for name, mask in gaps.items()}
-        own = jax.tree.map(lambda x: x[rows], extra)  # noqa: B023
+        own = jax.tree.map(operator.itemgetter(rows), extra)
         part = _run(job, whole and job is not _mean_field, settings, tower, values, free, own)
         results = results or jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), part)
         for table, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
@@ -150,7 +151,8 @@ def _chunks(tower: Tower, gaps: Rows) -> Iterator[tuple[bool, bool, np.ndarray]]
     whole = np.all([np.ptp(np.hstack([flat[n] for n in view]).view(np.int8), axis=1) == 0 for view in views], axis=0)
     groups = []
     if dense:
-        kinds, counts = np.unique(np.packbits(np.hstack(list(flat.values())), axis=1), False, True, True, axis=0)[1:]
+        packed = np.packbits(np.hstack(list(flat.values())), axis=1)
+        kinds, counts = np.unique(packed, return_inverse=True, return_counts=True, axis=0)[1:]
         common = (counts[kinds] >= _COMMON_PATTERN) | whole
         groups = [(True, np.flatnonzero(kinds == kind), width) for kind in np.unique(kinds[common])]
     else:
