@@ -5,10 +5,7 @@ Larochelle and Murray (2011) give -15.15 on mushrooms and -277.37 on nips for an
 
 import functools
 import time
-import warnings
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import common
 import jax
@@ -48,21 +45,6 @@ def measure(train: np.ndarray, test: np.ndarray, seed: int, quick: bool) -> dict
         "AIS in reverse": annealed.reverse or np.nan,
         "fit seconds": seconds,
     }
-
-
-def run(data_dir: Path | str | None, seeds: Iterable[int], quick: bool) -> list[dict[str, Any]]:
-    """Rows of data, seed, metric, value and note, for a script that keeps its own table."""
-    if data_dir is None and not quick:
-        raise ValueError(f"Give the folder that holds {FILE}.")
-    rows, seeds = [], list(seeds)
-    for name, (train, test) in splits(data_dir, quick).items():
-        for seed in seeds:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", mvh.FitWarning)
-                outcome = measure(train, test, seed, quick)
-            note = " ".join(str(w.message) for w in caught if w.category is mvh.FitWarning)
-            rows += [{"data": name, "seed": seed, "metric": m, "value": x, "note": note} for m, x in outcome.items()]
-    return rows
 
 
 def main(argv: list[str] | None = None) -> None:

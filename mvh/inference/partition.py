@@ -30,6 +30,8 @@ _MAX_WORK = 2**35
 """Beyond this, a few minutes on a CPU, `method="auto"` prefers AIS."""
 _LADDER = (500, 2000, 8000)
 """The lengths of annealing to try, in turn."""
+_CLOSE = 0.1
+"""While the two directions are further apart than this, a longer annealing is tried."""
 _PILOT_STEPS = 200
 _FLOOR_MARGIN = 5.0
 
@@ -142,7 +144,7 @@ def _annealed(key: Array, energy: Energy, data: dict | None, ladder: tuple[int, 
             doubts.append(f"annealing in reverse gives {reverse:.2f}")
         if value < floor:
             doubts.append(f"a run from unfitted units found a mode that puts it above {floor:.2f}")
-        if not doubts:
+        if not doubts and (abs(value - reverse) < _CLOSE or steps == ladder[-1]):
             break
     else:
         warnings.warn(
@@ -153,7 +155,8 @@ def _annealed(key: Array, energy: Energy, data: dict | None, ladder: tuple[int, 
             FitWarning,
             stacklevel=3,
         )
-    return LogPartition(value, forward.stderr, "ais", forward.ess, reverse)
+    # The weights' own spread misses the rare heavy ones, which the gap between the two directions shows.
+    return LogPartition(value, math.hypot(forward.stderr, (value - reverse) / 2), "ais", forward.ess, reverse)
 
 
 def _scout(key: Array, energy: Energy, chains: int) -> tuple[State, float]:
