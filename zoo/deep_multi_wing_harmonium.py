@@ -53,4 +53,4 @@ def _wing(settings: dict[str, Any], rows: int, view: Schema) -> Harmonium:
     """All that the top learns of a view passes through this layer, so it is kept wide, and has no prototypes."""
     if settings["hidden_family"] in (None, "gaussian") and settings["n_hidden"] is None:
         settings = settings | {"n_hidden": max(min(_MOST_FACTORS, view.size, rows // 4), 1)}
-    return Harmonium(**settings | {"hidden_family": settings["hidden_family"] or "gaussian"})
+    return Harmonium(**settings).set_params(hidden_family=settings["hidden_family"] or "gaussian")

@@ -26,7 +26,8 @@ class DeepModel(Stack):
 
     def _store(self, arguments: Mapping[str, Any]) -> None:
         """Keep a constructor's arguments as attributes, as scikit-learn asks."""
-        vars(self).update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
 
     def _settings(self, rows: int, *sizes: str) -> list[dict[str, Any]]:
         """Each layer's arguments."""

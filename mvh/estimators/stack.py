@@ -99,7 +99,7 @@ class Stack(Estimator):
                 f"depth must be at most {len(self._levels)}, and each layer must be one model of all views."
             )
         shared = {name: value for name, value in self.get_params(deep=False).items() if name in Stack([]).get_params()}
-        lower = Stack(**shared | {"layers": clone(kept), "checkpoint": None})
+        lower = Stack([]).set_params(**shared | {"layers": clone(kept), "checkpoint": None})
         lower.schema_, lower.notes_, lower.seed_ = self.schema_, list(self.notes_), self.seed_
         meta = self._state()[0]
         lower._restore(meta | {"levels": copy.deepcopy(self._levels[:depth]), "trust": meta["trust"][: depth - 1]}, {})
@@ -140,8 +140,9 @@ class Stack(Estimator):
             if isinstance(layer, EnergyModel):
                 with naming_layer(i):
                     check_settings(layer)
-        checkpoint, doubts = Checkpoint(self.checkpoint, self, data), []
-        self._tuned, self.history_ = bool(tune), {}
+        checkpoint, self._tuned = Checkpoint(self.checkpoint, self, data), bool(tune)
+        self.history_: dict[str, np.ndarray] = {}
+        doubts: list[tuple[int, str]] = []
 
         def greedy(rows: Data, checkpoint: Checkpoint) -> list[Level]:
             levels, doubts[:] = train_greedily(plan, self.schema_, rows, self.seed_, checkpoint, self.progress)
