@@ -25,9 +25,9 @@ _LONGEST_REPEAT = 1500
 """A run up to this long is repeated from the start on all rows. A longer one goes on with them for a while."""
 
 
-def validation_rows(n: int, seed: int) -> np.ndarray:
+def validation_rows(n: int, seed: int, longest: int = 40) -> np.ndarray:
     """The rows that early stopping holds out."""
-    held = np.flatnonzero(held_out_rows(n, seed % 8, folds=8))
+    held = np.flatnonzero(held_out_rows(n, seed % 8, folds=8, longest=longest))
     return held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
-from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, MOST_VALIDATION_ROWS, Fitting, History
+from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, Fitting, History, validation_rows
 from mvh.estimators.recipes import Recipe, decayed_adam
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_levels import Level, tower_of
@@ -22,6 +22,7 @@ TRUSTS = (0.5, 0.0, 0.25, 0.75, 1.0)
 """Where trust may start. The first is for when no rows are held out to choose on."""
 
 _LONGEST_RUN = 16
+"""Of held-out rows. In a table sorted by class, long runs would hide whole classes."""
 _WORK = 3e9
 """About the most steps times weights that fine-tuning spends when its length is left to it."""
 
@@ -44,7 +45,8 @@ class FineTuning:
     ) -> tuple[list[Level], Tower, History]:
         """The levels, which hold the trained tower's energies; the tower; and its history."""
         n, trust = len(next(iter(self.data.values()))), TRUSTS[0]
-        held = _held_out(n, seed) if epochs is None and n >= LEAST_ROWS_TO_VALIDATE else np.zeros(0, int)
+        stops_early = epochs is None and n >= LEAST_ROWS_TO_VALIDATE
+        held = validation_rows(n, seed, _LONGEST_RUN) if stops_early else np.zeros(0, int)
         seen = {name: np.delete(x, held, axis=0) for name, x in self.data.items()} if len(held) else self.data
         levels = self.greedy(seen, self.checkpoint.within("first"))
         if obstacle := (first := self._tower(levels, trust)).obstacle():
@@ -75,13 +77,6 @@ class FineTuning:
             if isinstance(part.trust, nnx.Param):
                 part.trust[...] = jnp.asarray(np.full(len(part.links), trust, part.trust.dtype))
         return tower
-
-
-def _held_out(n: int, seed: int) -> np.ndarray:
-    """An eighth of the rows, in short runs. In a table sorted by class, long ones would hide whole classes."""
-    run = int(np.clip(n // 80, 1, _LONGEST_RUN))
-    held = np.flatnonzero(np.arange(n) // run % 8 == seed % 8)
-    return held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
 
 
 def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:

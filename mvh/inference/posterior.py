@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mvh._threads import one_blas_thread
 from mvh.energies.base import Energy, State
 from mvh.energies.staging import stage
 from mvh.families.base import Family, Natural
@@ -140,6 +141,7 @@ def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[A
     return (law.log_evidence(),)
 
 
+@one_blas_thread()
 def _each_row(
     job: Callable[..., tuple], energy: Energy, data: Rows, fill: Rows, settings: tuple, keep: tuple, extra: Any = None
 ) -> tuple:

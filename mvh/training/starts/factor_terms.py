@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from mvh._threads import one_blas_thread
 from mvh.energies.factors import LEAST_NOISE, Factors, Loadings
 from mvh.families import Bernoulli, Categorical, Gaussian, Poisson
 from mvh.families.base import Family
@@ -36,6 +37,7 @@ class FactorPlan(NamedTuple):
     score: float
 
 
+@one_blas_thread()
 def plan_factors(
     views: Mapping[str, Family], data: Mapping[str, np.ndarray], n_shared: int | None, prototypes: bool
 ) -> FactorPlan:
@@ -58,6 +60,7 @@ def plan_factors(
     return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 
 
+@one_blas_thread()
 def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing | None) -> None:
     """Set the term's parameters from rows whose gaps are NaN. Without a `smoothing`, one is cross-validated."""
     data = spaced_rows(data)
@@ -85,6 +88,7 @@ def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing |
         term.centres[...], term.logits[...] = _array(start.centres), _array(np.log(start.weights))
 
 
+@one_blas_thread()
 def calibrate_factors(term: Factors, data: Mapping[str, np.ndarray], smoothing: Smoothing) -> dict[str, np.ndarray]:
     """View -> (2, *shape): what to add to the variance of a scattered gap, and of a gap in a view missing whole.
 
