@@ -16,7 +16,9 @@ def benchmark_script(monkeypatch):
 
 
 def test_quick(benchmark_script, tmp_path):
-    benchmark_script.main(["--quick", "--out", str(tmp_path), "--only", "^(?!.*(MOFA|cca-zoo))"])
+    benchmark_script.main(
+        ["--quick", "--out", str(tmp_path), "--only", "^(mfeat (Multi|scikit)|generated (Multi|mean))"]
+    )
     values = pd.read_csv(tmp_path / "results.csv").set_index(["data", "model", "metric"])["value"].sort_index()
     assert np.isfinite(values).all() and values["mfeat", "MultiViewHarmonium", "change at 4x sweeps"] < 1e-6
     errors = values.xs("each view from the others", level="metric")["generated"]

@@ -123,3 +123,12 @@ def test_degenerate_data_gives_a_finite_model(case):
     model = zoo.MultiViewHarmonium(2, 1, random_state=0).fit(views)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(model.energy_))
     assert case in ("two rows", "repeated rows") or model.history_["validation_score"][0] < 0.05
+
+
+def test_a_weak_link_between_two_columns_is_not_taken_for_luck():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 1))
+    y = 0.25 * x + rng.normal(size=(300, 1))
+    model = zoo.MultiViewHarmonium(1, 0, hidden_family="gaussian", random_state=0).fit({"x": x, "y": y})
+    slope = np.diff(model.predict({"x": np.array([[0.0], [1.0]])}, "y").ravel())
+    assert_allclose(slope, np.polyfit(x.ravel(), y.ravel(), 1)[0], atol=2 / np.sqrt(300))

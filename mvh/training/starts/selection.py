@@ -90,7 +90,7 @@ class Search:
             smoothing = _tune(lambda s: combined_error(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
         score = self._score(errors(smoothing, shared, private))
         # In pure noise, the best of so many candidates seems to explain up to about this much.
-        if score < (1 + 40 / self.columns) / self.rows and self.views > 1:
+        if score < min(1 + 40 / self.columns, 4) / self.rows and self.views > 1:
             smoothing = dataclasses.replace(smoothing, trust=(TRUSTS[0],) * self.views, neighbours=0)
             score = self._score(errors(smoothing, shared, private))
         return Choice(smoothing, shared, private, score)
