@@ -97,7 +97,7 @@ class HarmoniumModel(EnergyModel):
 
     def _train(self, data: Data, checkpoint: Checkpoint) -> None:
         self._corrections: Data = {}
-        if not self._start_suffices(len(next(iter(data.values())))):
+        if not self._start_suffices(data):
             super()._train(data, checkpoint)
             return
         checkpoint.put("start", [], now=True)
@@ -117,16 +117,20 @@ class HarmoniumModel(EnergyModel):
         }
         diagnostics.check_skill(plan.score)
 
-    def _start_suffices(self, rows: int) -> bool:
+    def _start_suffices(self, data: Data) -> bool:
         """Whether to take no gradient steps, unless the caller has asked for some.
 
         For Gaussian and Poisson views the start is a regularised fit, chosen by cross-validation, and steps from it
         only overfit. For yes/no and class views it is approximate, but it takes enough rows to tell what is better.
+        With gaps in a Gaussian view, every row of every step would need a factorisation of its own.
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
-        others = [f for f in self.schema_.blocks.values() if f not in (Gaussian(f.shape), Poisson(f.shape))]
-        most = MAX_ROWS if not others else _FEW_ROWS * all(isinstance(f, Bernoulli | Categorical) for f in others)
-        return not asked and self._family() == "gaussian" and rows <= most
+        blocks, rows = self.schema_.blocks, len(next(iter(data.values())))
+        others = [f for f in blocks.values() if f not in (Gaussian(f.shape), Poisson(f.shape))]
+        if asked or self._family() != "gaussian" or not all(isinstance(f, Bernoulli | Categorical) for f in others):
+            return False
+        gaps = any(np.isnan(data[name].min()) for name, f in blocks.items() if isinstance(f, Gaussian))
+        return gaps or rows <= (_FEW_ROWS if others else MAX_ROWS)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)
