@@ -1,5 +1,6 @@
 """What the zoo's harmoniums share: hidden families by name, and sizes and starts chosen from the data."""
 
+import dataclasses
 import functools
 import inspect
 import numbers
@@ -126,11 +127,10 @@ class HarmoniumModel(EnergyModel):
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
         blocks, rows = self.schema_.blocks, len(next(iter(data.values())))
-        others = [f for f in blocks.values() if f not in (Gaussian(f.shape), Poisson(f.shape))]
-        if asked or self._family() != "gaussian" or not all(isinstance(f, Bernoulli | Categorical) for f in others):
+        if asked or not self._starts_well():
             return False
         gaps = any(np.isnan(data[name].min()) for name, f in blocks.items() if isinstance(f, Gaussian))
-        return gaps or rows <= (_FEW_ROWS if others else MAX_ROWS)
+        return gaps or rows <= (_FEW_ROWS if any(f.n_values for f in blocks.values()) else MAX_ROWS)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)
@@ -161,7 +161,16 @@ class HarmoniumModel(EnergyModel):
         return sizes
 
     def _recipe(self, energy: Energy, data: Data) -> Recipe:
-        return default_recipe(energy, len(self.schema_.groups), started=hasattr(energy, "factors"))
+        recipe = default_recipe(energy, len(self.schema_.groups), started=hasattr(energy, "factors"))
+        # Longer steps throw away much of such a start before they gain anything.
+        return dataclasses.replace(recipe, rate=2e-4, least_steps=50) if self._starts_well() else recipe
+
+    def _starts_well(self) -> bool:
+        """Whether the start was made for all of this model's families."""
+        return self._family() == "gaussian" and all(
+            f == Gaussian(f.shape) or isinstance(f, Poisson | Bernoulli | Categorical)
+            for f in self.schema_.blocks.values()
+        )
 
     def _feature_sizes(self) -> dict[str, int]:
         # The prototype's probabilities would be up to thousands of columns, and the other units' means reflect them.

@@ -73,5 +73,7 @@ def _wiring(energy: Energy) -> list[tuple[terms.Unary | terms.Coupling, list[str
         finally:
             terms.listener.reset(token)
 
-    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(f.shape, float) for name, f in energy.blocks.items()})
+    jax.eval_shape(
+        run, {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in energy.blocks.items()}
+    )
     return [(term, names) for term, names in calls if id(term) in own]
