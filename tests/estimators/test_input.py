@@ -1,6 +1,7 @@
 """Every way of giving the same data gives the same result, and bad data is refused."""
 
 import copy
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,7 +69,7 @@ def test_anndata_and_mudata():
     objects = {name: anndata.AnnData(frame) for name, frame in frames.items()}
     objects["b"].X = sparse.csr_matrix(objects["b"].X)
     expected = Normal().fit(frames).impute(frames)["b"]
-    with mudata.set_options(pull_on_update=False):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # mudata 0.3 announces a change in 0.4
         both = mudata.MuData(objects)
     for X in objects, both, dict(mvh.Views(both)):
         assert_frame_equal(Normal().fit(X).impute(X)["b"], expected)
