@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -56,6 +56,10 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         self.target = target
         self.random_state = random_state
         self.progress = progress
+
+    def _store(self, arguments: Mapping[str, Any]) -> None:
+        """Keep a constructor's arguments as attributes, as scikit-learn asks."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from the views `X`. If `target` is set, `y` is that view, with NaN or None for unlabelled rows."""

@@ -1,6 +1,5 @@
 """What the zoo's stacks share: settings given for each layer, and defaults chosen from the data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import optax
@@ -23,11 +22,6 @@ _PRETRAINING_STEPS = 200
 
 class DeepModel(Stack):
     """A stack whose layers are made from its own arguments. Each is one value for all layers, or a tuple of them."""
-
-    def _store(self, arguments: Mapping[str, Any]) -> None:
-        """Keep a constructor's arguments as attributes, as scikit-learn asks."""
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
 
     def _settings(self, rows: int, *sizes: str) -> list[dict[str, Any]]:
         """Each layer's arguments."""

@@ -91,10 +91,6 @@ class EnergyModel(Estimator):
     ) -> None:
         self._store(locals())
 
-    def _store(self, arguments: Mapping[str, Any]) -> None:
-        """Keep a constructor's arguments as attributes, as scikit-learn asks."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
-
     # What a zoo model may override.
 
     def _energy_class(self) -> type[BaseEnergy]:

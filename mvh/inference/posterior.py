@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mvh._rows import alike
 from mvh._threads import one_blas_thread
 from mvh.energies.base import Energy, State
 from mvh.energies.staging import stage
@@ -72,7 +73,7 @@ def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
     model = outline(energy)
     gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
     sampled = np.zeros(len(gappy), bool)
-    for rows in _alike(gappy):
+    for rows in alike(gappy):
         free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
         inexact = not set(free).isdisjoint(layout(model).rest)
         sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
@@ -186,10 +187,10 @@ def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
     gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
     width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
 
-    for rows in _alike(complete):
+    for rows in alike(complete):
         held = frozenset(name for name, flag in zip(names, complete[rows[0]], strict=True) if flag)
         groups, odd = [], []
-        for same in _alike(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
+        for same in alike(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
             whole_views = all(np.ptp(flat[name][rows[same[0]]].astype(int)) == 0 for name in gaussian)
             if whole_views or len(same) >= _COMMON_PATTERN:
                 groups.append((_Route(held, frozenset(gaussian)), rows[same], width))
@@ -202,11 +203,3 @@ def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
             size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _SLOW_CHUNK_ROWS if slow else _CHUNK_ROWS))
             padded = members[np.minimum(np.arange(len(members) + -len(members) % size), len(members) - 1)]
             yield from ((route, chunk) for chunk in padded.reshape(-1, size))
-
-
-def _alike(flags: np.ndarray) -> list[np.ndarray]:
-    """The numbers of the rows that are equal, group by group."""
-    groups: dict[bytes, list[int]] = {}
-    for i, row in enumerate(np.packbits(flags, axis=1)):
-        groups.setdefault(row.tobytes(), []).append(i)
-    return [np.array(rows) for rows in groups.values()]

@@ -86,14 +86,6 @@ def fill(x: np.ndarray, values: np.ndarray | float) -> np.ndarray:
     return np.where(np.isnan(x), values, x)
 
 
-def patterns(mask: np.ndarray) -> list[np.ndarray]:
-    """The row numbers of a boolean matrix, grouped by equal rows."""
-    groups: dict[bytes, list[int]] = {}
-    for i, row in enumerate(np.packbits(mask, axis=1)):
-        groups.setdefault(row.tobytes(), []).append(i)
-    return [np.array(rows) for rows in groups.values()]
-
-
 def chunks(n: int, numbers_per_row: int, budget: int = 2**22) -> Iterator[slice]:
     """Slices of `n` rows, each needing about `budget` numbers of memory."""
     step = max(1, budget // max(1, numbers_per_row))

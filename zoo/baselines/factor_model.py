@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mvh._rows import alike
 from mvh.data.containers import Name
-from mvh.zoo.baselines.columns import chunks, fill, patterns
+from mvh.zoo.baselines.columns import chunks, fill
 
 
 class Posterior(NamedTuple):
@@ -37,10 +38,10 @@ class FactorModel:
         white = np.vstack([self.loadings / np.sqrt(self.noise)[:, None], np.zeros(k)])
         whole = white.T @ white
 
-        alike: dict[tuple[int, bool], list[np.ndarray]] = {}
-        for group in patterns(gaps):
-            alike.setdefault((len(group), 2 * gaps[group[0]].sum() < width), []).append(group)
-        for (count, few_gaps), groups in alike.items():
+        batches: dict[tuple[int, bool], list[np.ndarray]] = {}
+        for group in alike(gaps):
+            batches.setdefault((len(group), 2 * gaps[group[0]].sum() < width), []).append(group)
+        for (count, few_gaps), groups in batches.items():
             for part in chunks(len(groups), k * (width + k + count)):
                 rows = np.stack(groups[part])
                 # Sum over the gaps or over the observed entries, whichever are fewer; the zero row is padding.

@@ -10,10 +10,11 @@ from scipy.optimize import nnls
 from sklearn.decomposition import non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
 
+from mvh._rows import alike
 from mvh.data.containers import Name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.progress import bar
-from mvh.zoo.baselines.columns import Data, Moments, column_moments, fill, patterns, whole_number
+from mvh.zoo.baselines.columns import Data, Moments, column_moments, fill, whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.latent import LatentBaseline
 
@@ -147,7 +148,7 @@ class GroupNMF(LatentBaseline):
         x, prior = self._uncentred(data) - self._floor, self._prior_root.T @ self._prior_root
         weighted, codes = self._bases / self._noise, np.empty((len(x), len(prior)))
         pull = fill(x, 0.0) @ weighted.T + prior @ self._prior_mean
-        for rows in patterns(np.isnan(x)):
+        for rows in alike(np.isnan(x)):
             seen = ~np.isnan(x[rows[0]])
             root = np.linalg.cholesky(prior + weighted[:, seen] @ self._bases[:, seen].T)
             for row, wanted in zip(rows, scipy.linalg.solve_triangular(root, pull[rows].T, lower=True).T, strict=True):

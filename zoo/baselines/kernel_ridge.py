@@ -3,7 +3,8 @@
 import numpy as np
 import scipy.linalg
 
-from mvh.zoo.baselines.columns import column_moments, fill, patterns
+from mvh._rows import alike
+from mvh.zoo.baselines.columns import column_moments, fill
 from mvh.zoo.baselines.per_task import (
     PerTaskBaseline,
     Predictor,
@@ -103,7 +104,7 @@ class KernelRidgeBaseline(PerTaskBaseline):
     def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: KernelRidge) -> np.ndarray:
         index = np.sort(nearest(x, train, _LOCAL_ROWS)[0], axis=1)
         train, gaps, x = fill(train, column_moments(train)[0]), np.isnan(x), x.copy()
-        for rows in patterns(np.hstack([gaps, np.unpackbits(index.view(np.uint8), axis=1)])):
+        for rows in alike(np.hstack([gaps, np.unpackbits(index.view(np.uint8), axis=1)])):
             local, missing = train[index[rows[0]]], gaps[rows[0]]
             x[np.ix_(rows, missing)] = stand_in.between(
                 x[np.ix_(rows, ~missing)], local[:, ~missing], local[:, missing]

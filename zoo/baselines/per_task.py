@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
+from mvh._rows import alike
 from mvh.estimators.base import Estimator
 from mvh.estimators.progress import bar
-from mvh.zoo.baselines.columns import Columns, Data, Moments, chunks, column_moments, fill, patterns, spread
+from mvh.zoo.baselines.columns import Columns, Data, Moments, chunks, column_moments, fill, spread
 
 TUNING_COLUMNS = 1000
 _MIN_ROWS = 3
@@ -83,7 +84,7 @@ class PerTaskBaseline(Estimator):
         shows = self._blocks_shown(mean)
         mean[:, self._empty] = 0.0
         with bar(len(mean), type(self).__name__, self.progress) as progress:
-            for rows in patterns(shows):
+            for rows in alike(shows):
                 given = tuple(name for name, shown in zip(columns.blocks, shows[rows[0]], strict=True) if shown)
                 inputs = np.ix_(rows, columns.of(given))
                 x = self._completed(given, mean[inputs])
@@ -122,7 +123,7 @@ class PerTaskBaseline(Estimator):
         found = {name: self._cache[given, name] for name in names if (given, name) in self._cache}
         new = [name for name in names if name not in found]
         shows = self._shows[:, [list(self._columns.blocks).index(name) for name in new]].T
-        for group in patterns(shows):
+        for group in alike(shows):
             rows = self._training_rows(given, shows[group[0]])
             targets = [self._columns.of([new[i]]) for i in group]
             for i, predictor in zip(group, self._fitted(rows, self._columns.of(given), targets), strict=True):

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mvh.zoo.baselines.columns import column_moments, fill, patterns
+from mvh._rows import alike
+from mvh.zoo.baselines.columns import column_moments, fill
 from mvh.zoo.baselines.per_task import PerTaskBaseline, Predictor, fill_targets, mean_square, tuning_columns
 from mvh.zoo.baselines.spectrum import thin_svd
 
@@ -72,7 +73,7 @@ class RidgeBaseline(PerTaskBaseline):
         root = inputs.v * np.sqrt(inputs.shrinkage(stand_in.penalty))
         gaps, centred = np.isnan(x), fill(x - inputs.mean, 0.0)
         pull = centred @ root
-        for rows in patterns(gaps):
+        for rows in alike(gaps):
             missing = np.flatnonzero(gaps[rows[0]])
             part = root[missing]
             if len(missing) <= root.shape[1]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg
 
+from mvh._rows import alike
 from mvh.training.starts.factor_start import FactorStart
 
 _FOLDS = 4
@@ -47,15 +48,12 @@ def _conditional(
     draws = rng.normal(size=(len(rows), unit.shape[1])) @ unit.T + rng.normal(size=rows.shape)
     values = np.where(gaps, 0, np.stack([rows / scale, draws]))
     fields = values @ g
-    groups: dict[bytes, list[int]] = {}
-    for i, pattern in enumerate(gaps):
-        groups.setdefault(pattern.tobytes(), []).append(i)
-    for members in groups.values():
+    for members in alike(gaps):
         columns = np.flatnonzero(gaps[members[0]])
         part, field = g[columns], fields[:, members].reshape(-1, g.shape[1]).T
         if len(part) < part.shape[1]:  # Solve among the gaps or among the factors, whichever are fewer.
             means = np.linalg.solve(np.eye(len(part)) - part @ part.T, part @ field)
         else:
             means = part @ np.linalg.solve(np.eye(part.shape[1]) - part.T @ part, field)
-        values[:, np.array(members)[:, None], columns] = means.T.reshape(2, len(members), -1)
+        values[:, members[:, None], columns] = means.T.reshape(2, len(members), -1)
     return values[0] * scale, np.where(gaps, draws - values[1], 0) * scale
