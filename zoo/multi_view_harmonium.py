@@ -89,6 +89,7 @@ class MultiViewHarmonium(HarmoniumModel):
         learning_rate: float | None = None,
         optimizer: Any = None,
         sweeps: int = SWEEPS,
+        devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
         scale: bool = True,

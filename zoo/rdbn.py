@@ -34,6 +34,7 @@ class RDBN(DeepModel):
         inference: str | None = None,
         sweeps: int | None = None,
         fine_tune: bool | float = True,
+        devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
         scale: bool = True,

@@ -61,6 +61,7 @@ class EnergyModel(Estimator):
             weight decay, and with the parameters averaged over the last steps.
         sweeps: of mean field, where inference isn't exact. Sampling takes 25 times as many. It may be changed on a
             fitted model.
+        devices: how many JAX devices to share batches and chains among, a list of them, or "all".
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
     """
 
@@ -69,6 +70,7 @@ class EnergyModel(Estimator):
     epochs: float | None
     optimizer: Any
     sweeps: int
+    devices: Any
     checkpoint: Any
 
     def __init__(
@@ -82,6 +84,7 @@ class EnergyModel(Estimator):
         learning_rate: float | None = None,
         optimizer: Any = None,
         sweeps: int = SWEEPS,
+        devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
         scale: bool = True,
@@ -144,7 +147,9 @@ class EnergyModel(Estimator):
         def review(energy: BaseEnergy, held: Data) -> None:
             skills.append(self._validate(energy, held))
 
-        fitting = Fitting(self.schema_, data, recipe, self.seed_, checkpoint, self.progress, start, validate, review)
+        fitting = Fitting(
+            self.schema_, data, recipe, self.seed_, checkpoint, self.progress, start, validate, review, None, self.devices
+        )
         self.energy_, self.history_ = fitting.run()
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)))
         if self.epochs == 0:

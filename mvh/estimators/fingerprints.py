@@ -13,7 +13,7 @@ import numpy as np
 
 import mvh
 
-_NO_EFFECT = ("checkpoint", "progress")
+_NO_EFFECT = ("checkpoint", "devices", "progress")
 _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
 
 

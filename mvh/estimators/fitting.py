@@ -58,6 +58,7 @@ class Fitting:
     """Is shown the model that early stopping chose, and the rows that it did not see."""
     held: np.ndarray | None = None
     """The rows to hold out, if not `validation_rows`."""
+    devices: Any = None
 
     def run(self) -> tuple[Any, History]:
         """The trained model and its history."""

@@ -55,6 +55,7 @@ class Stack(Estimator):
         inference: str | None = None,
         sweeps: int | None = None,
         fine_tune: bool | float = False,
+        devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
         scale: bool = True,
@@ -64,7 +65,7 @@ class Stack(Estimator):
     ) -> None:
         super().__init__(families=families, scale=scale, target=target, random_state=random_state, progress=progress)
         self.layers, self.inference, self.sweeps = layers, inference, sweeps
-        self.fine_tune, self.checkpoint = fine_tune, checkpoint
+        self.fine_tune, self.devices, self.checkpoint = fine_tune, devices, checkpoint
 
     @property
     def layers_(self) -> list[Any]:
