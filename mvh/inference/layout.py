@@ -80,7 +80,7 @@ def reacting_blocks(model: Outline | Staged, plan: Layout) -> tuple[str, ...]:
         and structure.degree([name]) == 1
         and (touched := structure.neighbours[name].intersection(plan.core))
         and touched <= set(plan.dense)
-        and structure.constant_curvature([*plan.dense, name])
+        and structure.constant_curvature([*plan.dense, name], given_inputs=True)
     )
 
 
@@ -108,7 +108,8 @@ def _layout_around(model: Outline | Staged, switch: str | None) -> Layout | None
     gaussian: list[str] = []
     for name, family in blocks.items():
         together = [*gaussian, name, *([switch] if switch else [])]
-        if isinstance(family, Gaussian) and name not in leaves and structure.constant_curvature(together):
+        steady = structure.constant_curvature(together, given_inputs=True)
+        if isinstance(family, Gaussian) and name not in leaves and steady:
             gaussian.append(name)
     diagonal: list[str] = []
     for name in sorted(gaussian, key=lambda name: (name in model.hidden, -blocks[name].size)):

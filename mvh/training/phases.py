@@ -13,6 +13,7 @@ from mvh.energies.staging import Staged
 from mvh.families import NoisyReLU
 from mvh.inference.ais import Moments, fit_base
 from mvh.inference.layout import Outline, layout
+from mvh.inference.per_row import solve_rows
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver, settle, vmap_masks
 from mvh.inference.sweeps import Clamp, sweep
@@ -37,17 +38,16 @@ def run_chains(key: Array, staged: Staged, state: State, sweeps: int, batch: Bat
     """Gibbs sweeps, with the core drawn as one block. With a `batch`, its observed entries stay fixed."""
     held = [] if batch is None else [name for name in staged.visible if name not in batch.gaps]
     gaps = {} if batch is None else batch.gaps
-    if not layout(staged).core:
+    if not layout(staged).core and not staged.inputs:
         clamp: Clamp = {**dict.fromkeys(held, True), **{name: ~mask for name, mask in gaps.items()}}
         return repeat(lambda key, state: sweep(key, staged, state, clamp), key, state, sweeps)
-    solver = Solver(staged, held)
     free = {name: gaps.get(name, jnp.full(f.unit_shape, name not in held)) for name, f in staged.blocks.items()}
 
-    def chain(free: State, key: Array, state: State) -> State:
+    def chain(solver: Solver, free: State, state: State, key: Array) -> State:
         pattern = solver.pattern(free)
         return repeat(lambda key, s: solver.sweep(key, pattern, s, free), key, state, 1 if solver.exact else sweeps)
 
-    return solver.map(chain, free, jax.random.split(key, len(next(iter(state.values())))), state)
+    return solve_rows(staged, held, chain, free, state, jax.random.split(key, len(next(iter(state.values())))))
 
 
 def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:
