@@ -51,13 +51,13 @@ def registered_name(cls: type) -> str | None:
     return None
 
 
-def shadowed() -> list[str]:
-    """A sentence on each model of another package that has the name of one of the zoo's."""
+def shadowed(name: str | None = None) -> list[str]:
+    """A sentence on each model of another package that has this name of the zoo's; by default, any of them."""
     return [
-        f"The model {name!r} of the package {_package(entry)} can't be used, because mvh has a model of that name."
+        f"The model {known!r} of the package {_package(entry)} can't be used, because mvh has a model of that name."
         " Rename its entry point."
-        for name, (first, *others) in _claims().items()
-        if first.dist is None
+        for known, (first, *others) in _claims().items()
+        if first.dist is None and (name is None or _squashed(name) == _squashed(known))
         for entry in others
     ]
 
