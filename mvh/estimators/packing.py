@@ -20,6 +20,7 @@ from mvh.estimators.encoding import Encoding
 from mvh.estimators.schema import Schema
 from mvh.estimators.unsaved import NotSaved, unsaved_arguments
 from mvh.families import Family, names
+from mvh.training.devices import portable
 
 Arrays = dict[str, np.ndarray]
 Fallback = Callable[[Any], Any]
@@ -72,6 +73,8 @@ class _Packer:
             return value if math.isfinite(value) else {"float": str(value)}
         if value is None or isinstance(value, int | str):
             return value
+        if isinstance(value, jax.Device):
+            return portable(value)
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if isinstance(value, list | range):

@@ -1,0 +1,149 @@
+"""Training on several devices: each holds all the parameters, and a share of the batch and of the chains.
+
+The program is that of one device. Only the layout of its arrays is stated, and the compiler adds the communication.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from mvh.energies.base import Energy, inputs_of
+from mvh.training import peers
+from mvh.training.batches import Batch, Feed
+from mvh.training.devices import Devices
+
+T = TypeVar("T")
+
+_AXIS = "rows"
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """How a run's arrays lie on its devices. Compiled code can be keyed on it.
+
+    Inside a program an axis may be split unevenly, but not in its arguments and results. So batches are padded on the
+    way in, and chains that don't divide evenly are whole between programs.
+    """
+
+    devices: Devices
+    batch_size: int
+
+    def place(self, progress: Any) -> Any:
+        """A run's `Progress` on the devices. Across processes, all begin from that of process 0."""
+        leaves, tree = jax.tree.flatten(progress)
+        if all(map(self._holds, leaves)):
+            return progress
+        values = peers.first([np.asarray(key_data(x)) for x in leaves], "the start of training")
+
+        def put(x: Any, value: np.ndarray, layout: NamedSharding) -> jax.Array:
+            return keyed_like(x, jax.make_array_from_callback(value.shape, layout, lambda index: value[index]))
+
+        return jax.tree.map(put, progress, tree.unflatten(values), self._layouts(progress))
+
+    def batches(self, feed: Feed, first: int, count: int) -> Batch:
+        """`feed.batches` on the devices. A process fetches the rows of its own devices, and no others."""
+        share = -(-self.batch_size // len(self.devices))
+        places = np.minimum(np.arange(share * len(self.devices)), self.batch_size - 1).reshape(-1, share)
+        ours = feed.batches(
+            first, count, places[[d.process_index == jax.process_index() for d in self.devices]].ravel()
+        )
+        put = functools.partial(jax.make_array_from_process_local_data, self._along(1))
+        values, gaps = jax.tree.map(put, (ours.values, ours.gaps))
+        return dataclasses.replace(ours, values=values, gaps=gaps)
+
+    def batch(self, padded: Batch) -> Batch:
+        """Inside the program: one of `batches`, without its padding."""
+        values, gaps = jax.tree.map(
+            lambda x: jax.lax.with_sharding_constraint(x[: self.batch_size], self._along(0)),
+            (padded.values, padded.gaps),
+        )
+        return dataclasses.replace(padded, values=values, gaps=gaps)
+
+    def chains(self, model: Any, carry: T) -> T:
+        """Inside the program: a trainer's carry, with its chains shared among the devices."""
+        return jax.lax.with_sharding_constraint(carry, self._chain_layouts(model, carry, evenly=False))
+
+    def results(self, progress: Any, *rest: Any) -> tuple[Any, ...]:
+        """Inside the program: its results, with the progress as `place` lays it out and the rest on every device."""
+        layouts = self._layouts(progress), *(self._along(None) for _ in rest)
+        return tuple(jax.lax.with_sharding_constraint((progress, *rest), layouts))
+
+    def in_step(self, program: Any) -> Callable[..., Any]:
+        """A jitted function that first makes sure that every process is about to run it. Otherwise they would hang."""
+        digests: list[str] = []
+
+        def run(*arguments: Any) -> Any:
+            if not digests:
+                digests.append(hashlib.sha256(program.lower(*arguments).as_text().encode()).hexdigest()[:12])
+            given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, ArrayLike) and not self._holds(x)]
+            numbers = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in given)).hexdigest()[:12]
+            peers.agree({"the training step": digests[0], "its key, rate or number": numbers}, _SAME_PROGRAM)
+            return program(*arguments)
+
+        return program if peers.alone() else run
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        return Mesh(self.devices, _AXIS, axis_types=(jax.sharding.AxisType.Auto,))
+
+    def _holds(self, x: Any) -> bool:
+        return getattr(getattr(x, "sharding", None), "mesh", None) == self._mesh
+
+    def _along(self, axis: int | None) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, _AXIS))
+
+    def _layouts(self, progress: Any) -> Any:
+        whole = jax.tree.map(lambda _: self._along(None), progress)
+        return whole._replace(carry=self._chain_layouts(progress.model, progress.carry, evenly=True))
+
+    def _chain_layouts(self, model: Any, carry: Any, *, evenly: bool) -> Any:
+        """Chains are what a carry holds under a block's name, in the shape (..., chains, *block)."""
+        blocks = {**model.blocks, **inputs_of(model)} if isinstance(model, Energy) else {}
+
+        def layout(path: tuple[Any, ...], x: Any) -> NamedSharding:
+            family = blocks.get(getattr(path[-1], "key", "")) if path else None
+            axis = jnp.ndim(x) - len(family.shape) - 1 if family else -1
+            if axis < 0 or (evenly and jnp.shape(x)[axis] % len(self.devices)):
+                return self._along(None)
+            return self._along(axis)
+
+        return jax.tree.map_with_path(layout, carry)
+
+
+_SAME_PROGRAM = (
+    "Give all the same settings, and the same code for the energy, the trainer and the optimiser. If that code loops"
+    " over a set, sort it."
+)
+
+
+def at_home(tree: T) -> T:
+    """Arrays that every device holds whole, as ordinary arrays of this process that are tied to no device."""
+
+    def fetch(x: Any) -> Any:
+        if not isinstance(getattr(x, "sharding", None), NamedSharding):
+            return x
+        return keyed_like(x, jnp.asarray(np.asarray(key_data(x))))
+
+    return jax.tree.map(fetch, tree)
+
+
+def key_data(x: Any) -> Any:
+    """A random key as plain numbers; anything else as it is."""
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def keyed_like(original: Any, data: Any) -> Any:
+    """The inverse of `key_data`."""
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(original)) if _is_key(original) else data
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
