@@ -1,19 +1,22 @@
 """Start any energy's `Unary` and `Coupling` terms from the means and variances of the data."""
 
+import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._streams import summary
 from mvh.energies import terms
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.families.base import Natural
 
 MAX_ROWS = 20_000
 """Starts look at no more rows than this."""
+_MAX_CELLS, _LEAST_ROWS = 2**25, 1000
 
 
 class Marginals(NamedTuple):
@@ -23,21 +26,26 @@ class Marginals(NamedTuple):
     variances: dict[str, np.ndarray]
 
 
-def spaced_rows(data: Mapping[str, np.ndarray], most: int = MAX_ROWS) -> dict[str, np.ndarray]:
-    """At most `most` rows of each view, evenly spaced."""
-    n = len(next(iter(data.values())))
-    rows = slice(None) if n <= most else np.linspace(0, n - 1, most).astype(int)
+def sample_size(data: Mapping[str, Any], most: int = MAX_ROWS) -> int:
+    """How many rows a sample has: at most `most`, and beyond 1,000 of them at most 128 MiB."""
+    width = sum(math.prod(x.shape[1:]) for x in data.values())
+    return min(len(next(iter(data.values()))), most, max(_MAX_CELLS // max(width, 1), _LEAST_ROWS))
+
+
+def spaced_rows(data: Mapping[str, Any], most: int = MAX_ROWS) -> dict[str, np.ndarray]:
+    """`sample_size` rows of each view, evenly spaced."""
+    n, size = len(next(iter(data.values()))), sample_size(data, most)
+    rows = slice(None) if n == size else np.linspace(0, n - 1, size).astype(int)
     return {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
 
 
-def marginals(data: Mapping[str, np.ndarray]) -> Marginals:
+def marginals(data: Mapping[str, Any]) -> Marginals:
     """The moments of the observed entries. A column with none has mean 0; one that doesn't vary has variance 1."""
     means, variances = {}, {}
-    for name, x in spaced_rows(data).items():
-        seen = np.maximum(np.sum(~np.isnan(x), axis=0), 1)
-        means[name] = (np.nansum(x, axis=0, dtype=float) / seen).astype(np.float32)
-        variance = np.nansum((x - means[name]) ** 2, axis=0, dtype=float) / seen
-        variances[name] = np.where(variance > 1e-12 * means[name] ** 2, variance, 1).astype(np.float32)
+    for name, x in data.items():
+        found = summary(x)
+        means[name] = found.mean.astype(np.float32)
+        variances[name] = np.where(found.std > 1e-6 * np.abs(found.mean), found.std**2, 1).astype(np.float32)
     return Marginals(means, variances)
 
 
@@ -73,7 +81,6 @@ def _wiring(energy: Energy) -> list[tuple[terms.Unary | terms.Coupling, list[str
         finally:
             terms.listener.reset(token)
 
-    jax.eval_shape(
-        run, {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in energy.blocks.items()}
-    )
+    blocks = {**inputs_of(energy), **energy.blocks}
+    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in blocks.items()})
     return [(term, names) for term, names in calls if id(term) in own]
