@@ -8,6 +8,7 @@ from numpyro import distributions
 
 from mvh.families.base import MIN_SHARE, Family, Natural, keep_nan
 from mvh.families.gaussian import LOG_SQRT_2PI
+from mvh.families.randomness import with_generator
 
 MAX_LOG_RATE = 30.0
 """Rates stop growing at exp(30), about 1e13, so that they and their squares stay finite in float32."""
@@ -75,7 +76,7 @@ def _by_inversion(key: Array, rate: Array) -> Array:
 def _by_rejection(key: Array, rate: Array) -> Array:
     is_small = rate < LARGE_RATE
     small_key, large_key = jax.random.split(key)
-    small = jax.random.poisson(small_key, jnp.where(is_small, rate, 0))
+    small = jax.random.poisson(with_generator(small_key, "threefry2x32"), jnp.where(is_small, rate, 0))
     z = jax.random.normal(large_key, rate.shape, rate.dtype)
     return jnp.where(is_small, small, jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6))
 

@@ -1,7 +1,6 @@
 """Minibatches: what a trainer is given, and the order in which rows are drawn."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from mvh.energies.base import State
 from mvh.families.base import Family
 from mvh.inference.posterior import gaps_of
+from mvh.training.order import shuffled, skipping
 from mvh.training.starts.marginals import marginals
 
 _SCAN_ROWS = 2**14
@@ -49,12 +49,18 @@ class Feed:
         seed: int,
         *,
         rows: np.ndarray | None = None,
+        without: np.ndarray | None = None,
         views: tuple[tuple[str, ...], ...] | None = None,
         target: tuple[str, ...] = (),
     ) -> None:
         self.blocks, self.data, self.seed = blocks, data, seed
-        self.rows = np.arange(len(next(iter(data.values())))) if rows is None else rows
-        self.batch_size = min(batch_size, len(self.rows))
+        n = len(next(iter(data.values())))
+        if rows is not None:
+            without = np.setdiff1d(np.arange(n), rows)
+        self.without = np.zeros(0, int) if without is None else np.unique(without)
+        self.n = n - len(self.without)
+        self.rows = range(self.n)
+        self.batch_size = min(batch_size, self.n)
         self.views, self.target = views or tuple((name,) for name in blocks), target
         self.moments = marginals(data)
         self.gappy = [
@@ -62,26 +68,25 @@ class Feed:
             for name, x in data.items()
             if any(np.isnan(x[i : i + _SCAN_ROWS]).any() for i in range(0, len(x), _SCAN_ROWS))
         ]
-        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
 
-    def batches(self, first: int, count: int) -> Batch:
-        """The batches of `count` steps from `first`, stacked along a new first axis of `values` and `gaps`."""
-        n, start, stop = len(self.rows), first * self.batch_size, (first + count) * self.batch_size
-        epochs = range(start // n, (stop - 1) // n + 1)
-        rows = np.concatenate([self._order(epoch)[max(start - epoch * n, 0) : stop - epoch * n] for epoch in epochs])
+    def batches(self, first: int, count: int, places: np.ndarray | None = None) -> Batch:
+        """The batches of `count` steps from `first`, stacked along a new first axis of `values` and `gaps`.
+
+        With `places`, only the rows at those positions of each batch are read.
+        """
+        size = self.batch_size
+        rows = skipping(shuffled(self.n, self.seed, first * size, (first + count) * size), self.without)
+        rows = rows if places is None else rows.reshape(count, size)[:, places].ravel()
         values, gaps = {name: np.asarray(self.data[name][rows], np.float32) for name in self.blocks}, {}
         for name in self.gappy:
             gaps[name] = gaps_of(self.blocks[name], values[name])
             values[name] = np.where(np.isnan(values[name]), self.moments.means[name], values[name])
-        values, gaps = jax.tree.map(lambda x: x.reshape(count, self.batch_size, *x.shape[1:]), (values, gaps))
+        values, gaps = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (values, gaps))
         return Batch(values, gaps, *self.moments, self.views, self.target)  # type: ignore[arg-type]
 
     def batch(self, step: int) -> Batch:
         """One step's batch."""
         return pick(self.batches(step, 1), 0)
-
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, epoch]).permutation(self.rows)
 
 
 def pick(batches: Batch, index: int | jax.Array) -> Batch:

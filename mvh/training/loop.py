@@ -1,4 +1,4 @@
-"""The one training loop: a trainer's gradient through an Optax optimiser, compiled with `lax.scan`."""
+"""The one training loop: a trainer's gradient through an Optax optimiser, many steps to a compiled call."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Energy
+from mvh.energies.base import Energy, inputs_of
 from mvh.energies.structure import structure
 from mvh.families.base import positive_integer
 from mvh.inference.evidence import visible_rows
@@ -107,7 +107,7 @@ def train(
         raise ValueError(f"optimizer must be an Optax transformation, such as optax.adam(1e-3); got {optimizer!r}.")
     steps, batch_size = positive_integer(steps, "steps"), positive_integer(batch_size, "batch_size")
     seed = int(jax.random.randint(jax.random.fold_in(key, 2**31 - 1), (), 0, 2**31 - 1))
-    course = Course(key, Feed(energy.visible, rows, batch_size, seed), trainer, optimizer)
+    course = Course(key, Feed(inputs_of(energy) | energy.visible, rows, batch_size, seed), trainer, optimizer)
     progress, losses = course.begin(energy), []
     for progress, part in course.advance(progress, 0, steps):  # noqa: B007, B020
         losses.append(part)
@@ -156,12 +156,15 @@ def _steps(
     """The first `count` of a stack of batches. Also returns whether the parameters are still finite."""
     graph, params, others = _split(progress.model)
 
-    def step(carried: tuple, i: Array) -> tuple[tuple, Array]:
-        params, others, state, carry, average = carried
+    length = len(next(iter(batches.values.values())))
+    keys = jax.vmap(functools.partial(jax.random.fold_in, key))(first + 1 + jnp.arange(length))
+
+    def step(i: Array, carried: tuple) -> tuple:
+        params, others, state, carry, average, losses = carried
 
         def loss(params: nnx.State) -> tuple[Array, Any]:
             model = nnx.merge(graph, params, others, copy=True)
-            return trainer.trainer.loss(jax.random.fold_in(key, first + i + 1), model, carry, pick(batches, i))
+            return trainer.trainer.loss(keys[i], model, carry, pick(batches, i))
 
         (value, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
         updates, state = optimizer.update(grads, state, params)
@@ -170,12 +173,10 @@ def _steps(
         _, params, others = _split(model)
         if average is not None:
             average = optax.incremental_update(params, average, 10 / (first + i + 10))
-        return (params, others, state, carry, average), jnp.asarray(value, float)
+        return params, others, state, carry, average, losses.at[i].set(value)
 
-    def step_if_due(carried: tuple, i: Array) -> tuple[tuple, Array]:
-        return jax.lax.cond(i < count, step, lambda carried, _: (carried, jnp.zeros(())), carried, i)
-
-    length = len(next(iter(batches.values.values())))
-    (params, others, *rest), losses = jax.lax.scan(step_if_due, (params, others, *progress[1:]), jnp.arange(length))
+    params, others, *rest, losses = jax.lax.fori_loop(
+        0, count, step, (params, others, *progress[1:], jnp.zeros(length))
+    )
     sound = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)], bool))
     return Progress(nnx.merge(graph, params, others), *rest), losses, sound
