@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import mvh
 from mvh.data.atomic import atomic_write
+from mvh.estimators.registry import check_packages, packages_behind
 
 FORMAT = 1
 _KEY = "mvh"
@@ -25,6 +26,8 @@ def write_archive(path: str | os.PathLike[str], content: Any, arrays: Mapping[st
     # safetensors writes an array's buffer as it lies, whatever its strides.
     arrays = {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
     document = {"format": FORMAT, "mvh": mvh.__version__, "sha256": _digest(content, arrays), "content": content}
+    if packages := packages_behind(content):
+        document["packages"] = packages
     with atomic_write(path) as temporary:
         try:
             safetensors.numpy.save_file(arrays, temporary, {_KEY: json.dumps(document, allow_nan=False)})
@@ -60,6 +63,7 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarra
         raise ValueError(damaged if _OPENING.startswith(opening) else foreign) from error
     if not intact:
         raise ValueError(damaged)
+    check_packages(document.get("packages", {}), name)
     return document["content"], arrays
 
 
