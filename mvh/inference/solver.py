@@ -9,6 +9,7 @@ from jax import Array
 
 from mvh.energies.base import State
 from mvh.energies.batching import bounded_map
+from mvh.energies.pairs import PairLaw, with_covariance
 from mvh.energies.staging import Staged
 from mvh.families import Categorical
 from mvh.families.base import Family, Natural
@@ -44,6 +45,13 @@ class Solver:
         self.moving = tuple(name for name in staged.blocks if name not in held)
         groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
         self.order = [group for group in groups if group]
+        near, loose = staged.structure.neighbours, {name for group in self.order for name in group}
+        self.pairs = {
+            spike: slab
+            for spike, slab in staged.structure.pairs
+            if {spike, slab} <= loose and (near[spike] | near[slab]).isdisjoint(self.plan.core)
+        }
+        """Spikes -> the slabs that share their factors in mean field."""
 
     @property
     def exact(self) -> bool:
@@ -77,34 +85,52 @@ class Solver:
         return jax.tree.map(lambda x: x[0], batch)
 
     def mean_field(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
-        """Coordinate ascent from `state`, on a posterior with one factor for the core and one for each other unit."""
-        pattern = self.pattern(free)
+        """Coordinate ascent from `state`, on a posterior with a factor for the core, each pair and each other unit."""
+        pattern, blocks, near = self.pattern(free), self.staged.blocks, self.staged.structure.neighbours
+        names = [name for group in self.order for name in group if name not in self.pairs.values()]
 
-        def update(state: State) -> tuple[State, dict[str, Natural]]:
-            law, naturals = self.law(pattern, state), {}
+        def update(state: State, covariances: State) -> tuple[State, State, dict[str, Natural]]:
+            law, naturals, covariances = self.law(pattern, state), {}, dict(covariances)
             state = {**state, **(law.means() if law else {})}
-            for name in (name for group in self.order for name in group):
-                family, natural = self.staged.blocks[name], self.staged.natural(name, state)
+            for name in names:
+                expected = self._expected(name, covariances)
+                if name in self.pairs:
+                    pair = PairLaw(expected, (name, self.pairs[name]), state, free)
+                    (means, covariances[name]), naturals[name] = pair.moments(), pair.natural
+                    state |= means
+                    continue
+                family, natural = blocks[name], expected.natural(name, state)
                 if law and name in law.core.reacting:
                     natural = Natural(law.without_echo(name, natural.field))
                     mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # undamped, parallel updates may oscillate
                 else:
                     mean = family.mean(natural)
                 state[name], naturals[name] = jnp.where(family.per_element(free[name]), mean, state[name]), natural
-            return state, naturals
+            return state, covariances, naturals
 
         naturals: dict[str, Natural] = {}
         change = jnp.zeros(())
         if not self.exact:
             # Blocks whose neighbours are all held are right after one update.
-            alone = all(self.staged.structure.neighbours[n].isdisjoint(self.moving) for g in self.order for n in g)
+            factors = [{name, self.pairs.get(name, name)} for name in names]
+            alone = all(near[name].intersection(self.moving) <= factor for factor in factors for name in factor)
+            start = state, {spike: jnp.zeros(blocks[spike].shape) for spike in self.pairs}
             length = 1 if alone else sweeps - 1
-            before, _ = jax.lax.scan(lambda state, _: (update(state)[0], None), state, length=length)
-            state, naturals = update(before)
-            moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in naturals]
+            (before, covariances), _ = jax.lax.scan(lambda now, _: (update(*now)[:2], None), start, length=length)
+            state, _, naturals = update(before, covariances)
+            moved = (*names, *self.pairs.values())
+            moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in moved]
             change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the root would have no gradient.
         law = self.law(pattern, state)
         return Fixpoint({**state, **(law.means() if law else {})}, naturals, law, change)
+
+    def _expected(self, name: str, covariances: State) -> Staged:
+        """The energy that a block sees at the means of the others, given that spikes vary with their slabs."""
+        staged, near = self.staged, self.staged.structure.neighbours
+        for spike, slab in self.pairs.items():
+            if spike != name and not near[slab].isdisjoint({name, self.pairs.get(name)}):
+                staged = with_covariance(staged, (spike, slab), covariances[spike])
+        return staged
 
     def averages(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
         """Means and variances from one Gibbs chain, after a quarter as many sweeps again to settle.

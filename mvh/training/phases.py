@@ -67,10 +67,12 @@ def data_base(staged: Staged, means: Mapping[str, ArrayLike], variances: Mapping
 
 
 def sums_out(staged: Outline | Staged) -> bool:
-    """Whether the hidden units are independent given the visible ones, with a closed form."""
+    """Whether the hidden units, or pairs of them, are independent given the visible ones, with a closed form."""
     structure = staged.structure
+    partners = {name: set(pair) for pair in structure.pairs for name in pair}
     return all(
-        structure.form[name].kind == "independent" and structure.neighbours[name].isdisjoint(staged.hidden)
+        structure.form[name].kind == "independent"
+        and structure.neighbours[name].intersection(staged.hidden) <= partners.get(name, set())
         for name in staged.hidden
     )
 
@@ -85,6 +87,7 @@ def mean_energy(staged: Staged, state: State) -> Array:
     if not sums_out(staged):
         return jax.vmap(staged)(state).mean()
     linear = [n for n, f in staged.hidden.items() if staged.structure.degree([n]) <= 1 or isinstance(f, NoisyReLU)]
+    linear = [name for name in linear if staged.structure.neighbours[name].isdisjoint(staged.hidden)]
     others = [name for name in staged.hidden if name not in linear]
 
     def one(example: State) -> Array:
