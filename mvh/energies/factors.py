@@ -51,7 +51,7 @@ class Loadings(nnx.Module):
     def weights(self) -> tuple[Array, Array]:
         """P, and W before it is whitened by L."""
         noise, a, b = self.noise()[:, None], self.shared[...], self.private[...]
-        p = _whiten(b / noise, jnp.linalg.cholesky(jnp.eye(b.shape[1]) + b.T @ (b / noise)))
+        p = whiten(b / noise, jnp.linalg.cholesky(jnp.eye(b.shape[1]) + b.T @ (b / noise)))
         return p, a / noise - p @ (p.T @ a)
 
     def standardise(self, values: Array) -> tuple[Array, Array]:
@@ -112,13 +112,13 @@ class Factors(nnx.Module):
         total -= sum(bias[...] @ s[name] for name, bias in self.biases.items())
         for name, (p, w) in weights.items():
             x, own = self.loadings[name].standardise(s[name])
-            total += own - x @ _whiten(w, root) @ s[self.shared]
+            total += own - x @ whiten(w, root) @ s[self.shared]
             if p.size:
                 total -= x @ p @ s[f"private_{name}"]
         if self.n_prototypes:
             k, centres = s[PROTOTYPE].ravel(), self.centres[...]
             total += k @ (
-                0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - _whiten(centres, root) @ s[self.shared]
+                0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - whiten(centres, root) @ s[self.shared]
             )
             total += sum(rates(s[name], k) for name, rates in self.rates.items())
         return total
@@ -132,6 +132,6 @@ def _small_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _whiten(matrix: Array, lower: Array) -> Array:
+def whiten(matrix: Array, lower: Array) -> Array:
     """`matrix @ inv(lower).T`."""
     return matrix @ solve_triangular(lower, jnp.eye(len(lower)), lower=True).T if matrix.size else matrix

@@ -31,8 +31,16 @@ class Unary(nnx.Module):
         _announce(self, (self.family,), x)
         if not self.family.quadratic:
             return -jnp.sum(self.bias[...] * x)
-        variance = jnp.exp(self.log_variance[...]) + self.least_variance[...] if hasattr(self, "log_variance") else 1.0
-        return jnp.sum((0.5 * x - self.bias[...]) * x * (1 / variance))
+        return jnp.sum((0.5 * x - self.bias[...]) * x * (1 / self._variance()))
+
+    def _variance(self) -> Array | float:
+        return jnp.exp(self.log_variance[...]) + self.least_variance[...] if hasattr(self, "log_variance") else 1.0
+
+    def _standardise(self, x: Array) -> Array:
+        """`x` less its mean under this term alone. For Gaussian kinds, the term is half the squared length of it."""
+        if not self.family.quadratic:
+            return x - self.family.mean(Natural(self.bias[...]))
+        return (x - self.bias[...]) * self._variance() ** -0.5
 
     def _start(self, natural: Natural) -> None:
         self.bias[...] = natural.field if natural.precision is None else natural.field / natural.precision

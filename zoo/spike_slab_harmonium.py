@@ -1,0 +1,74 @@
+"""The spike-and-slab restricted Boltzmann machine of Courville, Bergstra and Bengio (2011), for several views."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mvh.energies.base import Energy, State
+from mvh.energies.filters import Filters, can_filter
+from mvh.energies.terms import Coupling, Unary
+from mvh.estimators.base import Data
+from mvh.estimators.energy_model import SWEEPS, Design
+from mvh.estimators.predictive_model import PredictiveModel, usual_width
+from mvh.families import Bernoulli, Family, Gaussian
+
+SPIKE, SLAB = "hidden_spike", "hidden_slab"
+
+
+class SpikeSlabEnergy(Energy):
+    """`U(h) + U(s) + sum over views of [U(v) - v'W(h * s)]`, with binary spikes h and slabs s of unit variance.
+
+    The bound on `Filters` keeps the energy normalisable even with every spike on. Counts meet the spikes alone.
+    """
+
+    _normalisable = True
+
+    def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16) -> None:
+        spikes, counts = Bernoulli(n_hidden), [name for name, family in views.items() if not can_filter(family)]
+        self.visible, self.hidden = views, {SPIKE: spikes, SLAB: Gaussian(n_hidden, learn_variance=False)}
+        self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
+        self.filters = Filters({name: f for name, f in views.items() if name not in counts}, n_hidden, rngs=rngs)
+        self.wing = nnx.Dict({name: Coupling(views[name], spikes, rngs=rngs) for name in counts})
+
+    def energy(self, s: State) -> Array:
+        total = sum(self.own[name](s[name]) for name in self.blocks)
+        total += sum(term(s[name], s[SPIKE]) for name, term in self.wing.items())
+        return jnp.asarray(total - self.filters(s, self.own) @ (s[SPIKE] * s[SLAB]))
+
+
+class SpikeSlabHarmonium(PredictiveModel):
+    """Hidden units that are each a binary spike times a real slab: whether a factor is present, and how much of it.
+
+    Args:
+        n_hidden: the number of pairs. The features are the spikes' probabilities, then the slabs' means.
+
+    The other arguments are those of `mvh.EnergyModel`.
+    """
+
+    Energy = SpikeSlabEnergy
+
+    def __init__(
+        self,
+        n_hidden: int | None = None,
+        *,
+        trainer: Any = None,
+        epochs: float | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        optimizer: Any = None,
+        sweeps: int = SWEEPS,
+        devices: Any = None,
+        checkpoint: Any = None,
+        families: Any = None,
+        scale: bool = True,
+        target: Any = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self._store(locals())
+
+    def _design(self, data: Data) -> Design:
+        return Design(self._sizes(n_hidden=usual_width(data)), None)
