@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import State
 from mvh.energies.batching import bounded_map
+from mvh.energies.pairs import draw_pair
 from mvh.energies.staging import Staged, is_proper
 from mvh.inference.kernels import generic_update
 
@@ -26,7 +27,12 @@ def sweep(
     """Update each block of each group in turn. Units whose conditional is not a distribution become NaN."""
     state, clamp = dict(state), clamp or {}
     names = [name for group in (staged.structure.groups if order is None else order) for name in group]
+    pairs = {spike: slab for spike, slab in staged.structure.pairs if spike in names and slab in names}
     for position, name in enumerate(names):
+        if name in pairs:  # A spike is drawn with its slab summed out, or it would hardly ever flip.
+            state |= draw_pair(jax.random.fold_in(key, position), staged, (name, pairs[name]), state, clamp)
+        if name in pairs or name in pairs.values():
+            continue
         mask = clamp.get(name, False)
         if mask is True:
             continue

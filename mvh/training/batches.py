@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
+from scipy import sparse
 
-from mvh.energies.base import State
+from mvh._matrices import pieces
+from mvh._streams import Stream, as_stream, summary
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.families.base import Family
 from mvh.inference.posterior import gaps_of
-from mvh.training.order import shuffled, skipping
+from mvh.training.order import shuffled
 from mvh.training.starts.marginals import marginals
-
-_SCAN_ROWS = 2**14
 
 
 @jax.tree_util.register_dataclass
@@ -44,30 +46,25 @@ class Feed:
     def __init__(
         self,
         blocks: Mapping[str, Family],
-        data: Mapping[str, np.ndarray],
+        data: Mapping[str, Any],
         batch_size: int,
         seed: int,
         *,
         rows: np.ndarray | None = None,
-        without: np.ndarray | None = None,
         views: tuple[tuple[str, ...], ...] | None = None,
         target: tuple[str, ...] = (),
     ) -> None:
-        self.blocks, self.data, self.seed = blocks, data, seed
-        n = len(next(iter(data.values())))
         if rows is not None:
-            without = np.setdiff1d(np.arange(n), rows)
-        self.without = np.zeros(0, int) if without is None else np.unique(without)
-        self.n = n - len(self.without)
+            from mvh._streams import without
+
+            data = {name: without(x, np.setdiff1d(np.arange(len(x)), rows)) for name, x in data.items()}
+        self.blocks, self.data, self.seed = blocks, {name: as_stream(x) for name, x in data.items()}, seed
+        self.n = len(next(iter(self.data.values())))
         self.rows = range(self.n)
         self.batch_size = min(batch_size, self.n)
         self.views, self.target = views or tuple((name,) for name in blocks), target
-        self.moments = marginals(data)
-        self.gappy = [
-            name
-            for name, x in data.items()
-            if any(np.isnan(x[i : i + _SCAN_ROWS]).any() for i in range(0, len(x), _SCAN_ROWS))
-        ]
+        self.moments = marginals(self.data)
+        self.gappy = [name for name, x in self.data.items() if summary(x).gaps]
 
     def batches(self, first: int, count: int, places: np.ndarray | None = None) -> Batch:
         """The batches of `count` steps from `first`, stacked along a new first axis of `values` and `gaps`.
@@ -75,9 +72,9 @@ class Feed:
         With `places`, only the rows at those positions of each batch are read.
         """
         size = self.batch_size
-        rows = skipping(shuffled(self.n, self.seed, first * size, (first + count) * size), self.without)
+        rows = shuffled(self.n, self.seed, first * size, (first + count) * size)
         rows = rows if places is None else rows.reshape(count, size)[:, places].ravel()
-        values, gaps = {name: np.asarray(self.data[name][rows], np.float32) for name in self.blocks}, {}
+        values, gaps = {name: self.data[name][rows] for name in self.blocks}, {}
         for name in self.gappy:
             gaps[name] = gaps_of(self.blocks[name], values[name])
             values[name] = np.where(np.isnan(values[name]), self.moments.means[name], values[name])
@@ -93,3 +90,28 @@ def pick(batches: Batch, index: int | jax.Array) -> Batch:
     """One of a stack of batches."""
     values, gaps = jax.tree.map(lambda x: x[index], (batches.values, batches.gaps))
     return dataclasses.replace(batches, values=values, gaps=gaps)
+
+
+def training_rows(energy: Energy, data: Mapping[str, Any]) -> dict[str, Stream]:
+    """The `data` argument of `train`, checked, and not copied."""
+    blocks, rows = inputs_of(energy) | energy.visible, {}
+    if not isinstance(data, Mapping) or set(data) != set(blocks) or not energy.visible:
+        got = list(data) if isinstance(data, Mapping) else type(data).__name__
+        raise ValueError(f"data must map each of {list(blocks)} to an array; got {got}.")
+    for name, family in blocks.items():
+        x = data[name] if np.ndim(data[name]) else []
+        rows[name] = x = as_stream(x, family.shape if sparse.issparse(x) and x.shape[1:] == (family.size,) else None)
+        if x.shape != (len(next(iter(rows.values()))), *family.shape):
+            raise ValueError(
+                f"data[{name!r}] has shape {np.shape(data[name])}. It needs as many rows as the other views, each of"
+                f" shape {family.shape}."
+            )
+        if not len(x) or np.isinf([x.summary.low, x.summary.high]).any():
+            raise ValueError(f"data[{name!r}] must have rows, and no infinities. Mark unknown values with NaN.")
+        if name not in energy.visible and x.summary.gaps:
+            gaps = (run[i] for run in pieces(range(len(x)), family.size) for i in np.argwhere(np.isnan(x[run]))[:, 0])
+            raise ValueError(
+                f"data[{name!r}] holds NaN in row {next(gaps)}. An input is never inferred: fill its gaps, or make it a"
+                " visible block."
+            )
+    return rows

@@ -17,11 +17,6 @@ def shuffled(n: int, seed: int, start: int, stop: int) -> np.ndarray:
     return np.concatenate([_part(n, seed, e, max(start - e * n, 0), min(stop - e * n, n)) for e in epochs])
 
 
-def skipping(numbers: np.ndarray, without: np.ndarray) -> np.ndarray:
-    """The rows that have these numbers once the sorted rows `without` are left out."""
-    return numbers + np.searchsorted(without - np.arange(len(without)), numbers, side="right")
-
-
 def _part(n: int, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
     if n <= _MOST_LISTED:
         return _listed(n, seed, epoch)[start:stop]
