@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import mvh
-from mvh.cli.console import print_table
+from mvh.cli.console import note, print_table
 from mvh.data.messages import listing, suggest
 from mvh.energies.base import Energy
 from mvh.estimators.base import Estimator
 from mvh.estimators.persistence import load
-from mvh.estimators.registry import kebab, model_class, model_names
+from mvh.estimators.registry import kebab, model_class, model_names, shadowed
 
 _WORDS = {"true": True, "false": False, "none": None}
 _TRAINERS = ("CD", "PCD", "ParallelTempering", "MultiPrediction")
@@ -26,16 +26,18 @@ def models(args: Namespace) -> None:
     """List the models, or describe one and list its options."""
     if args.name:
         cls = find_class(args.name)
-        print(f"{inspect.getdoc(cls)}\n\nOptions for --set, with their defaults:")
+        print(f"{inspect.cleandoc(cls.__doc__ or cls.__name__)}\n\nOptions for --set, with their defaults:")
         print_table([(f"  {key}", repr(value)) for key, value in options_of(build(cls)).items()])
         return
     rows = []
     for name in model_names():
         try:
-            rows.append((name, (inspect.getdoc(model_class(name)) or "").partition("\n")[0]))
+            rows.append((name, inspect.cleandoc(model_class(name).__doc__ or "").partition("\n")[0]))
         except ImportError as error:  # one broken plug-in mustn't hide the others
             rows.append((name, f"(can't be loaded: {error})"))
     print_table(rows)
+    for sentence in shadowed():
+        note(sentence)
 
 
 def find_class(name: str) -> Any:
@@ -44,6 +46,8 @@ def find_class(name: str) -> Any:
     if name.endswith(".py"):
         raise ValueError(f"Say which class of the file to use, as in {name}:Wings.")
     if not file.endswith(".py"):
+        for sentence in shadowed(name):
+            note(sentence)
         return model_class(name)
     module = _run_file(Path(file).expanduser())
     classes = {key: cls for key, cls in vars(module).items() if inspect.isclass(cls)}
