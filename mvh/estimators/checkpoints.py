@@ -1,4 +1,4 @@
-"""One file from which an interrupted fit goes on to the result that it would have reached."""
+"""What an interrupted fit goes on from, to the result that it would have reached: a file, or a folder."""
 
 import copy
 import hashlib
@@ -12,15 +12,33 @@ from typing import Any
 import jax
 import numpy as np
 
+from mvh._streams import summary
 from mvh.data.atomic import check_writable
 from mvh.estimators.archive import read_archive, write_archive
 from mvh.estimators.base import Estimator
 from mvh.estimators.encoding import Data
 from mvh.estimators.fingerprints import describe_settings
 from mvh.estimators.packing import pack, unpack
+from mvh.training import peers
+from mvh.training.sharding import key_data, keyed_like
+from mvh.training.starts.marginals import spaced_rows
 
 SECONDS_BETWEEN_WRITES = 5.0
 _REMEDY = "To start afresh, delete it or give another path."
+
+
+class _File:
+    """The checkpoint of one process."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        check_writable(path)
+        self._path = path
+
+    def read(self) -> tuple[Any, dict[str, np.ndarray]] | None:
+        return read_archive(self._path) if Path(self._path).expanduser().exists() else None
+
+    def write(self, content: Any, arrays: dict[str, np.ndarray]) -> None:
+        write_archive(self._path, content, arrays)
 
 
 class Checkpoint:
@@ -32,16 +50,16 @@ class Checkpoint:
     def __init__(self, path: Any, model: Estimator, data: Data) -> None:
         self._path, self._prefix = path, ""
         self._file: dict[str, Any] = {"sections": {}}
-        self._written = [-math.inf]
+        self._due = [-math.inf]
         if path is None:
             return
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"checkpoint must be the path of a file, such as 'fit.ckpt'; got {path!r}.")
-        check_writable(path)
+        self._store = _store(path)
         identity = {"settings": describe_settings(model), "data": _digest(model, data)}
         self._file |= {"checkpoint": identity, "seed": model.seed_}
-        if Path(path).expanduser().exists():
-            self._file = _opened(path, identity)
+        if found := self._store.read():
+            self._file = _opened(path, *found, identity)
             model.seed_ = self._file["seed"]
 
     def within(self, name: str) -> "Checkpoint":
@@ -58,35 +76,35 @@ class Checkpoint:
         old, tree = jax.tree.flatten(like)
         if len(old) != len(leaves):
             raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other code. {_REMEDY}")
-        restored = [
-            jax.random.wrap_key_data(x, impl=jax.random.key_impl(before)) if _is_key(before) else x
-            for before, x in zip(old, leaves, strict=True)
-        ]
-        return jax.tree.unflatten(tree, restored)
+        return jax.tree.unflatten(tree, map(keyed_like, old, leaves))
 
     def put(self, name: str, tree: Any, *, now: bool = False) -> None:
         """Remember a tree of arrays and numbers, and write the file if some seconds have passed, or `now`."""
         if self._path is None:
             return
-        self._file["sections"][self._prefix + name] = [
-            jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)
-        ]
-        if now or time.monotonic() - self._written[0] >= SECONDS_BETWEEN_WRITES:
+        self._file["sections"][self._prefix + name] = list(map(key_data, jax.tree.leaves(tree)))
+        if now or peers.first(time.monotonic() >= self._due[0], "the time of a checkpoint"):
             self.write()
 
     def write(self) -> None:
         """Write all that has been put, if anything has."""
         if self._file["sections"]:
-            write_archive(self._path, *pack(self._file))
-            self._written[0] = time.monotonic()
+            began = time.monotonic()
+            self._store.write(*pack(self._file))
+            ended = time.monotonic()
+            # Slow writes are spaced out, to about a tenth of the time.
+            self._due[0] = ended + SECONDS_BETWEEN_WRITES * max(1, 2 * (ended - began))
 
 
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _store(path: str | os.PathLike[str]) -> Any:
+    if peers.alone():
+        return _File(path)
+    from mvh.estimators.shared_folder import SharedFolder  # Orbax is slow to import.
+
+    return SharedFolder(path)
 
 
-def _opened(path: Any, identity: dict[str, Any]) -> dict[str, Any]:
-    content, arrays = read_archive(path)
+def _opened(path: Any, content: Any, arrays: dict[str, np.ndarray], identity: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(content, dict) or "dict" not in content:
         raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
     found = unpack(content, arrays)
@@ -95,14 +113,16 @@ def _opened(path: Any, identity: dict[str, Any]) -> dict[str, Any]:
         what = "; ".join(f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in changed)
         raise ValueError(f"The checkpoint {str(path)!r} is from a fit with other settings: {what}. {_REMEDY}")
     if found["checkpoint"]["data"] != identity["data"]:
-        raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data. {_REMEDY}")
+        split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
+        raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
     return found
 
 
 def _digest(model: Estimator, data: Data) -> str:
+    """Of the schema, of each column's statistics over all the rows, and of a bounded sample of them in order."""
     content, arrays = pack(model.schema_)
     digest = hashlib.sha256(json.dumps(content).encode())
-    for x in (*arrays.values(), *data.values()):
-        for start in range(0, len(x), 4096):
-            digest.update(np.ascontiguousarray(x[start : start + 4096]).tobytes())
+    statistics = [x for block in data.values() for x in (np.array(len(block)), *summary(block).arrays())]
+    for x in (*arrays.values(), *statistics, *spaced_rows(data).values()):
+        digest.update(np.ascontiguousarray(x).data)
     return digest.hexdigest()

@@ -13,22 +13,27 @@ from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe
 from mvh.estimators.schema import Schema
+from mvh.training import peers
 from mvh.training.batches import Feed
+from mvh.training.devices import chosen_devices, spans_processes
 from mvh.training.loop import Course, Progress
-from mvh.training.starts.validation import held_out_rows
 
 History = dict[str, np.ndarray]
 
 LEAST_ROWS_TO_VALIDATE = 16
 MOST_VALIDATION_ROWS = 1000
+_FOLDS = 8
 _LONGEST_REPEAT = 1500
 """A run up to this long is repeated from the start on all rows. A longer one goes on with them for a while."""
 
 
 def validation_rows(n: int, seed: int, longest: int = 40) -> np.ndarray:
-    """The rows that early stopping holds out."""
-    held = np.flatnonzero(held_out_rows(n, seed % 8, folds=8, longest=longest))
-    return held[:: -(-len(held) // MOST_VALIDATION_ROWS)]
+    """The rows that early stopping holds out: a fold of `held_out_rows`, thinned, without an entry for every row."""
+    run = min(max(n // (10 * _FOLDS), 1), longest)
+    period, offset = _FOLDS * run, seed % _FOLDS * run
+    count = n // period * run + min(max(n % period - offset, 0), run)
+    places = np.arange(0, count, -(-count // MOST_VALIDATION_ROWS))
+    return places // run * period + offset + places % run
 
 
 class _Run(NamedTuple):
@@ -59,13 +64,15 @@ class Fitting:
     held: np.ndarray | None = None
     """The rows to hold out, if not `validation_rows`."""
     devices: Any = None
+    """As the model's argument."""
 
     def run(self) -> tuple[Any, History]:
         """The trained model and its history."""
         try:
             return self._run()
         except KeyboardInterrupt:
-            self.checkpoint.write()
+            if peers.alone():  # The others may be anywhere.
+                self.checkpoint.write()
             raise
 
     def _run(self) -> tuple[Any, History]:
@@ -77,9 +84,10 @@ class Fitting:
             return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
 
         held = validation_rows(n, self.seed) if self.held is None else self.held
-        seen, unseen = np.setdiff1d(np.arange(n), held), {name: x[held] for name, x in self.data.items()}
-        chosen = self.start(seen)
-        run = self._until_no_better(chosen, seen, unseen)
+        unseen = {name: x[held] for name, x in self.data.items()}
+        without = getattr(self.start, "without", None)
+        chosen = without(held) if without else self.start(np.setdiff1d(np.arange(n), held))
+        run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
         # A gain that chance could give on so few rows is no reason to leave the start.
         best = best if scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(held))) else 0
@@ -93,13 +101,16 @@ class Fitting:
         history = {"step": run.log[:, 0].astype(int), "loss": run.log[:, 1], "validation_score": scores}
         return model, history
 
-    def _course(self, rows: np.ndarray | None) -> Course:
+    def _course(self, without: np.ndarray | None) -> Course:
         schema, recipe = self.schema, self.recipe
         target = () if schema.target is None else schema.groups[schema.target]
         views = tuple(schema.groups.values())
-        size = recipe.batch_size
-        feed = Feed(schema.blocks, self.data, size, self.seed, rows=rows, views=views, target=target)
-        return Course(jax.random.key(self.seed), feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average)
+        key, devices = jax.random.key(self.seed), chosen_devices(self.devices)
+        if spans_processes(devices) == peers.alone():
+            raise ValueError("To train across processes, set devices on the outermost model, and on no part of it.")
+        feed = Feed(schema.blocks, self.data, recipe.batch_size, self.seed, without=without, views=views, target=target)
+        extra = {"devices": devices} if devices else {}
+        return Course(key, feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average, **extra)
 
     def _fixed(self, origin: Any, stop: int, first: int = 0) -> tuple[Any, np.ndarray]:
         """Train on all rows up to a step, from a model or from an earlier run's progress."""
@@ -108,7 +119,7 @@ class Fitting:
         course = self._course(None)
         run = self.checkpoint.get("all rows", _Run(origin if first else course.begin(origin), None, np.zeros((0, 3))))
         step = int(run.log[-1, 0]) if len(run.log) else first
-        stretch = max(len(course.feed.rows) // course.feed.batch_size, 1)
+        stretch = max(course.feed.n // course.feed.batch_size, 1)
         with bar(stop, "Training", self.progress) as shown:
             shown.update(step)
             for progress, losses in course.advance(run.progress, step, stop):
@@ -121,8 +132,8 @@ class Fitting:
                 shown.update(len(losses))
         return run.progress.result(), run.log
 
-    def _until_no_better(self, model: Any, rows: np.ndarray, held: Data) -> _Run:
-        course, tolerance = self._course(rows), max(0.001, 0.03 / math.sqrt(len(next(iter(held.values())))))
+    def _until_no_better(self, model: Any, held_rows: np.ndarray, held: Data) -> _Run:
+        course, tolerance = self._course(held_rows), max(0.001, 0.03 / math.sqrt(len(held_rows)))
         begun = course.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):
@@ -143,7 +154,7 @@ class Fitting:
         return run
 
     def _score(self, model: Any, held: Data) -> float:
-        score = self.validate(model, held)
+        score = peers.first(self.validate(model, held), "a held-out score")  # Rounding must not part the processes.
         return score if math.isfinite(score) else -math.inf
 
     def _finished(self, log: np.ndarray, tolerance: float) -> bool:

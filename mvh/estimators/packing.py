@@ -84,7 +84,8 @@ class _Packer:
         if isinstance(value, Mapping):
             return {"dict": [self.pack(list(pair), fallback) for pair in value.items()]}
         if isinstance(value, np.ndarray | jax.Array) and np.dtype(_dtype(value)).kind in "biuf":
-            self.arrays[key := str(len(self.arrays))] = np.asarray(value)
+            spread = not getattr(value, "is_fully_addressable", True)  # Only in the checkpoint of several processes.
+            self.arrays[key := str(len(self.arrays))] = value if spread else np.asarray(value)  # type: ignore[assignment]
             return {"array": key}
         if isinstance(value, Family) and type(value) in names.FAMILIES.values():
             return {"family": names.to_json(value)}

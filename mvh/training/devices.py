@@ -30,8 +30,8 @@ def chosen_devices(devices: Any) -> Devices:
     counts = np.bincount([device.process_index for device in found], minlength=jax.process_count())
     if spans_processes(tuple(found)) and counts.min() < counts.max():
         raise ValueError(
-            f"devices must be this process's own, or equally many of every process; the processes have {counts.tolist()}"
-            " of these. Pass devices='all', or jax.local_devices() to fit on this process alone."
+            "devices must be this process's own, or equally many of every process; the processes have"
+            f" {counts.tolist()} of these. Pass devices='all', or jax.local_devices() to fit on this process alone."
         )
     if found == jax.local_devices()[:1] and jax.config.jax_default_device is None:
         return ()

@@ -25,7 +25,7 @@ _KINDS = (DivergenceError, ValueError, TypeError, OSError, NotImplementedError)
 @dataclasses.dataclass
 class _Job:
     error: Exception | None = None
-    """What ended it, once every process knows."""
+    """What ended it, once there is nobody left to tell."""
 
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", default=None)
@@ -73,6 +73,18 @@ def exchange(values: Sequence[T], topic: str) -> list[T]:
             )
             raise job.error
     return [value for _, value in received]
+
+
+@contextlib.contextmanager
+def beyond_reach(topic: str) -> Iterator[None]:
+    """Around a library's own meetings, where the others can't hear of an error. JAX ends them when this one ends."""
+    gather(None, topic)
+    try:
+        yield
+    except Exception as error:
+        if job := _job.get():
+            job.error = error
+        raise
 
 
 def gather(value: T, topic: str) -> list[T]:

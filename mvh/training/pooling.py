@@ -1,50 +1,50 @@
-"""The rows of all the processes as one source, in the order of the processes. Each reads only its own."""
+"""The rows of all the processes as one stream, in the order of the processes. Each reads only its own."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from mvh._matrices import Rows, as_array
+from mvh._streams import Stream, as_stream
+from mvh._summaries import Summary, merged
 from mvh.training import peers
 
 
-class Pooled:
-    """One block's rows. Indexing is a meeting: every process must ask at the same point, each for any rows it likes."""
+def pooled(data: Mapping[str, Any], summaries: Mapping[str, Summary] | None = None) -> dict[str, Any]:
+    """This process's rows of each block, joined to those of the others if there are any.
 
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, name: str, own: Any, counts: list[int]) -> None:
-        self.name, self.own, self.starts = name, own, np.cumsum([0, *counts])
-        self.shape = (sum(counts), *own.shape[1:])
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
-        if numbers.ndim != 1 or numbers.dtype.kind not in "iu" or np.any((numbers < 0) | (numbers >= len(self))):
-            raise IndexError(f"Rows are chosen by a slice, or by numbers from 0 to {len(self) - 1}; got {rows!r}.")
-        wanted, places = np.unique(numbers, return_inverse=True)
-        by_owner = np.split(wanted, np.searchsorted(wanted, self.starts[1:-1]))
-        asked = peers.exchange(by_owner, f"a request for rows of {self.name!r}")
-        needed = np.unique(np.concatenate(asked))
-        values = self._read(needed - self.starts[jax.process_index()])
-        answers = peers.exchange([values[np.searchsorted(needed, part)] for part in asked], f"rows of {self.name!r}")
-        return np.concatenate(answers)[places]
-
-    def _read(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(self.own[rows], self.dtype) if len(rows) else np.zeros((0, *self.shape[1:]), self.dtype)
-
-
-def pooled(data: Mapping[str, Any]) -> dict[str, Any]:
-    """This process's rows of each block, joined to those of the others if there are any."""
+    Reading is then a meeting: every process must ask for rows at the same point, though each for any that it likes.
+    `summaries` are of all the processes' rows, if they are known.
+    """
     if peers.alone():
         return dict(data)
-    counts = peers.gather(len(next(iter(data.values()))), "the count of rows")
-    return {name: Pooled(name, x, counts) for name, x in data.items()}
+    own = {name: as_stream(x) for name, x in data.items()}
+    starts = np.cumsum([0, *peers.gather(len(next(iter(own.values()))), "the count of rows")])
+    if summaries is None:
+        summaries = {name: merged(peers.gather(x.summary, "a summary"), x.shape[1:]) for name, x in own.items()}
+    return {
+        name: Stream(
+            functools.partial(_fetch, name, x, starts),
+            (int(starts[-1]), *x.shape[1:]),
+            functools.partial(summaries.__getitem__, name),
+        )
+        for name, x in own.items()
+    }
+
+
+def _fetch(name: str, own: Stream, starts: np.ndarray, rows: Rows) -> np.ndarray:
+    wanted, places = np.unique(as_array(rows), return_inverse=True)
+    by_owner = np.split(wanted, np.searchsorted(wanted, starts[1:-1]))
+    asked = peers.exchange(by_owner, f"a request for rows of {name!r}")
+    needed = np.unique(np.concatenate(asked))
+    values = own[needed - starts[jax.process_index()]]
+    answers = peers.exchange([values[np.searchsorted(needed, part)] for part in asked], f"rows of {name!r}")
+    return np.concatenate(answers)[places]
 
 
 def own_rows(x: Any) -> Any:
-    """The part of a block that this process holds. Sums over all rows go through it, and then `peers.gather`."""
-    return x.own if isinstance(x, Pooled) else x
+    """Unused."""
+    return x
