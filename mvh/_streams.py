@@ -15,7 +15,7 @@ class Stream:
     """`stream[rows]`, with a slice or positions, is a new float32 array. NumPy functions refuse the stream itself.
 
     Args:
-        read: row numbers, as a range or an array, all within bounds -> a new float32 array of those rows.
+        read: row numbers, as a range or an array, within bounds and maybe none -> a new float32 array of those rows.
         shape: the number of rows, then the shape of one.
         summarise: gives the `summary`, if there is a cheaper way than reading every row.
     """
@@ -35,9 +35,8 @@ class Stream:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, key: slice | np.ndarray) -> np.ndarray:
-        rows = choose(range(len(self)), key)
-        return self._read(rows) if len(rows) else np.empty((0, *self.shape[1:]), self.dtype)
+    def __getitem__(self, key: slice | Rows) -> np.ndarray:
+        return self._read(choose(range(len(self)), key))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError("These rows are streamed, and may not fit in memory. Take some of them first: x[rows].")

@@ -44,11 +44,19 @@ class Summary:
         return self.count, self.low, self.high, self.whole, self.excess, self.std
 
     def placed(self, where: np.ndarray, shape: tuple[int, ...]) -> "Summary":
-        """Flat columns moved to these places in a row of this shape, whose other columns are empty."""
+        """The columns moved to these flat places in a row of this shape, whose other columns are empty."""
         arrays = empty(math.prod(shape)).arrays()
         for whole, part in zip(arrays, self.arrays(), strict=True):
-            whole[where] = part
+            whole[where] = part.ravel()
         return Summary(self.rows, *(x.reshape(shape) for x in arrays))
+
+    def scaled(self, columns: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> "Summary":
+        """The summary of `(x[:, columns] - offset) / scale`, for positive scales."""
+        count, low, high, whole, excess, std = (x[columns] for x in self.arrays())
+        whole = whole & (offset == 0) & (scale == 1)
+        return Summary(
+            self.rows, count, (low - offset) / scale, (high - offset) / scale, whole, excess / scale, std / scale
+        )
 
     def __add__(self, other: "Summary") -> "Summary":
         count, low = self.count + other.count, np.fmin(self.low, other.low)
@@ -70,10 +78,11 @@ def empty(shape: int | tuple[int, ...]) -> Summary:
 
 def summarise(matrix: Any, rows: Rows | None = None) -> Summary:
     """Read an array, a stream or a CSR matrix once, in pieces. The zeros of a sparse matrix cost nothing."""
-    rows, shape = range(matrix.shape[0]) if rows is None else rows, matrix.shape[1:]
+    rows, shape = range(matrix.shape[0]) if rows is None else rows, matrix.shape[1:] or (1,)
     if sparse.issparse(matrix):
         return merged((_of_sparse(take(matrix, run)) for run in sparse_pieces(matrix, rows)), shape)
-    return merged((of_rows(np.asarray(take(matrix, run))) for run in pieces(rows, math.prod(shape))), shape)
+    runs = pieces(rows, math.prod(shape))
+    return merged((_of_dense(np.asarray(take(matrix, run)).reshape(len(run), *shape)) for run in runs), shape)
 
 
 def merged(parts: Iterable[Summary], shape: tuple[int, ...]) -> Summary:
@@ -90,7 +99,7 @@ def extremes(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return low, high, whole
 
 
-def of_rows(x: np.ndarray) -> Summary:
+def _of_dense(x: np.ndarray) -> Summary:
     """The summary of a few rows of any numeric type."""
     (low, high, whole), count = extremes(x), np.full(x.shape[1:], len(x))
     gaps = np.isnan(x) if x.dtype.kind == "f" else None

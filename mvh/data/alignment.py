@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mvh._matrices import as_array
 from mvh.data.containers import Table
 from mvh.data.messages import count, listing
 from mvh.data.reading import fold
@@ -44,13 +45,13 @@ def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
     aligned = []
     for table in tables:
         found = _positions(ids[table.name], joined) if len(table) else np.full(len(joined), -1)
-        aligned.append(dataclasses.replace(table, rows=np.append(table.rows, -1)[found], ids=joined))
-    matched = int(np.all([table.rows >= 0 for table in aligned], axis=0).sum())
+        aligned.append(dataclasses.replace(table, rows=np.append(as_array(table.rows), -1)[found], ids=joined))
+    matched = int(np.all([as_array(table.rows) >= 0 for table in aligned], axis=0).sum())
     if matched == len(joined):
         return aligned, [f"All {count(matched, 'id')} matched across the views."]
     notes = [f"{matched:,} of {count(len(joined), 'id')} matched across all the views."]
     for table in aligned:
-        if (absent := table.rows < 0).any():
+        if (absent := as_array(table.rows) < 0).any():
             notes.append(f"View {table.name!r} lacks {count(absent.sum(), 'id')}: {listing(joined[absent], 3)}.")
     if caution := _respelt_ids(aligned, joined):
         warnings.warn(caution, stacklevel=3)
@@ -81,7 +82,7 @@ def _gist(label: object) -> tuple[str, ...]:
 
 def _respelt_ids(tables: Sequence[Table], ids: pd.Index) -> str:
     """A sentence on ids that failed to match but look like the same, such as "007" and 7. They are never merged."""
-    present = np.array([table.rows >= 0 for table in tables])
+    present = np.array([as_array(table.rows) >= 0 for table in tables])
     unmatched = np.flatnonzero(~present.all(axis=0))
     seen: dict[tuple[str, ...], int] = {}
     twins = []
@@ -106,6 +107,8 @@ def _positions(index: pd.Index, wanted: pd.Index) -> np.ndarray:
 
 
 def _check_ids(name: object, index: pd.Index) -> None:
+    if isinstance(index, pd.RangeIndex):
+        return
     if (blank := pd.isna(index.to_numpy())).any():
         raise ValueError(f"Row {blank.argmax()} of view {name!r} has no id. Give it one, or drop it.")
     if index.has_duplicates:

@@ -1,14 +1,16 @@
-"""One view, whatever holds it: an array, a sparse matrix, a DataFrame, a Series or an AnnData object."""
+"""One view, whatever holds it, read a few rows at a time."""
 
 import dataclasses
-import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mvh.data.messages import listing, plain
+from mvh._matrices import Rows, as_array, choose, dense, take
+from mvh.data.messages import plain
+from mvh.data.reading import check_cells
 
 Name = str | int
 """A view's name, as the user gave it."""
@@ -21,14 +23,18 @@ class Table:
     name: Name
     values: Any
     """An ndarray of any rank, a CSR matrix or a DataFrame."""
+    matrix: Any
+    """The same cells as one ndarray or CSR matrix; None for a DataFrame that keeps them in several."""
     shape: tuple[int, ...]
     """The shape of one row."""
-    rows: np.ndarray
+    rows: Rows
     """Where each row is in `values`; -1 if this view lacks it."""
     picks: np.ndarray
     """Where each flat column is in `values`; -1 if this view lacks it."""
     ids: pd.Index | None = None
     columns: pd.Index | None = None
+    attrs: dict[str, Any] | None = None
+    """Those of the DataFrame that a sparse file stands for."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,9 +49,27 @@ class Table:
         """The dtype of each column of `values`."""
         return list(self.values.dtypes) if isinstance(self.values, pd.DataFrame) else [self.values.dtype] * self.width
 
+    @property
+    def is_frame(self) -> bool:
+        """Whether the view is a DataFrame or a file, whose columns may be of different kinds."""
+        return isinstance(self.values, pd.DataFrame) or self.attrs is not None
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether there is a `matrix`, and it holds numbers."""
+        return self.matrix is not None and self.matrix.dtype.kind in "biuf"
+
     def take(self, rows: Any) -> "Table":
-        """These rows, by position."""
-        return dataclasses.replace(self, rows=self.rows[rows], ids=None if self.ids is None else self.ids[rows])
+        """These rows: a slice, positions or a mask."""
+        at = choose(range(len(self)), rows)
+        if self.ids is None:
+            return dataclasses.replace(self, rows=choose(self.rows, at))
+        ids = take(self.ids, at) if isinstance(at, range) else self.ids.take(at)
+        return dataclasses.replace(self, rows=choose(self.rows, at), ids=ids)
+
+    def present_rows(self) -> Rows:
+        """`rows`, less those that this view lacks."""
+        return self.rows if isinstance(self.rows, range) else self.rows[self.rows >= 0]
 
     def column(self, position: int | np.integer) -> object:
         """A flat column's name, or else its index in the row."""
@@ -61,37 +85,62 @@ class Table:
 
     def labels(self, positions: np.ndarray) -> np.ndarray:
         """These columns as Python objects, with None for a gap."""
-        cells = self._cells(positions, object)
-        cells[pd.isna(cells)] = None
-        return np.asarray(np.frompyfunc(_label, 1, 1)(cells))
+        return _labels(self._cells(positions, object))
+
+    def factorized(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """`labels` far more quickly: for each of these columns, `(codes, distinct)` to give `distinct[codes]`."""
+        exact = self.is_numeric and len(self.present_rows()) == len(self) and np.all(self.picks[positions] >= 0)
+        for position, column in zip(positions, self._cells(positions, None if exact else object).T, strict=True):
+            try:
+                codes, distinct = pd.factorize(column.astype(column.dtype.newbyteorder("=")))
+            except TypeError as error:
+                raise ValueError(
+                    f"Column {self.column(position)!r} of view {self.name!r} holds collections. Give each cell one"
+                    " number or one label."
+                ) from error
+            yield codes, np.append(_labels(distinct.astype(object)), np.array([None]))
 
     def numbers(self, positions: np.ndarray) -> np.ndarray:
         """These columns as float64, with NaN for a gap. Words and infinities are errors."""
-        if isinstance(self.values, pd.DataFrame):
-            kinds = np.array([dtype.kind in "biuf" for dtype in self.values.dtypes])
-            numeric = kinds[self.picks[positions]]
-        else:
-            numeric = np.full(len(positions), self.values.dtype.kind in "biuf")
-        if numeric.all():
-            result = np.ascontiguousarray(self._cells(positions, np.float64))  # Sums depend on the layout.
-        else:
-            result = np.empty((len(self), len(positions)))
-            result[:, numeric] = self._cells(positions[numeric], np.float64)
-            result[:, ~numeric] = self._parsed(positions[~numeric])
+        result = np.array(self.raw_numbers(positions), np.float64, order="C")  # Sums depend on the layout.
         if np.isinf(result).any():
             row, column = np.argwhere(np.isinf(result))[0]
             raise ValueError(f"{self.where(row, positions[column])} is infinite. Use NaN for a missing value.")
         return result
 
+    def raw_numbers(self, positions: np.ndarray) -> np.ndarray:
+        """`numbers` in their own type if they can be, unchecked for infinities. They may share the caller's memory."""
+        if self.matrix is None:
+            numeric = np.array([dtype.kind in "biuf" for dtype in self.values.dtypes])[self.picks[positions]]
+        else:
+            numeric = np.full(len(positions), self.is_numeric)
+        if numeric.all():
+            return self._cells(positions, np.float64 if self.matrix is None else None)
+        result = np.empty((len(self), len(positions)))
+        result[:, numeric] = self._cells(positions[numeric], np.float64)
+        result[:, ~numeric] = self._parsed(positions[~numeric])
+        return result
+
     def container(self) -> Any:
         """These rows in the kind of container they came in; a DataFrame if they came with ids."""
+        whole = isinstance(self.rows, range) and self.rows == range(self.values.shape[0])
         if self.ids is None:
-            whole = np.array_equal(self.rows, np.arange(self.values.shape[0]))
-            return self.values if whole else self.values[self.rows]
+            values = self.values if whole else take(self.values, self.rows)
+            if sparse.issparse(values) and len(self.shape) != 1:
+                values = values.reshape(len(self), *self.shape)
+            return values
         if isinstance(self.values, pd.DataFrame):
-            frame = self.values.reset_index(drop=True).reindex(self.rows).set_axis(self.ids)
+            frame = self.values if whole else self.values.reset_index(drop=True).reindex(as_array(self.rows))
+            frame = frame.set_axis(self.ids)
             return frame if self.shape else frame.iloc[:, 0].rename(self.column(0))
-        return pd.DataFrame(self._cells(np.arange(self.width), np.float64), index=self.ids, columns=self.columns)
+        try:
+            check_cells(len(self), self.width)
+        except ValueError as error:
+            raise ValueError(f"View {self.name!r} can't be made a DataFrame: {error}") from None
+        cells = self._cells(np.arange(self.width), np.float64 if self.attrs is None else None)
+        frame = pd.DataFrame(cells, index=self.ids, columns=self.columns, copy=not cells.flags.owndata)
+        frame.attrs = dict(self.attrs or {})
+        return frame
 
     def _parsed(self, positions: np.ndarray) -> np.ndarray:
         labels = self.labels(positions)
@@ -104,23 +153,30 @@ class Table:
             )
         return labels.astype(np.float64)
 
-    def _cells(self, positions: np.ndarray, dtype: type) -> np.ndarray:
-        picks = self.picks[positions]
-        rows, columns = self.rows[self.rows >= 0], picks[picks >= 0]
+    def _cells(self, positions: np.ndarray, dtype: type | None) -> np.ndarray:
+        """With no `dtype`, a matrix's cells keep their own, unless some are absent and need a NaN."""
+        picks, rows = self.picks[positions], self.present_rows()
+        columns = picks[picks >= 0]
         if not len(rows) or not len(columns):
             return np.full((len(self), len(picks)), np.nan, dtype)
-        if isinstance(self.values, pd.DataFrame):
-            part = self.values.iloc[rows].iloc[:, columns]
-            cells = (part.astype(object) if dtype is object else part.astype(np.float64)).to_numpy(copy=True)
-        elif sparse.issparse(self.values):
-            cells = self.values[rows][:, columns].toarray().astype(dtype)
+        if self.matrix is None:
+            part = take(self.values.iloc, rows).iloc[:, columns]
+            cells = (part.astype(object) if dtype is object else part.astype(np.float64)).to_numpy()
         else:
-            cells = self.values[rows].reshape(len(rows), -1)[:, columns].astype(dtype)
+            part = take(self.matrix, rows)
+            part = part if sparse.issparse(part) else part.reshape(len(rows), -1)
+            if not np.array_equal(columns, np.arange(part.shape[1])):
+                part = part[:, columns] if sparse.issparse(part) else part.take(columns, axis=1)
+            cells = np.asarray(dense(part), dtype)
         if cells.shape == (len(self), len(picks)):
             return cells
         result: np.ndarray = np.full((len(self), len(picks)), np.nan, dtype)
-        result[np.ix_(self.rows >= 0, picks >= 0)] = cells
+        result[np.ix_(as_array(self.rows) >= 0, picks >= 0)] = cells
         return result
+
+
+def _labels(cells: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frompyfunc(_label, 1, 1)(np.where(pd.isna(cells), None, cells)))  # type: ignore[call-overload]
 
 
 def _label(value: object) -> object:
@@ -134,53 +190,3 @@ def are_words(labels: np.ndarray) -> np.ndarray:
     """Which of these objects are neither gaps nor numbers."""
     parsed = pd.to_numeric(pd.Series(labels.ravel(), dtype=object), errors="coerce")
     return parsed.isna().to_numpy().reshape(labels.shape) & ~pd.isna(labels)
-
-
-def as_table(name: Name, data: Any) -> Table:
-    """Wrap one view."""
-    ids = columns = None
-    if hasattr(data, "to_pandas") and not isinstance(data, pd.DataFrame | pd.Series):
-        data = data.to_pandas()
-    if isinstance(data, pd.Series):
-        values, shape, ids, columns = data.to_frame(0), (), data.index, pd.Index([data.name], dtype=object)
-    elif isinstance(data, pd.DataFrame):
-        values, shape, ids, columns = data, data.shape[1:], data.index, data.columns
-    else:
-        if hasattr(data, "obs_names") and hasattr(data, "var_names"):
-            ids, columns, data = pd.Index(data.obs_names), pd.Index(data.var_names), data.X
-            data = data.to_memory() if hasattr(data, "to_memory") else data
-        values = _as_array(name, data)
-        shape = values.shape[1:]
-    table = Table(name, values, tuple(shape), np.arange(values.shape[0]), np.arange(math.prod(shape)), ids, columns)
-    if not table.width:
-        raise ValueError(f"View {name!r} has no columns. Leave it out.")
-    if columns is not None and columns.has_duplicates:
-        repeated = listing(columns[columns.duplicated()].unique())
-        raise ValueError(f"View {name!r} has duplicate column names: {repeated}. Rename or drop them.")
-    for position, dtype in enumerate(table.dtypes if isinstance(values, pd.DataFrame) else [values.dtype]):
-        if dtype.kind not in "biufOUST":
-            raise ValueError(
-                f"Column {table.column(position)!r} of view {name!r} has type {dtype}. Convert it to real numbers"
-                " or to text, or drop it."
-            )
-    return table
-
-
-def _as_array(name: Name, data: Any) -> Any:
-    if sparse.issparse(data):
-        return data.toarray() if data.ndim == 1 else data.tocsr()
-    if isinstance(data, np.ma.MaskedArray):
-        return np.ma.filled(data.astype(np.float64 if data.dtype.kind in "biuf" else object), np.nan)
-    try:
-        values = np.asarray(data)
-        if isinstance(data, list | tuple) and values.dtype.kind == "U":
-            values = np.asarray(data, dtype=object)  # Keep numbers as numbers beside text.
-    except ValueError as error:
-        raise ValueError(f"The rows of view {name!r} differ in length. Pad the short ones with NaN.") from error
-    if values.ndim == 0:
-        hint = " Read files with mvh.read_views." if isinstance(data, str) or hasattr(data, "__fspath__") else ""
-        raise ValueError(
-            f"View {name!r} must be an array, a DataFrame or a sparse matrix with one row for each example;"
-            f" got {type(data).__name__}.{hint}"
-        )
-    return values

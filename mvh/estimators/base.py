@@ -9,26 +9,30 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh.data.containers import Name
+from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, suggest
 from mvh.data.pairing import ids_among_features
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators import limits, results, scoring
 from mvh.estimators.arguments import Input, as_seed, check_order, join, read
+from mvh.estimators.devices import KeepsDevices
 from mvh.estimators.encoding import Data, Encoding, family_name
 from mvh.estimators.hooks import Hooks
 from mvh.estimators.progress import bar
 from mvh.estimators.schema import Schema, learn_schema
+from mvh.estimators.streaming import in_memory
+from mvh.estimators.together import check_alike, fitting_together
 from mvh.estimators.unsaved import unsaved_arguments
+from mvh.training import peers
 
 __all__ = ["Data", "Estimator"]
 
 
-class Estimator(Hooks, TransformerMixin, BaseEstimator):
+class Estimator(Hooks, TransformerMixin, KeepsDevices):
     """A model of several views.
 
     Args:
@@ -63,21 +67,27 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from the views `X`. If `target` is set, `y` is that view, with NaN or None for unlabelled rows."""
-        if not isinstance(self.scale, bool | np.bool_):
-            raise ValueError(f"scale must be True or False; got {self.scale!r}.")
-        for sentence in unsaved_arguments(self):
-            raise ValueError(sentence)
-        views = join(X, y, self.target)
-        for sentence in ids_among_features(views._tables.values()):
-            warnings.warn(sentence, FitWarning, stacklevel=2)
-        learned = learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
-        return self._fit_encoded(*learned)
+        with fitting_together(self):
+            if not isinstance(self.scale, bool | np.bool_):
+                raise ValueError(f"scale must be True or False; got {self.scale!r}.")
+            for sentence in unsaved_arguments(self):
+                raise ValueError(sentence)
+            views = join(X, y, self.target)
+            check_alike(views._tables)
+            for sentence in ids_among_features(views._tables.values()):
+                warnings.warn(sentence, FitWarning, stacklevel=2)
+            if not self._streams:
+                limits.check_dense_size(self, *views.shape, sum(table.width for table in views._tables.values()))
+            learned = learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
+            return self._fit_encoded(*learned)
 
     def transform(self, X: Any) -> Any:
         """The latent features of each row, given what is observed in it. The target is never read."""
         source = self._read(X, ignore=[self._schema.target])
-        features = np.concatenate([self._features(data) for data in self._parts(source)])
-        return features if source.ids is None else pd.DataFrame(features, source.ids, self.get_feature_names_out())
+        features = limits.gathered(map(self._features, self._parts(source)), source.n_rows)
+        if source.ids is None:
+            return features
+        return pd.DataFrame(features, source.ids, self.get_feature_names_out(), copy=False)
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:  # type: ignore[override]
         """`fit`, then `transform`."""
@@ -93,29 +103,19 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
     def predict(self, X: Any, view: Name | None = None, *, return_std: bool = False) -> Any:
         """A view's expected values, or its likeliest labels, given the other views. Its own values are ignored."""
         encoding, source = self._question(X, view)
-        codes, std = self._expected(source, [encoding], return_std)
-        mean = results.contain(encoding, results.to_values(encoding, codes[encoding.name]), source.ids)
-        return (mean, results.contain(encoding, std[encoding.name], source.ids)) if return_std else mean
+        mean, std = self._expected(source, [encoding], return_std, {})
+        return (mean[encoding.name], std[encoding.name]) if return_std else mean[encoding.name]
 
     def predict_proba(self, X: Any, view: Name | None = None) -> Any:
         """The probability of each class of a categorical view, or of 1 in a Bernoulli view, given the other views."""
         encoding, source = self._question(X, view)
-        self._check_result_size(source.n_rows * sum(family.size for family in encoding.blocks.values()))
-        parts = [means for means, _ in self._moments(source, [encoding], False)]
-        means = {block: np.concatenate([part[block] for part in parts]) for block in encoding.blocks}
-        return results.probabilities(encoding, means, source.ids)
+        parts = (results.probabilities(encoding, means) for means, _ in self._moments(source, [encoding], False))
+        return results.contain_probabilities(encoding, limits.gathered(parts, source.n_rows), source.ids)
 
     def impute(self, X: Any, *, return_std: bool = False) -> Any:
         """Name -> every view, with its gaps filled and its observed entries untouched."""
         source = self._read(X)
-        codes, std = self._expected(source, self.schema_.views.values(), return_std)
-        filled = {}
-        for name, view in self.schema_.views.items():
-            table = source.tables.get(name)
-            values, observed = results.keep_observed(view, results.to_values(view, codes.pop(name)), table)
-            filled[name] = results.contain(view, values, source.ids, table)
-            if return_std:
-                std[name] = results.contain(view, np.where(observed, 0, std[name]), source.ids, table)
+        filled, std = self._expected(source, self.schema_.views.values(), return_std, source.tables)
         return (filled, std) if return_std else filled
 
     def sample(self, n: int, *, given: Any = None, random_state: Any = None) -> dict[Name, Any]:
@@ -131,34 +131,40 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         self._check_result_size(np.prod(batch, dtype=float) * schema.size)
         seeds = np.random.default_rng(as_seed(self.random_state if random_state is None else random_state))
         if source is None:
+            self._check_inputs(())
             jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
         else:
             jobs = ((int(n), data) for data in self._parts(source, copies=n))
-        parts = [self._sample(size, data, as_seed(seeds)) for size, data in jobs]
-        draws = {
-            block: self._finite(np.concatenate([p[block] for p in parts], len(batch) - 1).reshape(-1, *family.shape))
-            for block, family in schema.blocks.items()
-        }
-        samples = {}
-        for name, view in schema.views.items():
-            values = results.to_values(view, view.decode(draws).reshape(*batch, -1))
+        samples, stop = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}, 0
+        for size, data in jobs:
+            drawn = self._sample(size, data, as_seed(seeds))
+            draws = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
+            parts = {name: results.to_values(view, view.decode(draws)) for name, view in schema.views.items()}
             if source is not None:
-                values, _ = results.keep_observed(view, values, source.tables.get(name))
-            ids = pd.RangeIndex(n) if source is None and view.columns is not None else None
-            samples[name] = results.contain(view, values, ids)
-        return samples
+                rows = slice(stop, stop := stop + len(next(iter(data.values()))))
+                parts = {name: x.reshape(size, -1, x.shape[1]) for name, x in parts.items()}
+                for name, table in source.tables.items():
+                    parts[name] = results.keep_observed(schema.views[name], parts[name], table.take(rows))[0]
+            for name, part in parts.items():
+                samples[name].add(part)
+        ids = pd.RangeIndex(n) if source is None else None
+        return {
+            name: results.contain(view, samples[name].values, None if view.columns is None else ids)
+            for name, view in schema.views.items()
+        }
 
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row's observed entries, in nats and in the caller's units."""
         source = self._read(X)
-        views = self.schema_.views.values()
-        parts = [
-            np.asarray(self._log_likelihood(data), np.float64) + sum(view.log_jacobian(data) for view in views)
-            for data in self._parts(source)
-        ]
-        values = np.concatenate(parts)
-        self._finite(values[values != -np.inf])
-        return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood")
+        views = [view for name, view in self.schema_.views.items() if name not in self._input_views()]
+
+        def of_chunk(data: Data) -> np.ndarray:
+            values = np.asarray(self._log_likelihood(data), np.float64) + sum(view.log_jacobian(data) for view in views)
+            self._finite(values[values != -np.inf])
+            return values
+
+        values = limits.gathered(map(of_chunk, self._parts(source)), source.n_rows)
+        return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood", copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:
         """1 - SSE / SSE of the training mean, in scaled units: for the target, or else the mean over the views.
@@ -191,6 +197,12 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         """View -> its family's name; several names joined by "+" for a view that mixes kinds of column."""
         views = self._schema.views
         return {name: "+".join(dict.fromkeys(map(family_name, view.blocks.values()))) for name, view in views.items()}
+
+    @property
+    def inputs_(self) -> tuple[Name, ...]:
+        """The views that the model conditions on, and neither predicts nor scores."""
+        check_is_fitted(self)
+        return self._input_views()
 
     @property
     def classes_(self) -> np.ndarray:
@@ -229,15 +241,20 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
     def _encode(self, X: Any, y: Any = None) -> Data:
         """The caller's views as the model's blocks."""
         source = self._read(X, y)
+        limits.check_memory(4 * source.n_rows * self.schema_.size, "The encoded rows", "Pass fewer of them.")
         return self.schema_.encode_all(source.tables, source.n_rows)
 
     def _fit_encoded(self, schema: Schema, data: Data, notes: Collection[str] = ()) -> Self:
         """`fit` on encoded data. If it fails, the model is left as it was."""
+        if not self._streams:
+            limits.check_dense_size(self, len(next(iter(data.values()))), schema.size)
+            data = in_memory(data)
         before = dict(vars(self))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, self, "__dict__", before)
             self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
-            self.schema_, self.notes_, self.seed_ = schema, list(notes), as_seed(self.random_state)
+            self.schema_, self.notes_ = schema, list(notes)
+            self.seed_ = peers.first(as_seed(self.random_state), "the seed")
             self._fit(data)
             on_failure.pop_all()
         return self
@@ -262,6 +279,11 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
     def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
         """The view to predict, and the other views of `X`."""
         encoding = self._schema.views[self._wanted(view)]
+        if encoding.name in self._input_views():
+            raise NotImplementedError(
+                f"{encoding.name!r} is an input of this {type(self).__name__}: it is always given, never predicted."
+                " MultiViewHarmonium and LinearGaussian can predict any view."
+            )
         source = read(self.schema_, X, None, [encoding.name])
         if not source.tables:
             warnings.warn(
@@ -276,9 +298,10 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
         return read(self._schema, X, y, ignore)
 
     def _parts(self, source: Input, copies: int = 1) -> Iterator[Data]:
-        parts = list(limits.chunks(source.n_rows, self.schema_.size, copies))
-        with bar(source.n_rows, "Rows", self.progress if len(parts) > 1 else False) as shown:
-            for rows in parts:
+        self._check_inputs(source.tables)
+        several = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
+        with bar(source.n_rows, "Rows", self.progress if several else False) as shown:
+            for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
                 yield self.schema_.encode(source.tables, rows)
                 shown.update(rows.stop - rows.start)
 
@@ -296,19 +319,27 @@ class Estimator(Hooks, TransformerMixin, BaseEstimator):
             means = {block: self._finite(np.where(gaps[block], inferred[block][0], 0)) for block in blocks}
             yield means, {b: self._finite(np.where(gaps[b], inferred[b][1], 0)) for b in blocks if variance}
 
-    def _expected(self, source: Input, views: Collection[Encoding], std: bool) -> tuple[dict, dict]:
-        """View -> the codes of its expected values and, if asked, view -> their standard deviations."""
+    def _expected(
+        self, source: Input, views: Collection[Encoding], std: bool, observed: Mapping[Name, Table]
+    ) -> tuple[dict, dict]:
+        """View -> its expected values and, if asked, view -> their deviations. Entries of `observed` are kept."""
         self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
-        codes = {view.name: np.empty((source.n_rows, view.width)) for view in views}
-        spreads = {name: np.empty_like(x) for name, x in codes.items() if std}
+        values, spreads = ({view.name: limits.Gathered(source.n_rows) for view in views} for _ in range(2))
         stop = 0
         for means, variances in self._moments(source, views, std):
             rows = slice(stop, stop := stop + len(next(iter(means.values()))))
             for view in views:
-                codes[view.name][rows] = view.decode(means)
+                part, seen = results.to_values(view, view.decode(means)), np.zeros((), bool)
+                if view.name in observed:
+                    part, seen = results.keep_observed(view, part, observed[view.name].take(rows))
+                values[view.name].add(part)
                 if std:
-                    spreads[view.name][rows] = view.decode_std(variances)
-        return codes, spreads
+                    spreads[view.name].add(np.where(seen, 0, view.decode_std(variances)))
+
+        def contained(found: dict[Name, limits.Gathered]) -> dict:
+            return {v.name: results.contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
+
+        return contained(values), contained(spreads) if std else {}
 
     def _check_result_size(self, n_values: float) -> None:
         limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")

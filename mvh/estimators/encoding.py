@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mvh._matrices import pieces, take
+from mvh._summaries import extremes
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, suggest
+from mvh.estimators import limits
 from mvh.families import Bernoulli, Binomial, Categorical, Family, Poisson, TruncatedGaussian
 from mvh.families.names import FAMILIES
 
-Data = dict[str, np.ndarray]
-"""Block name -> (rows, *family.shape), float32, in scaled units, with NaN for a gap."""
+Data = dict[str, Any]
+"""Block name -> (rows, *family.shape), float32, in scaled units, with NaN for a gap: an array or a `Stream`."""
+
+_LARGEST = 1e18
 
 
 def family_name(family: Family) -> str:
@@ -52,27 +57,46 @@ class Encoding:
 
     def encode(self, table: Table | None, n_rows: int) -> Data:
         """A table whose columns have been matched, as blocks. No table gives blocks of gaps."""
-        data = {}
-        for block, family in self.blocks.items():
-            positions = self.positions[block]
-            used = self.modelled[positions]
-            if table is None or not used.any():
-                data[block] = np.full((n_rows, *family.shape), np.nan, np.float32)
-                continue
-            codes = np.full((n_rows, len(positions)), np.nan)
-            if isinstance(family, Categorical):
-                codes[:, used] = self._class_codes(table, positions[used])
-                values = (codes[..., None] == np.arange(family.classes)).astype(np.float32)
-                values[np.isnan(codes)] = np.nan
-            else:
-                codes[:, used] = table.numbers(positions[used])
-                _check_support(family, codes, table, positions)
-                with np.errstate(over="ignore"):
-                    values = ((codes - self.offset[positions]) / self.scale[positions]).astype(np.float32)
-                remedy = "too large to compute with. Check its units, and fit with scale=True"
-                _refuse(np.abs(values) > 1e18, codes, table, positions, remedy)
-            data[block] = values.reshape(n_rows, *family.shape)
-        return data
+        if table is None:
+            return {block: np.full((n_rows, *f.shape), np.nan, np.float32) for block, f in self.blocks.items()}
+        return {block: self.encode_block(block, table) for block in self.blocks}
+
+    def encode_block(self, block: str, table: Table, *, checked: bool = False) -> np.ndarray:
+        """One block of a matched table, as a new array. Numbers that were `checked` before aren't checked again."""
+        family, used = self.blocks[block], self.modelled[self.positions[block]]
+        columns = self.positions[block][used]
+        if isinstance(family, Categorical):
+            codes = np.full((len(table), len(used)), np.nan)
+            codes[:, used] = self._class_codes(table, columns)
+            values = (codes[..., None] == np.arange(family.classes)).astype(np.float32)
+            values[np.isnan(codes)] = np.nan
+        else:
+            numbers = table.raw_numbers(columns)
+            if not checked and numbers.size:
+                self.check(block, table, *extremes(numbers))
+            values = _scaled(numbers, self.offset[columns], self.scale[columns])
+            if not used.all():
+                values, some = np.full((len(table), len(used)), np.nan, np.float32), values
+                values[:, used] = some
+        return values.reshape(len(table), *family.shape)
+
+    def check(self, block: str, table: Table, low: np.ndarray, high: np.ndarray, whole: np.ndarray) -> None:
+        """Refuse a number that the block can't take. The cells are read only if its columns' extremes look wrong."""
+        family, columns = self.blocks[block], self.positions[block][self.modelled[self.positions[block]]]
+
+        def too_large(x: np.ndarray) -> np.ndarray:
+            return np.abs(_scaled(x, self.offset[columns], self.scale[columns])) > _LARGEST
+
+        witnesses = np.stack([low, high, np.where(whole, low, np.floor(low) + 0.5)])
+        if not too_large(witnesses[:2]).any() and not _outside(family, witnesses)[0].any():
+            return
+        for rows in limits.chunks(len(table), table.width):
+            codes = (part := table.take(rows)).numbers(columns)
+            outside, support = _outside(family, codes)
+            remedy = f"Correct it, or fit with another family: families={{{table.name!r}: 'gaussian'}}"
+            _refuse(outside, codes, part, columns, f"but the {family_name(family)} family takes {support}. {remedy}")
+            remedy = "too large to compute with. Check its units, and fit with scale=True"
+            _refuse(too_large(codes), codes, part, columns, remedy)
 
     def decode(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
         """Means or draws, as codes: the likeliest class of a column of labels, and the constant of a constant one."""
@@ -103,13 +127,12 @@ class Encoding:
         return total
 
     def _class_codes(self, table: Table, positions: np.ndarray) -> np.ndarray:
-        labels = table.labels(positions)
-        codes = np.empty(labels.shape)
-        for i, position in enumerate(positions):
+        codes = np.empty((len(table), len(positions)))
+        for i, (position, (found, labels)) in enumerate(zip(positions, table.factorized(positions), strict=True)):
             classes = self.classes[position]
-            codes[:, i] = class_codes(labels[:, i], classes)
+            codes[:, i] = class_codes(labels, classes)[found]
             if len(unseen := np.flatnonzero(codes[:, i] < 0)):
-                label = labels[unseen[0], i]
+                label = labels[found[unseen[0]]]
                 raise ValueError(
                     f"{table.where(unseen[0], position)} holds {label!r}, a class that wasn't in the training data"
                     f" ({listing(classes)}).{suggest(label, classes)} Use NaN to treat it as missing, or fit with a"
@@ -133,7 +156,19 @@ def class_codes(labels: Iterable[Any], classes: list[Any]) -> np.ndarray:
     return np.array([known[x] if x in known else known.get(str(x), known.get(text(x), -1)) for x in labels], float)
 
 
-def _check_support(family: Family, codes: np.ndarray, table: Table, positions: np.ndarray) -> None:
+def _scaled(x: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """A new float32 array. The arithmetic is in float64, a few rows at a time."""
+    with np.errstate(over="ignore"):
+        if not offset.any() and np.all(scale == 1):
+            return x.astype(np.float32, order="C")
+        values = np.empty(x.shape, np.float32)
+        for rows in pieces(range(len(x)), x.shape[1]):
+            np.divide(take(x, rows) - offset, scale, out=take(values, rows), casting="same_kind")
+        return values
+
+
+def _outside(family: Family, codes: np.ndarray) -> tuple[np.ndarray, str]:
+    """Which numbers the family can't take, and what it takes: always an interval, of reals or of whole numbers."""
     if isinstance(family, Bernoulli):
         outside, support = (codes != 0) & (codes != 1), "0 or 1"
     elif isinstance(family, Binomial):
@@ -142,9 +177,8 @@ def _check_support(family: Family, codes: np.ndarray, table: Table, positions: n
     elif isinstance(family, Poisson | TruncatedGaussian):
         outside, support = codes < 0, "no negative values"
     else:
-        return
-    remedy = f"but the {family_name(family)} family takes {support}. Correct it, or fit with another family"
-    _refuse(outside & ~np.isnan(codes), codes, table, positions, f"{remedy}: families={{{table.name!r}: 'gaussian'}}")
+        outside, support = np.zeros(codes.shape, bool), ""
+    return outside & ~np.isnan(codes), support
 
 
 def _refuse(bad: np.ndarray, codes: np.ndarray, table: Table, positions: np.ndarray, why: str) -> None:

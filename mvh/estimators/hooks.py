@@ -1,14 +1,19 @@
 """What a model supplies. It sees only encoded blocks: always all of them, in scaled units, with NaN for a gap."""
 
-from typing import Any, NoReturn
+from collections.abc import Collection
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from mvh.data.containers import Name
 from mvh.estimators.encoding import Data
 
 
 class Hooks:
     """A hook that a model leaves undefined makes the calls that need it raise NotImplementedError."""
+
+    _streams: ClassVar[bool] = False
+    """Whether `_fit` takes each block as a `Stream`, and reads a few rows at a time. If not, it gets whole arrays."""
 
     def _unsupported(self, what: str) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
@@ -16,6 +21,13 @@ class Hooks:
     def _fit(self, data: Data) -> None:
         """Learn from every block. `schema_` and `seed_` are set."""
         raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
+
+    def _input_views(self) -> tuple[Name, ...]:
+        """The views that the fitted model conditions on, and neither predicts nor scores."""
+        return ()
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        """Refuse a call that is given only these views, if the model needs others."""
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""

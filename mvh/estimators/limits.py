@@ -3,8 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 MAX_VIEWS = 1_000
 MAX_COLUMNS = 2_000_000
@@ -12,6 +14,9 @@ MAX_CLASSES = 10_000
 
 CHUNK_ROWS = 4096
 CHUNK_CELLS = 2**24
+_USUAL_CELLS, _USUAL_ROWS = 2**21, 1024
+KEPT_CELLS = 2**23
+"""Training data in memory is encoded once if it has no more values than this, and otherwise batch by batch."""
 
 
 class UnsuitableDataError(ValueError):
@@ -29,16 +34,16 @@ def memory_bytes() -> float:
     return min(limits)
 
 
-def check_memory(n_bytes: float, what: str, remedy: str) -> None:
+def check_memory(n_bytes: float, what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
     """Refuse something that would take more than half of the memory."""
     if n_bytes > (total := memory_bytes()) / 2:
-        raise ValueError(
+        raise error(
             f"{what} would take {n_bytes / 2**30:,.1f} GiB, more than half of this machine's {total / 2**30:,.1f} GiB"
             f" of memory. {remedy}"
         )
 
 
-def check_training_size(n_rows: int, n_views: int, n_columns: int) -> None:
+def check_training_size(n_views: int, n_columns: int) -> None:
     """Refuse training data that is past a limit."""
     if n_views > MAX_VIEWS:
         raise ValueError(
@@ -47,11 +52,48 @@ def check_training_size(n_rows: int, n_views: int, n_columns: int) -> None:
         )
     if n_columns > MAX_COLUMNS:
         raise ValueError(f"There are {n_columns:,} columns, and the limit is {MAX_COLUMNS:,}. Select fewer.")
-    what = f"Training data of {n_rows:,} rows by {n_columns:,} columns, held as dense float32,"
-    check_memory(4 * n_rows * n_columns, what, "Fit on fewer rows or columns.")
+
+
+def check_dense_size(model: object, n_rows: int, n_columns: int) -> None:
+    """Refuse data that is too large for a model that needs all its rows at once."""
+    what = f"{type(model).__name__} holds all its rows at once. {n_rows:,} rows by {n_columns:,} columns of float32"
+    remedy = "Use fewer rows or columns, or an energy model such as MultiViewHarmonium, which reads batch by batch."
+    check_memory(4 * n_rows * n_columns, what, remedy, UnsuitableDataError)
 
 
 def chunks(n_rows: int, width: int, copies: int = 1) -> Iterator[slice]:
-    """Slices that cover the rows, when each row has `width` values and is worked on `copies` times."""
-    step = max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(width, 1)) // copies)
+    """Slices that cover the rows, when each row has `width` values and is worked on `copies` times.
+
+    For one copy their length is a power of two, which inference divides into its own chunks without padding.
+    """
+    width = max(width, 1)
+    most = max(min(CHUNK_ROWS, max(_USUAL_CELLS // width, _USUAL_ROWS), CHUNK_CELLS // width), 1)
+    step = max(2 ** (most.bit_length() - 1) // copies, 1)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+
+class Gathered:
+    """`np.concatenate` of chunks as they come, in an array that is made only once."""
+
+    values: np.ndarray
+
+    def __init__(self, length: int, axis: int = 0) -> None:
+        self._length, self._axis, self._filled = length, axis, 0
+
+    def add(self, part: np.ndarray) -> None:
+        """Append a chunk."""
+        if not self._filled:
+            shape = (*part.shape[: self._axis], self._length, *part.shape[self._axis + 1 :])
+            check_memory(math.prod(shape) * part.itemsize, "The result", "Ask for fewer rows at a time.")
+            self.values = np.empty(shape, part.dtype)
+        self.values = self.values.astype(np.result_type(self.values, part), copy=False)
+        start, self._filled = self._filled, self._filled + part.shape[self._axis]
+        self.values[(*[slice(None)] * self._axis, slice(start, self._filled))] = part
+
+
+def gathered(parts: Iterable[np.ndarray], length: int) -> np.ndarray:
+    """Chunks of rows, `length` of them in all, as one array."""
+    whole = Gathered(length)
+    for part in parts:
+        whole.add(part)
+    return whole.values

@@ -40,10 +40,8 @@ def to_values(view: Encoding, codes: np.ndarray) -> np.ndarray:
     return values
 
 
-def keep_observed(view: Encoding, values: np.ndarray, table: Table | None) -> tuple[np.ndarray, np.ndarray]:
+def keep_observed(view: Encoding, values: np.ndarray, table: Table) -> tuple[np.ndarray, np.ndarray]:
     """The values with the table's own entries wherever it has any, and a mask of those entries."""
-    if table is None:
-        return values, np.zeros(values.shape[-2:], bool)
     everything = np.arange(view.width)
     # A column that was empty in training may hold anything now.
     unknown = everything[~view.modelled & np.isnan(view.constant)]
@@ -69,14 +67,18 @@ def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: T
     columns = view.columns if view.columns is not None or table is None else table.columns
     if not view.shape:
         name = view.name if columns is None or columns[0] is None else columns[0]
-        return pd.Series(values[:, 0], index, name=name).infer_objects()
-    return pd.DataFrame(values, index, columns).infer_objects()
+        result = pd.Series(values[:, 0], index, name=name, copy=False)
+    else:
+        result = pd.DataFrame(values, index, columns, copy=False)
+    return result.infer_objects() if values.dtype == object else result
 
 
-def probabilities(view: Encoding, means: Mapping[str, np.ndarray], index: pd.Index | None) -> Any:
-    """Class probabilities of a view's columns of labels, and the probability of 1 in its yes/no columns."""
-    by_column: dict[int, np.ndarray] = {}
+def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Side by side: the class probabilities of a view's columns of labels, and that of 1 in its yes/no columns."""
     codes = view.decode(means)
+    if _is_binary(view):
+        return codes.clip(0, 1)
+    by_column = {position: np.ones((len(codes), 1)) for position in _class_counts(view)}
     for block, family in view.blocks.items():
         positions = view.positions[block].tolist()
         if isinstance(family, Categorical):
@@ -86,19 +88,40 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray], index: pd.Ind
             by_column |= {position: p[:, i] for i, position in enumerate(positions) if view.modelled[position]}
         elif isinstance(family, Bernoulli):
             by_column |= {position: codes[:, [position]].clip(0, 1) for position in positions}
-    if not view.classes and all(isinstance(family, Bernoulli) for family in view.blocks.values()):
-        return contain(view, codes.clip(0, 1), index)
-    by_column |= {position: np.ones((len(codes), 1)) for position, labels in view.classes.items() if len(labels) == 1}
-    if not by_column:
-        raise ValueError(f"View {view.name!r} has no classes or yes/no columns, so no probabilities. Use predict.")
-    positions = sorted(by_column)
-    parts = [by_column[position] for position in positions]
+    return np.hstack(list(by_column.values()))
+
+
+def contain_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
+    """`probabilities` in the container that suits the view."""
+    if _is_binary(view):
+        return contain(view, p, index)
+    counts = _class_counts(view)
     if index is not None and len(view.shape) <= 1:
-        frames = [pd.DataFrame(by_column[p], index, view.classes.get(p, [1])) for p in positions]
-        keys = positions if view.columns is None else view.columns.to_flat_index()[positions]
-        return ClassTable(frames[0]) if view.width == 1 else pd.concat(frames, axis=1, keys=keys)
+        heads = [pd.DataFrame(columns=view.classes.get(position, [1])) for position in counts]
+        if view.width == 1:
+            return ClassTable(p, index, heads[0].columns, copy=False)
+        keys = list(counts) if view.columns is None else view.columns.to_flat_index()[list(counts)]
+        return pd.DataFrame(p, index, pd.concat(heads, axis=1, keys=keys).columns, copy=False)
     if view.width == 1:
-        return parts[0]
-    if len(parts) == view.width and len({p.shape for p in parts}) == 1:
-        return np.stack(parts, axis=1).reshape(len(codes), *view.shape, -1)
-    return parts
+        return p
+    if len(counts) == view.width and len(set(counts.values())) == 1:
+        return p.reshape(len(p), *view.shape, -1)
+    return np.split(p, np.cumsum(list(counts.values()))[:-1], axis=1)
+
+
+def _is_binary(view: Encoding) -> bool:
+    return not view.classes and all(isinstance(family, Bernoulli) for family in view.blocks.values())
+
+
+def _class_counts(view: Encoding) -> dict[int, int]:
+    """Flat column -> its number of probabilities, in order, for the columns that have any."""
+    counts = {position: 1 for position, labels in view.classes.items() if len(labels) == 1}
+    for block, family in view.blocks.items():
+        positions = view.positions[block]
+        if isinstance(family, Categorical):
+            counts |= dict.fromkeys(positions[view.modelled[positions]].tolist(), family.classes)
+        elif isinstance(family, Bernoulli):
+            counts |= dict.fromkeys(positions.tolist(), 1)
+    if not counts:
+        raise ValueError(f"View {view.name!r} has no classes or yes/no columns, so no probabilities. Use predict.")
+    return dict(sorted(counts.items()))

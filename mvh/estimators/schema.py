@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mvh._streams import summary
 from mvh.data.alignment import match_columns
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, plain, suggest
@@ -16,7 +17,11 @@ from mvh.data.views import Views
 from mvh.estimators import limits
 from mvh.estimators.detection import check_request, claim, detect, is_safe, refuse_labels
 from mvh.estimators.encoding import Data, Encoding
+from mvh.estimators.streaming import streams_of
+from mvh.estimators.survey import survey
 from mvh.families import Categorical, Family
+from mvh.training import peers
+from mvh.training.pooling import pooled
 
 
 def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
@@ -106,12 +111,11 @@ class Schema:
 
     def encode_all(self, tables: Mapping[Name, Table], n_rows: int) -> Data:
         """All the rows of matched tables, as every block."""
-        limits.check_training_size(n_rows, len(self.views), self.size)
-        data = {block: np.empty((n_rows, *family.shape), np.float32) for block, family in self.blocks.items()}
+        data = {block: limits.Gathered(n_rows) for block in self.blocks}
         for rows in limits.chunks(n_rows, self.size):
             for block, values in self.encode(tables, rows).items():
-                data[block][rows] = values
-        return data
+                data[block].add(values)
+        return {block: whole.values for block, whole in data.items()}
 
     @classmethod
     def of_blocks(cls, blocks: Mapping[str, Family], data: Data) -> "Schema":
@@ -130,23 +134,26 @@ class Schema:
 def learn_schema(
     views: Views, families: Any, *, scale: bool, target: object, supported: Sequence[str] | None
 ) -> tuple[Schema, Data, list[str]]:
-    """The schema of training data, the data encoded, and notes on it."""
+    """The schema of training data, the data as encoded streams, and notes on it."""
     tables, (n_rows,) = views._tables, views.shape
-    limits.check_training_size(n_rows, len(tables), sum(table.width for table in tables.values()))
-    if n_rows < 2:
-        raise ValueError(f"Fitting needs at least 2 rows; got {n_rows}.")
+    limits.check_training_size(len(tables), sum(table.width for table in tables.values()))
+    if (total := sum(peers.gather(n_rows, "the number of rows"))) < 2:
+        raise ValueError(f"Fitting needs at least 2 rows; got {total}.")
     target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
     asked = requests(families, tables)
 
     taken = {str(name) for name in tables if is_safe(name)}
     stems = {name: str(name) if is_safe(name) else claim(name, taken) for name in tables}
-    encodings, notes = {}, list(views._notes)
+    encodings, summaries, notes = {}, {}, list(views._notes)
     for name, table in tables.items():
         request = asked.get(name)
-        encodings[name], found = detect(
+        encodings[name], found, *surveys = detect(
             table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
         )
         notes += found
+        summaries[name] = (
+            surveys[0] if surveys else survey(table, request == "categorical" or isinstance(request, Categorical))
+        ).summary
         # One name for all views is meant for their numbers; a name for this very view is meant for it.
         meant = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
         if meant and len(encodings[name].classes) == table.width:
@@ -154,17 +161,13 @@ def learn_schema(
     if not any(np.any(view.modelled & np.isnan(view.constant)) for view in encodings.values()):
         raise ValueError("Every column is constant or empty, so there is nothing to learn.")
     schema = Schema(encodings, stems, {}, target)
-    data = schema.encode_all(tables, n_rows)
+    limits.check_training_size(len(tables), schema.size)
+    data: Data = {}
+    for name, view in encodings.items():
+        data |= streams_of(view, tables[name], summaries[name], keep=n_rows * schema.size <= limits.KEPT_CELLS)
+    data = pooled(data)
     return dataclasses.replace(schema, means=_means(data)), data, notes
 
 
 def _means(data: Data) -> Data:
-    return {block: _mean(x) for block, x in data.items()}
-
-
-def _mean(x: np.ndarray) -> np.ndarray:
-    total, seen = np.zeros((2, *x.shape[1:]))
-    for rows in limits.chunks(len(x), total.size):
-        total += np.nansum(x[rows], axis=0, dtype=np.float64)
-        seen += np.sum(~np.isnan(x[rows]), axis=0)
-    return (total / seen.clip(1)).astype(np.float32)
+    return {block: summary(x).mean.astype(np.float32) for block, x in data.items()}

@@ -34,7 +34,8 @@ def skill_of(errors: np.ndarray) -> float:
 def squared_errors(model: "Estimator", parts: Iterable[Data]) -> np.ndarray:
     """A row of (the model's error, the training mean's) for each view that can be scored, from chunks of data."""
     schema = model.schema_
-    views = list(schema.groups) if schema.target is None else [schema.target]
+    modelled = [view for view in schema.groups if view not in model._input_views()]
+    views = modelled if schema.target is None else [schema.target]
     errors = np.zeros((len(views), 2))
     for data in parts:
         for i, view in enumerate(views):

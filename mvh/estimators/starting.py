@@ -10,7 +10,7 @@ from flax import nnx
 from mvh.energies.base import Energy
 from mvh.estimators.encoding import Data
 from mvh.inference.posterior import draws
-from mvh.training.starts.marginals import MAX_ROWS, marginals, start_terms
+from mvh.training.starts.marginals import marginals, sample_size, start_terms
 
 Initialize = Callable[[Energy, Data], None]
 
@@ -34,17 +34,24 @@ class Starter:
     def __init__(self, blank: Energy, data: Data, initialize: Initialize | None, seed: int) -> None:
         self.blank, self.initialize, self.moments = blank, initialize, marginals(data)
         self.n = len(next(iter(data.values())))
-        self.numbers = np.linspace(0, self.n - 1, min(self.n, MAX_ROWS)).round().astype(int)
+        self.numbers = np.linspace(0, self.n - 1, sample_size(data)).round().astype(int)
         self.sample = {name: np.asarray(x[self.numbers]) for name, x in data.items()} if initialize else {}
         if initialize and not isinstance(initialize, InfersGaps):
             self._fill(seed)
 
     def __call__(self, rows: np.ndarray | None) -> Energy:
+        """A start from these rows, or from all."""
+        return self._start(np.ones(len(self.numbers), bool) if rows is None else np.isin(self.numbers, rows))
+
+    def without(self, held: np.ndarray | None) -> Energy:
+        """A start from all rows but these."""
+        return self(None if held is None else np.setdiff1d(self.numbers, held))
+
+    def _start(self, chosen: np.ndarray) -> Energy:
         energy = nnx.clone(self.blank)
         start_terms(energy, self.moments, self.n)
         if self.initialize:
-            chosen = slice(None) if rows is None else np.isin(self.numbers, rows)
-            self.initialize(energy, {name: x[chosen].copy() for name, x in self.sample.items()})
+            self.initialize(energy, {name: x[chosen] for name, x in self.sample.items()})
         energy.constrain()
         return energy
 
