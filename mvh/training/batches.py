@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from mvh import _streams
 from mvh._matrices import pieces
 from mvh._streams import Stream, as_stream, summary
 from mvh.energies.base import Energy, State, inputs_of
@@ -50,17 +51,14 @@ class Feed:
         batch_size: int,
         seed: int,
         *,
-        rows: np.ndarray | None = None,
+        without: np.ndarray | None = None,
         views: tuple[tuple[str, ...], ...] | None = None,
         target: tuple[str, ...] = (),
     ) -> None:
-        if rows is not None:
-            from mvh._streams import without
-
-            data = {name: without(x, np.setdiff1d(np.arange(len(x)), rows)) for name, x in data.items()}
+        if without is not None:
+            data = {name: _streams.without(x, without) for name, x in data.items()}
         self.blocks, self.data, self.seed = blocks, {name: as_stream(x) for name, x in data.items()}, seed
         self.n = len(next(iter(self.data.values())))
-        self.rows = range(self.n)
         self.batch_size = min(batch_size, self.n)
         self.views, self.target = views or tuple((name,) for name in blocks), target
         self.moments = marginals(self.data)
