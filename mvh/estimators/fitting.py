@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mvh._streams import without
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
@@ -85,8 +86,9 @@ class Fitting:
 
         held = validation_rows(n, self.seed) if self.held is None else self.held
         unseen = {name: x[held] for name, x in self.data.items()}
-        without = getattr(self.start, "without", None)
-        chosen = without(held) if without else self.start(np.setdiff1d(np.arange(n), held))
+        chosen = (
+            self.start.without(held) if hasattr(self.start, "without") else self.start(np.setdiff1d(np.arange(n), held))
+        )
         run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
         # A gain that chance could give on so few rows is no reason to leave the start.
@@ -101,16 +103,16 @@ class Fitting:
         history = {"step": run.log[:, 0].astype(int), "loss": run.log[:, 1], "validation_score": scores}
         return model, history
 
-    def _course(self, without: np.ndarray | None) -> Course:
+    def _course(self, held: np.ndarray | None) -> Course:
         schema, recipe = self.schema, self.recipe
         target = () if schema.target is None else schema.groups[schema.target]
         views = tuple(schema.groups.values())
         key, devices = jax.random.key(self.seed), chosen_devices(self.devices)
         if spans_processes(devices) == peers.alone():
             raise ValueError("To train across processes, set devices on the outermost model, and on no part of it.")
-        feed = Feed(schema.blocks, self.data, recipe.batch_size, self.seed, without=without, views=views, target=target)
-        extra = {"devices": devices} if devices else {}
-        return Course(key, feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average, **extra)
+        data = self.data if held is None else {name: without(x, held) for name, x in self.data.items()}
+        feed = Feed(schema.blocks, data, recipe.batch_size, self.seed, views=views, target=target)
+        return Course(key, feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average, devices=devices)
 
     def _fixed(self, origin: Any, stop: int, first: int = 0) -> tuple[Any, np.ndarray]:
         """Train on all rows up to a step, from a model or from an earlier run's progress."""

@@ -43,8 +43,3 @@ def _fetch(name: str, own: Stream, starts: np.ndarray, rows: Rows) -> np.ndarray
     values = own[needed - starts[jax.process_index()]]
     answers = peers.exchange([values[np.searchsorted(needed, part)] for part in asked], f"rows of {name!r}")
     return np.concatenate(answers)[places]
-
-
-def own_rows(x: Any) -> Any:
-    """Unused."""
-    return x
