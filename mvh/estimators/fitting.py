@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mvh._streams import without
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
@@ -57,7 +56,7 @@ class Fitting:
     checkpoint: Checkpoint
     progress: bool | None
     start: Callable[[np.ndarray | None], Any]
-    """Some rows, or None for all -> the model to begin from."""
+    """The rows that are held out, or None -> the model to begin from."""
     validate: Callable[[Any, Data], float]
     """A model's score on held-out rows: a share of variance, or nats per entry. Higher is better."""
     review: Callable[[Any, Data], None] | None = None
@@ -87,7 +86,7 @@ class Fitting:
         held = validation_rows(n, self.seed) if self.held is None else self.held
         unseen = {name: x[held] for name, x in self.data.items()}
         chosen = (
-            self.start.without(held) if hasattr(self.start, "without") else self.start(np.setdiff1d(np.arange(n), held))
+            self.start.without(held) if hasattr(self.start, "without") else self.start(held)
         )
         run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
@@ -110,8 +109,7 @@ class Fitting:
         key, devices = jax.random.key(self.seed), chosen_devices(self.devices)
         if spans_processes(devices) == peers.alone():
             raise ValueError("To train across processes, set devices on the outermost model, and on no part of it.")
-        data = self.data if held is None else {name: without(x, held) for name, x in self.data.items()}
-        feed = Feed(schema.blocks, data, recipe.batch_size, self.seed, views=views, target=target)
+        feed = Feed(schema.blocks, self.data, recipe.batch_size, self.seed, without=held, views=views, target=target)
         return Course(key, feed, recipe.trainer, recipe.optimizer, recipe.rate, recipe.average, devices=devices)
 
     def _fixed(self, origin: Any, stop: int, first: int = 0) -> tuple[Any, np.ndarray]:

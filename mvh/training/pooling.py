@@ -9,22 +9,20 @@ import numpy as np
 
 from mvh._matrices import Rows, as_array
 from mvh._streams import Stream, as_stream
-from mvh._summaries import Summary, merged
+from mvh._summaries import merged
 from mvh.training import peers
 
 
-def pooled(data: Mapping[str, Any], summaries: Mapping[str, Summary] | None = None) -> dict[str, Any]:
+def pooled(data: Mapping[str, Any]) -> dict[str, Any]:
     """This process's rows of each block, joined to those of the others if there are any.
 
     Reading is then a meeting: every process must ask for rows at the same point, though each for any that it likes.
-    `summaries` are of all the processes' rows, if they are known.
     """
     if peers.alone():
         return dict(data)
     own = {name: as_stream(x) for name, x in data.items()}
     starts = np.cumsum([0, *peers.gather(len(next(iter(own.values()))), "the count of rows")])
-    if summaries is None:
-        summaries = {name: merged(peers.gather(x.summary, "a summary"), x.shape[1:]) for name, x in own.items()}
+    summaries = {name: merged(peers.gather(x.summary, "a summary"), x.shape[1:]) for name, x in own.items()}
     return {
         name: Stream(
             functools.partial(_fetch, name, x, starts),
