@@ -8,15 +8,17 @@ import mvh
 from mvh.energies.base import Energy
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class, model_names, registered_name
+from mvh.families import Family
 
 
 def refer(cls: type) -> dict[str, str] | None:
-    """A reference to a model, energy or built-in trainer class; None for any other class."""
+    """A reference to a model, energy, family or built-in trainer class; None for any other class."""
     if _is_public(cls.__name__) and getattr(mvh, cls.__name__) is cls:
         return {"public": cls.__name__}
-    if issubclass(cls, Estimator):
-        name = registered_name(cls)
-        return {"model": name} if name else {"own": cls.__qualname__}
+    if issubclass(cls, Estimator | Energy) and (name := registered_name(cls)):
+        return {"model": name}
+    if issubclass(cls, Estimator | Family):
+        return {"own": cls.__qualname__}
     if issubclass(cls, Energy):
         for name in model_names():
             with contextlib.suppress(ImportError):  # Another model's broken install mustn't stop a save.

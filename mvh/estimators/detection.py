@@ -61,8 +61,8 @@ def detect(
     scale: bool,
     is_target: bool,
     supported: Sequence[str] | None,
-) -> tuple[Encoding, list[str]]:
-    """A view's encoding, and notes on it. Its blocks are named after `stem`, avoiding the names `taken`."""
+) -> tuple[Encoding, list[str], Survey]:
+    """A view's encoding, notes on it, and its survey. Its blocks are named after `stem`, avoiding the names `taken`."""
     notes = []
     if request is None and is_target and "categorical" in (supported or FAMILIES) and looks_like_classes(table):
         request = "categorical"
@@ -112,7 +112,7 @@ def detect(
             )
     constant = np.where(found.constant, found.low, np.nan)
     arrays = offset, spread, modelled, constant
-    return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes
+    return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes, found
 
 
 def refuse_labels(table: Table, classes: dict[int, list], request: object) -> NoReturn:
@@ -176,7 +176,7 @@ def _parts(table: Table, found: Survey, request: str | None, supported: Sequence
         kinds[numeric] = "bernoulli"
     else:
         kinds[numeric] = "gaussian"
-        is_table = table.columns is not None and hasattr(table.values, "iloc")
+        is_table = table.is_frame
         are_counts = not is_label.any() and np.all((found.whole & (found.low >= 0))[numeric])
         flags = np.array([dtype.kind == "b" for dtype in table.dtypes])
         if found.binary[numeric & varying].all() and (numeric & varying).any():

@@ -4,19 +4,25 @@ from mvh.families.base import Family, Natural
 from mvh.families.bernoulli import Bernoulli
 from mvh.families.binomial import Binomial
 from mvh.families.categorical import Categorical
+from mvh.families.double_relu import DoubleReLU
 from mvh.families.gaussian import Gaussian
+from mvh.families.multinomial import Multinomial
 from mvh.families.noisy_relu import NoisyReLU
 from mvh.families.poisson import Poisson
+from mvh.families.spin import Spin
 from mvh.families.truncated_gaussian import TruncatedGaussian
 
 __all__ = [
     "Bernoulli",
     "Binomial",
     "Categorical",
+    "DoubleReLU",
     "Family",
     "Gaussian",
+    "Multinomial",
     "Natural",
     "NoisyReLU",
     "Poisson",
+    "Spin",
     "TruncatedGaussian",
 ]

@@ -7,9 +7,12 @@ from mvh.families.base import Family
 from mvh.families.bernoulli import Bernoulli
 from mvh.families.binomial import Binomial
 from mvh.families.categorical import Categorical
+from mvh.families.double_relu import DoubleReLU
 from mvh.families.gaussian import Gaussian
+from mvh.families.multinomial import Multinomial
 from mvh.families.noisy_relu import NoisyReLU
 from mvh.families.poisson import Poisson
+from mvh.families.spin import Spin
 from mvh.families.truncated_gaussian import TruncatedGaussian
 
 FAMILIES: dict[str, type[Family]] = {
@@ -20,6 +23,9 @@ FAMILIES: dict[str, type[Family]] = {
     "poisson": Poisson,
     "binomial": Binomial,
     "categorical": Categorical,
+    "multinomial": Multinomial,
+    "spin": Spin,
+    "double_relu": DoubleReLU,
 }
 
 

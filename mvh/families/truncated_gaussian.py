@@ -1,5 +1,6 @@
 """Non-negative real units."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -19,6 +20,10 @@ class TruncatedGaussian(QuadraticFamily):
 
     With `learn_variance=False` the block's own precision stays at 1.
     """
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return 0, math.inf
 
     def _standardise(self, natural: Natural) -> tuple[Array, Array]:
         """Where zero lies in deviations from the untruncated mean, and that deviation."""
