@@ -86,7 +86,7 @@ class Fitting:
         held = validation_rows(n, self.seed) if self.held is None else self.held
         unseen = {name: x[held] for name, x in self.data.items()}
         chosen = (
-            self.start.without(held) if hasattr(self.start, "without") else self.start(held)
+            self.start(held)
         )
         run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]

@@ -48,6 +48,7 @@ def check_alike(tables: Mapping[Name, Table]) -> None:
         peers.agree({f"the shape of a row of view {name!r}": table.shape}, remedy)
         columns = [] if table.columns is None else map(repr, map(table.column, range(table.width)))
         peers.agree({f"column {i} of view {name!r}": column for i, column in enumerate(columns)}, remedy)
+        peers.agree(_types(table), "A family is inferred from it. Convert the view to the same types in all.")
     samples = [sample for sample in peers.gather(_sample(tables), "a comparison of rows") if sample]
     if len(set(samples)) < len(samples):
         warnings.warn(
@@ -56,6 +57,14 @@ def check_alike(tables: Mapping[Name, Table]) -> None:
             FitWarning,
             stacklevel=4,
         )
+
+
+def _types(table: Table) -> dict[str, Any]:
+    """What the choice of families reads from the types, rather than from the values."""
+    kinds = np.array([dtype.kind for dtype in table.dtypes])
+    flags = [table.column(i) for i in np.flatnonzero(kinds == "b")]
+    numeric = table.columns is not None or table.width == 1 or kinds[0] in "biuf"
+    return {f"the boolean columns of view {table.name!r}": flags, f"whether view {table.name!r} is numeric": numeric}
 
 
 def _sample(tables: Mapping[Name, Table]) -> str:

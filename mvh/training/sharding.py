@@ -85,7 +85,9 @@ class Spread:
                 digests.append(hashlib.sha256(program.lower(*arguments).as_text().encode()).hexdigest()[:12])
             given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, ArrayLike) and not self._holds(x)]
             numbers = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in given)).hexdigest()[:12]
-            peers.agree({"the training step": digests[0], "its key, rate or number": numbers}, _SAME_PROGRAM)
+            peers.agree(
+                {"the training step": digests[0], "the training step's key, rate or number": numbers}, _SAME_PROGRAM
+            )
             return program(*arguments)
 
         return program if peers.alone() else run
