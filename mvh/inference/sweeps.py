@@ -40,7 +40,7 @@ def sweep(
         update = _UPDATES[staged.structure.form[name].kind]
         new = update(jax.random.fold_in(key, position), staged, name, state, jnp.asarray(mask, bool)).astype(old.dtype)
         if mask is not False:
-            new = jnp.where(family.per_element(jnp.broadcast_to(mask, (len(old), *family.unit_shape))), old, new)
+            new = jnp.where(family.per_element(jnp.broadcast_to(mask, (old.shape[0], *family.unit_shape))), old, new)
         state[name] = new
     return state
 
@@ -55,7 +55,7 @@ def _independent(key: Array, staged: Staged, name: str, state: State, _fixed: Ar
 def _gaussian(key: Array, staged: Staged, name: str, state: State, fixed: Array) -> Array:
     family, x = staged.blocks[name], state[name]
     shared_mask = fixed.ndim < x.ndim or len(fixed) == 1
-    free = ~jnp.broadcast_to(fixed, (1 if shared_mask else len(x), *family.shape)).reshape(-1, family.size)
+    free = ~jnp.broadcast_to(fixed, (1 if shared_mask else x.shape[0], *family.shape)).reshape(-1, family.size)
 
     def draw(row: tuple[State, Array, Array | None]) -> Array:
         example, noise, own_mask = row
@@ -67,14 +67,14 @@ def _gaussian(key: Array, staged: Staged, name: str, state: State, fixed: Array)
         whitened = solve_triangular(root, jnp.where(moves, field, 0), lower=True)
         return solve_triangular(root, whitened + noise, lower=True, trans=1).reshape(family.shape)
 
-    rows = state, jax.random.normal(key, (len(x), family.size)), None if shared_mask else free
+    rows = state, jax.random.normal(key, (x.shape[0], family.size)), None if shared_mask else free
     if shared_mask and staged.structure.constant_curvature([name]):  # One factorisation serves every chain.
         return jax.vmap(draw)(rows)
     return bounded_map(draw, rows, elements=family.size * sum(block.size for block in staged.blocks.values()))
 
 
 def _generic(key: Array, staged: Staged, name: str, state: State, fixed: Array) -> Array:
-    family, n = staged.blocks[name], len(state[name])
+    family, n = staged.blocks[name], state[name].shape[0]
 
     def update(key: Array, example: State, free: Array) -> Array:
         return generic_update(key, family, lambda x: staged({**example, name: x}), example[name], free)
