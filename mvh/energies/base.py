@@ -47,19 +47,24 @@ class Energy(nnx.Module):
     """A model: `p(s)` is proportional to `exp(-energy(s))` times each family's base measure.
 
     A subclass sets `visible` and `hidden` (name -> family) and defines `energy`. Everything else is derived.
+
+    It may also set `inputs` (name -> family): blocks that are always given and never modelled, so that the model is
+    `p(visible, hidden | inputs)`. They are keys of `s`, and may pass through any deterministic Flax network.
     """
 
     visible: Mapping[str, Family] = Blocks({})
     hidden: Mapping[str, Family] = Blocks({})
+    inputs: Mapping[str, Family] = Blocks({})
     _normalisable: bool = False
     """Whether Z is finite for any parameters, so that a fit needn't check."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, Blocks(value) if name in ("visible", "hidden") else value)
+        frozen = name in ("visible", "hidden") or (name == "inputs" and _names_families(value))
+        super().__setattr__(name, Blocks(value) if frozen else value)
 
     @property
     def blocks(self) -> Blocks:
-        """The visible blocks, then the hidden ones."""
+        """The blocks that are modelled: the visible ones, then the hidden ones."""
         if clash := sorted(self.visible.keys() & self.hidden.keys()):
             raise ValueError(f"{clash[0]!r} names both a view and a hidden block. Rename one of them.")
         return Blocks({**self.visible, **self.hidden})
@@ -73,3 +78,28 @@ class Energy(nnx.Module):
 
     def initialize(self, data: State) -> None:
         """Optional: start the parameters from the training data, name -> (rows, *shape), with gaps filled."""
+
+
+def inputs_of(energy: Energy) -> Blocks:
+    """The energy's input blocks.
+
+    An energy is free to use the attribute for something else: a layer, a size, or some of its visible blocks.
+    """
+    inputs = energy.inputs
+    if not _names_families(inputs) or inputs.keys() <= energy.visible.keys():
+        return Blocks({})
+    if clash := sorted(inputs.keys() & energy.blocks.keys()):
+        role = "visible" if clash[0] in energy.visible else "hidden"
+        raise ValueError(f"{clash[0]!r} is both an input and a {role} block. Take it out of one of the two.")
+    return Blocks(inputs)
+
+
+def doubled_inputs(energy: Energy) -> list[str]:
+    """The blocks that look meant as inputs but are modelled, because they are visible too."""
+    if _names_families(energy.inputs) and energy.inputs.keys() < energy.visible.keys():
+        return list(energy.inputs)
+    return []
+
+
+def _names_families(value: Any) -> bool:
+    return isinstance(value, Mapping) and len(value) > 0 and all(isinstance(f, Family) for f in value.values())

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, MultivariateNormal
 
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.checks import check_names, checked_state, require_proper
 from mvh.energies.staging import is_proper, stage
 from mvh.energies.structure import structure
@@ -20,14 +20,16 @@ from mvh.families.base import Natural
 def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Distribution:
     """The distribution of the block `name`, as a NumPyro distribution with a leading batch axis.
 
-    `state` holds every other block, each `(rows, *shape)`. Independent units give a distribution with one batch entry
-    per unit. Gaussian units that interact give a `MultivariateNormal` over the flattened block.
+    `state` holds every other block and every input, each `(rows, *shape)`. Independent units give a distribution with
+    one batch entry per unit. Gaussian units that interact give a `MultivariateNormal` over the flattened block.
 
     Raises `ValueError` if there is no closed form, and `DivergenceError` if the parameters define no distribution
     (inside `jit` the distribution's parameters are NaN instead).
     """
-    forms, blocks = structure(energy).form, energy.blocks
+    forms, blocks = structure(energy).form, inputs_of(energy) | energy.blocks
     check_names([name], blocks, "name")
+    if name not in forms:
+        raise ValueError(f"{name!r} is an input: it is always given, and has no conditional.")
     if forms[name].kind == "generic":
         raise ValueError(f"{name!r} has no closed-form conditional: {forms[name].reason}. mvh.gibbs can sample it.")
     others = checked_state(state, blocks, [other for other in blocks if other != name], "state")
@@ -35,7 +37,7 @@ def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Di
         own = jnp.zeros(jnp.shape(state[name]) if name in state else (1, *blocks[name].shape))
         others = checked_state({name: own}, blocks, [name], "state")
     if forms[name].kind == "independent":
-        natural, proper = _independent(energy, name, others)
+        natural, proper = naturals(energy, name, others)
         require_proper(proper, f"The conditional of {name!r}")
         return blocks[name].distribution(natural)
     mean, scale, proper = _gaussian(energy, name, others)
@@ -44,11 +46,12 @@ def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Di
 
 
 @functools.partial(jax.jit, static_argnames="name")
-def _independent(energy: Energy, name: str, state: State) -> tuple[Natural, Array]:
+def naturals(energy: Energy, name: str, state: State) -> tuple[Natural, Array]:
+    """The parameters of a block of independent units in each row, and whether they define a distribution."""
     with jax.default_matmul_precision("highest"):
         natural = jax.vmap(functools.partial(stage(energy).natural, name))(state)
     proper = is_proper(natural)
-    return jax.tree.map(lambda x: jnp.where(proper, x, jnp.nan), natural), proper.reshape(len(proper), -1).all(1)
+    return jax.tree.map(lambda x: jnp.where(proper, x, jnp.nan), natural), proper.reshape(proper.shape[0], -1).all(1)
 
 
 @functools.partial(jax.jit, static_argnames="name")

@@ -10,9 +10,10 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.energies.batching import MOST_ELEMENTS, ROWS, bounded_map
 from mvh.energies.checks import checked_state, require_proper
+from mvh.energies.pairs import PairLaw
 from mvh.energies.staging import Staged, is_proper, stage
 from mvh.energies.structure import Structure, structure
 from mvh.families import Gaussian
@@ -27,14 +28,16 @@ def free_energy(energy: Energy, visible: Mapping[str, ArrayLike]) -> Array:
     """Minus the log of each row's unnormalised probability, `(rows,)`: the log-likelihood is `-free_energy - log Z`.
 
     The hidden blocks are summed out exactly, and the visible families' base measures are included. Hidden blocks may
-    interact if they are jointly Gaussian, or if listing up to 65,536 states of discrete ones leaves that case.
+    interact if they are jointly Gaussian, or spikes and their slabs, or if listing up to 65,536 states of discrete
+    ones leaves such a case. If the energy has inputs, `visible` holds them too, and log Z is that of each row's.
 
     Raises `ValueError` for other hidden blocks, and `DivergenceError` if the sum is infinite (NaN inside `jit`).
     """
     _blocks_to_list(structure(energy), Blocks(energy.hidden))
     if not energy.visible:
         raise ValueError(f"{type(energy).__name__} has no visible blocks, so it has no free energy.")
-    values = _free_energy(energy, checked_state(visible, energy.blocks, energy.visible, "visible"))
+    inputs = inputs_of(energy)
+    values = _free_energy(energy, checked_state(visible, inputs | energy.blocks, inputs | energy.visible, "visible"))
     require_proper(~jnp.isnan(values), f"The posterior of {list(energy.hidden)}" if energy.hidden else "The model")
     return values
 
@@ -53,6 +56,8 @@ def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array
         if _is_independent(staged.structure, part):
             natural = staged.natural(part[0], origin)
             total -= jnp.where(is_proper(natural).all(), staged.blocks[part[0]].log_partition(natural).sum(), jnp.nan)
+        elif pair := _as_pair(staged.structure, part):
+            total -= PairLaw(staged, pair, origin).log_sum()
         else:
             total -= log_gaussian_integral(*staged.quadratic(part, origin))
     return total
@@ -80,18 +85,22 @@ def _free_energy(energy: Energy, visible: State) -> Array:
         staged = stage(energy)
         listed = _blocks_to_list(staged.structure, staged.hidden)
         rest = [name for name in staged.hidden if name not in listed]
-        width = sum(family.size for family in staged.blocks.values())
+        width = sum(family.size for family in (staged.inputs | staged.blocks).values())
         for part in _connected(staged.structure, rest):
-            if not _is_independent(staged.structure, part) and not staged.structure.constant_curvature(part):
+            by_unit = _is_independent(staged.structure, part) or _as_pair(staged.structure, part)
+            if not by_unit and not staged.structure.constant_curvature(part):
                 width *= sum(staged.blocks[name].size for name in part)  # Each row has a Hessian of its own.
 
-        def closed(state: State) -> Array:
-            bases = (staged.blocks[name].log_base(x).sum() for name, x in state.items())
-            return summed_out(staged, rest, state) - sum(bases)
+        def closed(given: Staged, state: State) -> Array:
+            bases = (staged.blocks[name].log_base(x).sum() for name, x in state.items() if name not in staged.inputs)
+            return summed_out(given, rest, state) - sum(bases)
 
         def enumerated(example: State) -> Array:
+            given = staged.given(example)
+
             def at(index: Array) -> Array:
-                return closed(example | {n: x[0] for n, x in joint_states(staged.blocks, listed, index[None]).items()})
+                chosen = joint_states(staged.blocks, listed, index[None])
+                return closed(given, example | {name: x[0] for name, x in chosen.items()})
 
             every = jnp.arange(math.prod(listed.values()))
             return -jax.nn.logsumexp(-bounded_map(at, every, elements=ROWS * width))
@@ -100,7 +109,7 @@ def _free_energy(energy: Energy, visible: State) -> Array:
             per_row = max(width, min(width * math.prod(listed.values()), MOST_ELEMENTS // ROWS))
             values = bounded_map(enumerated, visible, elements=per_row)
         else:
-            values = bounded_map(closed, visible, elements=width)
+            values = bounded_map(lambda example: closed(staged.given(example), example), visible, elements=width)
     return jnp.where(values == -jnp.inf, jnp.nan, values)
 
 
@@ -132,6 +141,8 @@ def _obstacle(structure: Structure, blocks: Blocks, names: Collection[str]) -> s
         if structure.form[name].kind == "generic":
             return f"{name!r} has no closed-form conditional ({structure.form[name].reason})"
     for part in _connected(structure, names):
+        if _as_pair(structure, part):
+            continue
         if len(part) > 1 and (structure.degree(part) > 2 or not all(isinstance(blocks[n], Gaussian) for n in part)):
             return f"{list(part)} interact and are not jointly Gaussian"
     return None
@@ -139,6 +150,10 @@ def _obstacle(structure: Structure, blocks: Blocks, names: Collection[str]) -> s
 
 def _is_independent(structure: Structure, part: Sequence[str]) -> bool:
     return len(part) == 1 and structure.form[part[0]].kind == "independent"
+
+
+def _as_pair(structure: Structure, part: Sequence[str]) -> tuple[str, str] | None:
+    return next((pair for pair in structure.pairs if set(pair) == set(part)), None)
 
 
 def _connected(structure: Structure, names: Collection[str]) -> list[tuple[str, ...]]:

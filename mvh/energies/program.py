@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import Literal, Primitive
 
-from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.base import Blocks, Energy, State, doubled_inputs, inputs_of
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 """Primitives that only wrap a function, and the parameter that holds it."""
@@ -32,11 +33,13 @@ class Program:
 
     visible: Blocks
     hidden: Blocks
+    inputs: Blocks
     steps: tuple[Step, ...]
     shapes: tuple[tuple[int, ...], ...]
     constants: dict[int, Any]
     leaves: tuple[int, ...]
-    inputs: dict[str, int]
+    slots: dict[str, int]
+    """Where each block and each input comes in."""
     output: int
 
 
@@ -62,8 +65,14 @@ def run(steps: Iterable[Step], values: dict[int, Any]) -> dict[int, Any]:
 def _trace(tree: Any, types: tuple[jax.ShapeDtypeStruct, ...], dtype: np.dtype, _precision: object) -> Program:
     outline = jax.tree.unflatten(tree, types)
     _refuse_stateful_layers(outline)
-    title, blocks = type(outline).__name__, outline.blocks
-    if not blocks:
+    title, blocks = type(outline).__name__, inputs_of(outline) | outline.blocks
+    if doubled := doubled_inputs(outline):
+        warnings.warn(
+            f"{title} has {doubled} in both self.inputs and self.visible, so they are modelled. To condition on them,"
+            " take them out of self.visible; otherwise rename the attribute.",
+            stacklevel=2,
+        )
+    if not outline.blocks:
         raise ValueError(f"{title} has no blocks. Set self.visible to a mapping such as {{'x': mvh.Gaussian(4)}}.")
 
     def function(leaves: Sequence[jax.Array], values: Sequence[jax.Array]) -> jax.Array:
@@ -76,11 +85,12 @@ def _trace(tree: Any, types: tuple[jax.ShapeDtypeStruct, ...], dtype: np.dtype, 
     return Program(
         visible=Blocks(outline.visible),
         hidden=Blocks(outline.hidden),
+        inputs=inputs_of(outline),
         steps=_needed(builder.steps, output),
         shapes=tuple(builder.shapes),
         constants=builder.constants,
         leaves=tuple(slots[: len(types)]),
-        inputs=dict(zip(blocks, slots[len(types) :], strict=True)),
+        slots=dict(zip(blocks, slots[len(types) :], strict=True)),
         output=output,
     )
 

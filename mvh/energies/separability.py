@@ -22,13 +22,14 @@ _MOST_LABELS = 2**24
 Shape = tuple[int, ...]
 
 
-def tangling_step(program: Program, name: str) -> Step | None:
+def tangling_step(program: Program, *names: str) -> Step | None:
     """The operation that multiplies different elements of the block, or None if the energy is separable in it.
 
-    The energy must be a polynomial in the block.
+    The energy must be a polynomial in the block. Several blocks of one shape count as one, whose element i is element i
+    of each.
     """
-    start = program.inputs[name]
-    labels = {start: np.arange(math.prod(program.shapes[start])).reshape(program.shapes[start])}
+    starts = [program.slots[name] for name in names]
+    labels = {start: np.arange(math.prod(program.shapes[start])).reshape(program.shapes[start]) for start in starts}
     culprit = None
     for step in program.steps:
         if any(slot in labels for slot in step.inputs):

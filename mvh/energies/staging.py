@@ -1,7 +1,9 @@
 """An energy at fixed parameters, as a function of the state, and the conditionals' parameters by autodiff."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +11,25 @@ import numpy as np
 from jax import Array
 
 from mvh.energies.base import Blocks, Energy, State
-from mvh.energies.program import run, trace
+from mvh.energies.program import Program, Step, run, trace
 from mvh.energies.structure import Structure, analyse
 from mvh.families.base import Natural
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Staged:
-    """The energy of one example. It closes over the parameters, so make and use it inside one `jit` or `grad`."""
+    """The energy of one example. It closes over the parameters, so make and use it inside one `jit` or `grad`.
+
+    The state that it is called on holds the `inputs` beside the blocks, unless they have been `given`.
+    """
 
     function: Callable[[State], Array]
     visible: Blocks
     hidden: Blocks
     structure: Structure
+    inputs: Blocks = dataclasses.field(default_factory=lambda: Blocks({}))
+    bind: Callable[[State], Callable[[State], Array]] | None = None
+    """Makes `function` for fixed inputs, if there is a better way than to add them to each state."""
 
     @property
     def blocks(self) -> Blocks:
@@ -33,7 +41,15 @@ class Staged:
 
     def with_function(self, function: Callable[[State], Array]) -> "Staged":
         """Another energy, for which the caller vouches that this structure holds."""
-        return dataclasses.replace(self, function=function)
+        return dataclasses.replace(self, function=function, bind=None)
+
+    def given(self, example: Mapping[str, Array]) -> "Staged":
+        """The energy at one example's inputs, which then has none. What depends on them alone is evaluated once."""
+        if not self.inputs:
+            return self
+        inputs = {name: example[name] for name in self.inputs}
+        function = self.bind(inputs) if self.bind else lambda state: self({**state, **inputs})
+        return dataclasses.replace(self, function=function, inputs=Blocks({}), bind=None)
 
     def natural(self, name: str, state: Mapping[str, Array]) -> Natural:
         """The natural parameters of an "independent" block, given one example of the other blocks."""
@@ -69,23 +85,44 @@ class Staged:
 def stage(energy: Energy) -> Staged:
     """Evaluate, once, all that depends on the parameters alone. The matmul precision in force now is kept."""
     program = trace(energy)
-    varying, early, late = set(program.inputs.values()), [], []
-    for step in program.steps:
+    blocks = program.visible | program.hidden
+    early, late = _split(program.steps, program.slots.values())
+    fixed = run(early, program.constants | dict(zip(program.leaves, jax.tree.leaves(energy), strict=True)))
+    network, late = _split(late, (program.slots[name] for name in blocks))
+
+    def finish(known: dict[int, Any], state: State) -> Array:
+        return jnp.asarray(run(late, known | _placed(program, blocks, state))[program.output])
+
+    def bind(inputs: State) -> Callable[[State], Array]:
+        return functools.partial(finish, run(network, fixed | _placed(program, program.inputs, inputs)))
+
+    def function(state: State) -> Array:
+        return bind(state)(state)
+
+    return Staged(function, program.visible, program.hidden, analyse(program), program.inputs, bind)
+
+
+def _split(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:
+    """The steps that don't depend on these slots, and those that do."""
+    varying, early, late = set(slots), [], []
+    for step in steps:
         if varying.isdisjoint(step.inputs):
             early.append(step)
         else:
             late.append(step)
             varying.update(step.outputs)
-    fixed = run(early, program.constants | dict(zip(program.leaves, jax.tree.leaves(energy), strict=True)))
+    return early, late
 
-    def function(state: State) -> Array:
-        values = {slot: jnp.asarray(state[name], float) for name, slot in program.inputs.items()}
-        for name, slot in program.inputs.items():
-            if values[slot].shape != program.shapes[slot]:
-                raise ValueError(f"One example of {name!r} has shape {program.shapes[slot]}; got {values[slot].shape}.")
-        return jnp.asarray(run(late, fixed | values)[program.output])
 
-    return Staged(function, program.visible, program.hidden, analyse(program))
+def _placed(program: Program, names: Iterable[str], state: State) -> dict[int, Array]:
+    """Slot -> value, for these blocks of one example."""
+    values = {}
+    for name in names:
+        slot = program.slots[name]
+        values[slot] = x = jnp.asarray(state[name], float)
+        if x.shape != program.shapes[slot]:
+            raise ValueError(f"One example of {name!r} has shape {program.shapes[slot]}; got {x.shape}.")
+    return values
 
 
 def is_proper(natural: Natural) -> Array:

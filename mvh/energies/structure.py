@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -25,12 +26,19 @@ class Form(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """Each block's form, the interaction graph and the update order. It errs only towards more dependence."""
+    """Each block's form, the interaction graph and the update order. It errs only towards more dependence.
+
+    Inputs are no part of the graph: like parameters, they are constants in every conditional.
+    """
 
     names: tuple[str, ...]
     forms: tuple[Form, ...]
     terms: degrees.Terms
     hidden: frozenset[str]
+    driven: tuple[tuple[str, degrees.Terms], ...] = ()
+    """Each input, and those of the terms whose coefficient depends on it."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """Spikes and their slabs: a binary and a Gaussian hidden block whose units meet only their opposite numbers."""
 
     @functools.cached_property
     def form(self) -> Mapping[str, Form]:
@@ -45,6 +53,15 @@ class Structure:
         return MappingProxyType(near)
 
     @functools.cached_property
+    def reads(self) -> Mapping[str, tuple[str, ...]]:
+        """Block -> the inputs that its conditional depends on."""
+        found = {
+            name: tuple(source for source, terms in self.driven if any(term[i] for term in terms))
+            for i, name in enumerate(self.names)
+        }
+        return MappingProxyType(found)
+
+    @functools.cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
         """The update order: groups of hidden blocks, then of visible ones. A group's members don't interact."""
         hidden = [name for name in self.names if name in self.hidden]
@@ -55,9 +72,15 @@ class Structure:
         positions = self._positions(names)
         return max(sum(term[i] for i in positions) for term in self.terms)
 
-    def constant_curvature(self, names: Iterable[str]) -> bool:
-        """Whether the energy is at most quadratic in these blocks, with a Hessian that depends on no other block."""
+    def constant_curvature(self, names: Iterable[str], *, given_inputs: bool = False) -> bool:
+        """Whether the energy is at most quadratic in these blocks, with a Hessian that depends on no other block.
+
+        Unless `given_inputs`, it must not depend on the inputs either, and so is the same in every row.
+        """
         positions = self._positions(names)
+        driven = () if given_inputs else (term for _, terms in self.driven for term in terms)
+        if any(sum(term[i] for i in positions) >= 2 for term in driven):
+            return False
         return all((own := sum(term[i] for i in positions)) < 2 or own == sum(term) == 2 for term in self.terms)
 
     def _positions(self, names: Iterable[str]) -> set[int]:
@@ -83,16 +106,18 @@ def structure(energy: Energy) -> Structure:
 def analyse(program: Program) -> Structure:
     """The structure of a traced energy."""
     blocks = program.visible | program.hidden
-    constant = frozenset({(0,) * len(blocks)})
-    bounds: dict[int, degrees.Terms] = {
-        slot: frozenset({tuple(int(other == name) for other in blocks)}) for name, slot in program.inputs.items()
-    }
+    every = (*blocks, *program.inputs)
+    constant = frozenset({(0,) * len(every)})
+    bounds: dict[int, degrees.Terms] = {}
+    for name, slot in program.slots.items():
+        degree = 1 if name in blocks else math.inf  # All that matters of an input is which terms it enters.
+        bounds[slot] = frozenset({tuple(degree if other == name else 0 for other in every)})
     obstacles: dict[str, Step] = {}
     for step in program.steps:
         if any(slot in bounds for slot in step.inputs):
             bound = degrees.propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
             bounds.update(dict.fromkeys(step.outputs, bound))
-            for name, exponents in zip(blocks, zip(*bound, strict=True), strict=True):
+            for name, exponents in zip(blocks, zip(*bound, strict=True), strict=False):
                 if math.inf in exponents:
                     obstacles.setdefault(name, step)
     terms = bounds.get(program.output, constant)
@@ -102,7 +127,21 @@ def analyse(program: Program) -> Structure:
         else _polynomial_form(program, name, family, max(term[i] for term in terms))
         for i, (name, family) in enumerate(blocks.items())
     )
-    return Structure(tuple(blocks), forms, terms, frozenset(program.hidden))
+    n = len(blocks)
+    driven = tuple((name, frozenset(t[:n] for t in terms if t[i])) for i, name in enumerate(program.inputs, n))
+    found = Structure(tuple(blocks), forms, frozenset(t[:n] for t in terms), frozenset(program.hidden), driven)
+    return dataclasses.replace(found, pairs=_pairs(program, found))
+
+
+def _pairs(program: Program, found: Structure) -> tuple[tuple[str, str], ...]:
+    closed = {name: family for name, family in program.hidden.items() if found.form[name].kind == "independent"}
+    pairs: dict[str, str] = {}
+    for (spike, first), (slab, second) in itertools.permutations(closed.items(), 2):
+        kinds = isinstance(first, Bernoulli) and isinstance(second, Gaussian) and first.shape == second.shape
+        single = spike not in pairs and slab not in pairs.values()
+        if kinds and single and slab in found.neighbours[spike] and not tangling_step(program, spike, slab):
+            pairs[spike] = slab
+    return tuple(pairs.items())
 
 
 def _polynomial_form(program: Program, name: str, family: Family, degree: float) -> Form:

@@ -17,7 +17,7 @@ CHAINS_TO_CHECK = 128
 def check_skill(score: float, rows: str = "held-out") -> None:
     """Given `score` on some rows, which is NaN if they hold nothing to predict."""
     if score <= 0.005:
-        _warn(
+        warn(
             f"On {rows} rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
             " rows are paired correctly, and use mvh.compare to see whether any baseline does better. If one does, try"
             " the default trainer, epochs and sizes."
@@ -29,7 +29,7 @@ def check_collapse(features: Data) -> None:
     for name, x in features.items():
         still = np.ptp(x.reshape(len(x), -1), axis=0) < 1e-3
         if still.mean() > 0.5:
-            _warn(
+            warn(
                 f"{still.sum()} of the {len(still)} hidden units in {name!r} have collapsed: they take the same value"
                 " for every row. Use fewer of them, or a smaller learning rate."
             )
@@ -38,7 +38,7 @@ def check_collapse(features: Data) -> None:
 def check_convergence(change: np.ndarray, sweeps: int) -> None:
     """Given how far each row's mean field moved in its last sweep."""
     if (moving := change > 0.01).mean() > 0.05:
-        _warn(
+        warn(
             f"Inference has not converged in {moving.sum()} of {len(moving)} rows after {sweeps} sweeps. Raise them"
             f" with model.set_params(sweeps={4 * sweeps}), which needs no new fit."
         )
@@ -56,7 +56,7 @@ def check_mixing(halfway: Data, final: Data, sweeps: int, means: Mapping[str, np
             symptom = f"draws of {name!r} stay far from the training data's mean"
         else:
             continue
-        _warn(
+        warn(
             f"The chains don't mix: {symptom}, so what is sampled depends on where they began. Run longer with"
             f" model.set_params(sweeps={8 * sweeps}), or fit with trainer=mvh.ParallelTempering()."
         )
@@ -75,7 +75,7 @@ def _memory(before: np.ndarray, after: np.ndarray) -> float:
     return float(a @ b / scale) if a @ b > 3 * np.linalg.norm(a * b) else 0.0
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Point at the caller's own line, however deep in the library the check ran."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("mvh", "sklearn"):

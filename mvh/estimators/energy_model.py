@@ -3,39 +3,36 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import numpy as np
 import optax
 from flax import nnx
 
 from mvh.data.containers import Name
 from mvh.data.messages import suggest
-from mvh.energies.base import Blocks
+from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import diagnostics, held_out, scoring
-from mvh.estimators.base import Data, Estimator
+from mvh.estimators import diagnostics, held_out, input_views, scoring
+from mvh.estimators.base import Data
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.energy_queries import SAMPLING_FACTOR, EnergyQueries
 from mvh.estimators.fitting import Fitting
 from mvh.estimators.parameters import check_model_size, named_arrays, set_arrays
 from mvh.estimators.recipes import Recipe, check_settings, default_recipe, with_settings
 from mvh.estimators.starting import Initialize, Starter
 from mvh.estimators.unsaved import NotSaved
-from mvh.families import Bernoulli, Categorical
-from mvh.families.base import positive_integer
-from mvh.inference import posterior
-from mvh.inference.evidence import log_evidence
 from mvh.inference.layout import mean_field_holds, outline
-from mvh.inference.partition import log_partition
+from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import Contrastive
 from mvh.training.divergence import check_normalisable
-from mvh.training.starts.marginals import spaced_rows
+from mvh.training.starts.marginals import marginals, spaced_rows
+
+__all__ = ["SAMPLING_FACTOR", "SWEEPS", "Design", "EnergyModel"]
 
 SWEEPS = 20
-SAMPLING_FACTOR = 25
-"""Drawing a sample takes this many times `sweeps`."""
+_CHECK_SWEEPS = 3
 
 
 class Design(NamedTuple):
@@ -47,11 +44,12 @@ class Design(NamedTuple):
     """What to call in place of the energy's own hook."""
 
 
-class EnergyModel(Estimator):
+class EnergyModel(EnergyQueries):
     """A model made from your own `Energy` subclass, with inference and training derived from it.
 
     Args:
         energy: the class. It is called as `energy(views, rngs=rngs, **options)`, where `views` is name -> family.
+            Each view goes into its `visible` or its `inputs`.
         options: its other arguments.
         trainer: such as `mvh.PCD(k=5)`. By default, multi-prediction where the energy allows it.
         epochs: passes over the data. By default, training stops when held-out rows no longer improve.
@@ -69,7 +67,6 @@ class EnergyModel(Estimator):
     trainer: Any
     epochs: float | None
     optimizer: Any
-    sweeps: int
     devices: Any
     checkpoint: Any
 
@@ -121,11 +118,15 @@ class EnergyModel(Estimator):
 
     def _validate(self, energy: BaseEnergy, held: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
-        trial = copy.copy(self)
-        trial.energy_, trial._quiet = energy, True
+        trial = self._trial(energy)
         if not mean_field_holds(outline(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
             trial.sweeps, held = max(self.sweeps // 5, 1), spaced_rows(held, 128)
         return scoring.skill(trial, held)
+
+    def _trial(self, energy: BaseEnergy) -> Self:
+        trial = copy.copy(self)
+        trial.energy_, trial._quiet = energy, True
+        return trial
 
     # Fitting.
 
@@ -135,10 +136,14 @@ class EnergyModel(Estimator):
 
     def _train(self, data: Data, checkpoint: Checkpoint) -> None:
         self.options_, initialize = self._design(data)
-        self._log_z: float | None = None
-        blank = self._build()
+        blank, self._log_z = self._build(), None
+        inputs = inputs_of(blank)
+        self._input_variances = marginals({name: data[name] for name in inputs}).variances if inputs else {}
+        if inputs:
+            sample = spaced_rows({name: data[name] for name in inputs})
+            input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs), sample)
         recipe = with_settings(self._recipe(blank, data), self).for_rows(len(next(iter(data.values()))))
-        start = Starter(blank, data, initialize, self.seed_)
+        start = Starter(blank, data, initialize, self.seed_).without
         by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
         by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)
         validate = held_out.likelihood_per_entry if by_likelihood else self._validate
@@ -148,19 +153,35 @@ class EnergyModel(Estimator):
             skills.append(self._validate(energy, held))
 
         fitting = Fitting(
-            self.schema_, data, recipe, self.seed_, checkpoint, self.progress, start, validate, review, None, self.devices
+            self.schema_,
+            data,
+            recipe,
+            self.seed_,
+            checkpoint,
+            self.progress,
+            start,
+            validate,
+            review,
+            None,
+            self.devices,
         )
         self.energy_, self.history_ = fitting.run()
-        check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)))
-        if self.epochs == 0:
-            return
-        rows = spaced_rows(data, 256)
-        if skills:
-            diagnostics.check_skill(skills[0])
-        else:  # A model that fails on the rows it saw will fail on others.
-            diagnostics.check_skill(self._validate(self.energy_, rows), "its own training")
+        check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
+        if self.epochs != 0:
+            self._check_fit(spaced_rows(data, 128), skills[0] if skills else None)
+
+    def _check_fit(self, rows: Data, held_out_skill: float | None) -> None:
+        """Warn of a useless model. This must cost little beside a short fit: one small program serves both checks."""
+        trial, energy = self._trial(self.energy_), self.energy_
+        # Exact inference has one program for all its uses, which prediction will need anyway.
+        if held_out_skill is None and not is_exact(energy) and mean_field_holds(outline(energy), tuple(energy.blocks)):
+            trial.sweeps, trial._few = min(self.sweeps, _CHECK_SWEEPS), True
+        if held_out_skill is None:  # A model that fails on the rows it saw will fail on others.
+            diagnostics.check_skill(trial._validate(energy, rows), "its own training")
+        else:
+            diagnostics.check_skill(held_out_skill)
         if hidden := tuple(self._feature_sizes()):
-            diagnostics.check_collapse(self._moments_of(rows, hidden).means)
+            diagnostics.check_collapse(trial._moments_of(rows, hidden).means)
 
     def _build(self) -> BaseEnergy:
         cls, views = self._energy_class(), Blocks(self.schema_.blocks)
@@ -170,82 +191,19 @@ class EnergyModel(Estimator):
 
         check_model_size(cls.__name__, build)
         energy = build()
-        if dict(energy.visible) != dict(views):
-            raise ValueError(f"{cls.__name__} must set self.visible to the views that it is given: {views}.")
+        input_views.check_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
         structure(energy)
         return energy
-
-    # Using the model.
-
-    def score(self, X: Any, y: Any = None) -> float:
-        value = super().score(X, y)
-        if "validation_score" not in self.history_:  # Otherwise the fit has had its say on held-out rows.
-            diagnostics.check_skill(value, "these")
-        return value
-
-    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> posterior.Moments:
-        sweeps = positive_integer(self.sweeps, "sweeps")
-        found = posterior.moments(self.energy_, data, self.schema_.means, names, sweeps=sweeps, variance=variance)
-        if not getattr(self, "_quiet", False):
-            diagnostics.check_convergence(found.change, sweeps)
-            if len(rows := posterior.sampled_rows(self.energy_, data, variance=variance)):
-                self._draws(spaced_rows({name: x[rows] for name, x in data.items()}, 16), 8, self.seed_)
-        return found
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        binary = [name for name in blocks if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
-        means, variances, _ = self._moments_of(data, blocks, variance and len(binary) < len(blocks))
-        variances |= {name: means[name] * (1 - means[name]) for name in binary}
-        return {name: (means[name], variances.get(name)) for name in blocks}
-
-    def _feature_sizes(self) -> dict[str, int]:
-        return {name: family.size for name, family in self.energy_.hidden.items()}
-
-    def _feature_names(self) -> list[str]:
-        return self.schema_.feature_names(self._feature_sizes())
-
-    def _transform(self, data: Data) -> np.ndarray:
-        if not (names := tuple(self._feature_sizes())):
-            self._unsupported("give latent features without hidden units")
-        means = self._moments_of(data, names).means
-        return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        final = self._draws(data, n, seed)
-        return {name: x[:, 0] for name, x in final.items()} if data is None else final
-
-    def _draws(self, data: Data | None, n: int, seed: int) -> Data:
-        """(n, rows, *shape), each from a chain of its own. Warns if the chains don't mix."""
-        given, sweeps = self._nothing_observed() if data is None else data, positive_integer(self.sweeps, "sweeps")
-        energy, means, exact = self.energy_, self.schema_.means, posterior.is_exact(self.energy_)
-        chains = n if exact else max(n, -(-diagnostics.CHAINS_TO_CHECK // len(next(iter(given.values())))))
-        rows = {name: np.concatenate([x] * chains) for name, x in given.items()}
-        pair = posterior.draws(jax.random.key(seed), energy, rows, means, sweeps=SAMPLING_FACTOR * sweeps)
-        halfway, final = ({name: x.reshape(chains, *given[name].shape) for name, x in part.items()} for part in pair)
-        if not exact:
-            diagnostics.check_mixing(halfway, final, sweeps, means if data is None else None)
-        return {name: x[:n] for name, x in final.items()}
-
-    def _log_likelihood(self, data: Data) -> np.ndarray:
-        energy, means, key = self.energy_, self.schema_.means, jax.random.key(self.seed_)
-        if posterior.is_exact(energy):
-            return posterior.exact_log_likelihood(energy, data, means)
-        if self._log_z is None:
-            self._log_z = log_partition(key, energy).value
-        observed = {name: ~posterior.gaps_of(family, data[name]) for name, family in energy.visible.items()}
-        return log_evidence(key, energy, data, observed) - self._log_z
-
-    def _nothing_observed(self) -> Data:
-        return {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in self.schema_.blocks.items()}
 
     # Saving.
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return {"options": self.options_, "history": self.history_}, named_arrays(self.energy_)
+        inputs = {"input_variances": self._input_variances} if inputs_of(self.energy_) else {}
+        return {"options": self.options_, "history": self.history_} | inputs, named_arrays(self.energy_)
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         self.options_, self.history_, self._log_z = meta["options"], meta["history"], None
-        self.energy_ = self._build()
+        self.energy_, self._input_variances = self._build(), meta.get("input_variances", {})
         set_arrays(self.energy_, arrays)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mvh.energies.base import Energy
+from mvh.energies.base import Energy, inputs_of
 from mvh.energies.marginals import free_energy
 from mvh.energies.staging import stage
 from mvh.errors import DivergenceError
@@ -25,7 +25,10 @@ def has_cheap_likelihood(energy: Energy, data: Data) -> bool:
     """Whether the model is a distribution in which most rows can be scored without sampling, up to log Z."""
     if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
         return False
-    return posterior.is_exact(energy) or (sums_out(outline(energy)) and _complete(spaced_rows(data)).mean() > 0.5)
+    if posterior.is_exact(energy):
+        return True
+    # With inputs, every row would need an annealing of its own.
+    return not inputs_of(energy) and sums_out(outline(energy)) and _complete(spaced_rows(data)).mean() > 0.5
 
 
 def likelihood_per_entry(energy: Energy, held: Data) -> float:

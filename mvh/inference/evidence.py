@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Energy, State, inputs_of
+from mvh.energies.checks import require_known
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
@@ -41,9 +42,10 @@ def log_evidence(
     """For each row, the log of exp(-energy) times the base measures, summed over its hidden units and its gaps.
 
     Less log Z, this is the log-likelihood of the observed entries. `values` is view -> (n, *shape), with anything in
-    its gaps. `observed` is view -> a per-unit mask, broadcastable to (n, *unit_shape); a view left out of it is
-    fully observed. A row is exact where that is cheap, and otherwise annealed for `steps` sweeps (by default, longer
-    until its weights are even). Its result depends on the key and its own entries alone. Call this outside `jit`.
+    its gaps, and holds the inputs too. `observed` is view -> a per-unit mask, broadcastable to (n, *unit_shape); a view
+    left out of it is fully observed. A row is exact where that is cheap, and otherwise annealed for `steps` sweeps (by
+    default, longer until its weights are even). Its result depends on the key and its own entries alone. Call this
+    outside `jit`.
     """
     ladder = _LADDER if steps is None else (positive_integer(steps, "steps"),)
     rows, masks = _observations(energy, values, observed)
@@ -57,7 +59,7 @@ def log_evidence(
             part, seen = jax.tree.map(lambda x, group=group: x[group], (rows, open_views))
             plan = cheapest_plan(energy.blocks, structure(energy), (*open_views, *energy.hidden), _MAX_STATES)
             if plan is not None and plan.work <= _MAX_WORK:
-                result[group] = _exact_rows(energy, plan, part, seen)
+                result[group] = exact_rows(energy, plan, part, seen)
             else:
                 result[group], ess[group] = _annealed_rows(key, energy, part, seen, ladder)
 
@@ -77,26 +79,31 @@ def log_evidence(
 
 
 def visible_rows(energy: Energy, data: Mapping[str, ArrayLike], what: str) -> Rows:
-    """A batch of every view as float arrays, or a ValueError that says how `what` falls short."""
-    if not isinstance(data, Mapping) or set(data) != set(energy.visible) or not data:
+    """A batch of every input and view as float arrays, or a ValueError that says how `what` falls short."""
+    inputs = inputs_of(energy)
+    blocks = inputs | energy.visible
+    if not isinstance(data, Mapping) or set(data) != set(blocks) or not energy.visible:
         got = list(data) if isinstance(data, Mapping) else type(data).__name__
-        raise ValueError(f"{what} must map each of the views {list(energy.visible)} to an array; got {got}.")
-    rows = {name: np.asarray(data[name], jnp.result_type(float)) for name in energy.visible}
+        wanted = f"the views {list(energy.visible)}" + (f" and the inputs {list(inputs)}" if inputs else "")
+        raise ValueError(f"{what} must map each of {wanted} to an array; got {got}.")
+    rows = {name: np.asarray(data[name], jnp.result_type(float)) for name in blocks}
     n = next(iter(rows.values())).shape[:1]
-    for name, family in energy.visible.items():
+    for name, family in blocks.items():
         if rows[name].shape != (*n, *family.shape) or not n:
             raise ValueError(
                 f"{what}[{name!r}] has shape {rows[name].shape}. It needs as many rows as the other views, each of "
                 f"shape {family.shape}."
             )
+        if name in inputs:
+            require_known(rows[name], f"{what}[{name!r}]")
     return rows
 
 
 def _observations(energy: Energy, values: Mapping, observed: Mapping) -> tuple[Rows, Rows]:
     """The rows with their gaps zeroed, and full masks."""
     rows, masks = visible_rows(energy, values, "values"), {}
-    if unknown := sorted(set(observed) - set(rows)):
-        raise ValueError(f"observed names {unknown[0]!r}, which is not one of the views {list(rows)}.")
+    if unknown := sorted(set(observed) - set(energy.visible)):
+        raise ValueError(f"observed names {unknown[0]!r}, which is not one of the views {list(energy.visible)}.")
     for name, family in energy.visible.items():
         x, shape = rows[name], (len(rows[name]), *family.unit_shape)
         try:
@@ -110,7 +117,7 @@ def _observations(energy: Energy, values: Mapping, observed: Mapping) -> tuple[R
     return rows, masks
 
 
-def _exact_rows(energy: Energy, plan: Plan, rows: Rows, masks: Rows) -> np.ndarray:
+def exact_rows(energy: Energy, plan: Plan, rows: Rows, masks: Rows) -> np.ndarray:
     """Chunks have one size whatever the batch, so that one compilation, with one order of rounding, serves all."""
     n, chunk = len(next(iter(rows.values()))), int(np.clip(_CHUNK_WORK // plan.work, 1, _CHUNK_ROWS))
     chunks = np.minimum(np.arange(n + -n % chunk), n - 1).reshape(-1, chunk)
@@ -123,12 +130,17 @@ def _exact_chunk(energy: Energy, plan: Plan, values: State, observed: Masks) -> 
     return jax.vmap(functools.partial(log_sum, stage(energy), plan))(values, observed)
 
 
+def seed_of(row: object) -> np.uint32:
+    """A seed that depends on one row's arrays alone."""
+    return np.uint32(zlib.crc32(b"".join(x.tobytes() for x in jax.tree.leaves(row))))
+
+
 def _annealed_rows(key: Array, energy: Energy, rows: Rows, masks: Rows, ladder: tuple[int, ...]) -> np.ndarray:
     """The estimates and their effective sample sizes. Each row's entries seed its chains, so errors are independent."""
     results = np.empty((2, len(next(iter(rows.values())))))
     for i in range(results.shape[1]):
         row = jax.tree.map(lambda x, i=i: x[i], (rows, masks))
-        seed = np.uint32(zlib.crc32(b"".join(x.tobytes() for x in jax.tree.leaves(row))))
+        seed = seed_of(row)
         for steps in ladder:
             log_weights = np.asarray(_log_weights(key, seed, energy, *row, steps))
             if np.all(log_weights == -np.inf):  # an observation outside the support
@@ -144,5 +156,5 @@ def _annealed_rows(key: Array, energy: Energy, rows: Rows, masks: Rows, ladder: 
 @jax.jit
 def _log_weights(key: Array, seed: Array, energy: Energy, values: State, observed: Masks, steps: Array) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(key, seed), steps)
-    clamp: Clamp = {name: observed.get(name, True) for name in values}
-    return ais.clamped_log_weights(key, without_heuristics(stage(energy)), values, clamp, steps, _CHAINS)
+    clamp: Clamp = {name: observed.get(name, True) for name in energy.visible}
+    return ais.clamped_log_weights(key, without_heuristics(stage(energy).given(values)), values, clamp, steps, _CHAINS)

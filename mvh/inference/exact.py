@@ -1,5 +1,6 @@
 """Exact sums over blocks: list the states of some, and integrate the others in closed form."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from jax import Array
 
 from mvh.energies.base import Blocks, State
 from mvh.energies.marginals import joint_states, log_gaussian_integral
+from mvh.energies.pairs import Pair, PairLaw
 from mvh.energies.staging import Staged
 from mvh.energies.structure import Structure
 from mvh.families import Gaussian
@@ -37,10 +39,15 @@ class Plan(NamedTuple):
     """About how many numbers one listed state needs in memory."""
     work: int
     """About how many operations the whole sum takes, counting those of matrix products at a sixteenth."""
+    paired: tuple[Pair, ...] = ()
+    """Spikes and slabs that touch none of the other blocks of the sum."""
 
 
 def cheapest_plan(blocks: Blocks, structure: Structure, names: tuple[str, ...], max_states: int) -> Plan | None:
     """The least laborious way to sum over the named blocks with at most so many listed states, if there is one."""
+    touching = structure.neighbours
+    paired = tuple((a, b) for a, b in structure.pairs if (touching[a] | touching[b]).intersection(names) == {a, b})
+    names = tuple(name for name in names if not any(name in pair for pair in paired))
 
     def search(listed: frozenset[str]) -> Iterator[Plan]:
         count = math.prod(n_states(blocks[name]) or max_states + 1 for name in listed)
@@ -55,7 +62,7 @@ def cheapest_plan(blocks: Blocks, structure: Structure, names: tuple[str, ...], 
                 yield from search(listed | near) if closed else ()
                 return
         if plan := _closed_form(blocks, structure, tuple(name for name in names if name in listed), rest, count):
-            yield plan
+            yield plan._replace(paired=paired)
 
     return min(search(frozenset()), key=lambda plan: plan.work, default=None)
 
@@ -73,7 +80,7 @@ def _closed_form(blocks: Blocks, structure: Structure, listed: tuple, rest: list
     gaussian = tuple(name for name in rest if name not in independent)
 
     size, order = sum(family.size for family in blocks.values()), sum(blocks[name].size for name in gaussian)
-    shared = not gaussian or structure.constant_curvature(linked)  # one factorisation serves a whole chunk of states
+    shared = not gaussian or structure.constant_curvature(linked, given_inputs=True)  # one factorisation for a chunk
     elements = size if shared else size * (1 + order)
     work = count * (size + size * order // 16) + (1 if shared else count) * size * order**2 // 16
     return Plan(listed, tuple(independent), gaussian, count, elements, work)
@@ -82,10 +89,11 @@ def _closed_form(blocks: Blocks, structure: Structure, listed: tuple, rest: list
 def log_sum(staged: Staged, plan: Plan, values: State, observed: Masks) -> Array:
     """For one example, the log of the unnormalised probability summed over the plan's blocks; NaN if that is infinite.
 
-    Blocks outside the plan are held at `values`. So are the units of its blocks that `observed` marks.
+    Inputs, and blocks outside the plan, are held at `values`. So are the units of its blocks that `observed` marks.
     """
+    staged, pairs = staged.given(values), itertools.chain(*plan.paired)
     chunk = min(plan.states, max((_GAUSSIAN_CHUNK if plan.gaussian else _CHUNK) // plan.elements, 1))
-    start = {name: _first_value(staged, name) for name in (*plan.independent, *plan.gaussian)}
+    start = {name: _first_value(staged, name) for name in (*plan.independent, *plan.gaussian, *pairs)}
 
     def term(listed: State) -> Array:
         state = values | start | listed
@@ -121,7 +129,7 @@ def _integrate(staged: Staged, plan: Plan, state: State, observed: Masks) -> Arr
             energy -= jnp.sum(jnp.where(observed[name], 0, gain) if name in observed else gain)
         return energy
 
-    total = jnp.zeros(())
+    total = sum((PairLaw(staged, pair, state).log_sum() for pair in plan.paired), jnp.zeros(()))
     for name, family in staged.blocks.items():
         if name not in plan.independent or name in observed:  # The base measure of a first value is 1.
             total += family.log_base(state[name]).sum()

@@ -1,6 +1,7 @@
 """Posterior means, variances, draws and exact likelihoods for tables whose gaps are NaN.
 
-Rows go through in chunks of a fixed size, so memory is bounded and a new number of rows compiles nothing.
+Rows go through in chunks of a fixed size, so memory is bounded and a new number of rows compiles nothing. The
+tables include the energy's inputs, whose gaps take the values in `fill`.
 """
 
 import dataclasses
@@ -15,12 +16,13 @@ from jax import Array
 
 from mvh._rows import alike
 from mvh._threads import one_blas_thread
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.staging import stage
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Masks
 from mvh.inference.layout import Outline, layout, mean_field_holds, outline
-from mvh.inference.solver import Solver, settle, vmap_masks
+from mvh.inference.per_row import solve_rows
+from mvh.inference.solver import Solver, settle
 
 Rows = dict[str, np.ndarray]
 
@@ -80,20 +82,24 @@ def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
     return np.flatnonzero(sampled)
 
 
-def moments(energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool) -> Moments:
+def moments(
+    energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool, few: bool = False
+) -> Moments:
     """Moments given each row's observed entries: exact, or by mean field, or failing that by Gibbs sampling.
 
     Gaps start from `fill`. Outside the exact case variances always come from sampling, since mean field's are too
-    small. Every row uses the same random numbers, so its result doesn't depend on the others.
+    small. Every row uses the same random numbers, so its result doesn't depend on the others. With `few`,
+    compiling counts for more than running: chunks are short, and complete rows get no program of their own.
     """
-    means, variances, change = _each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names)
-    return Moments(means, variances, change)
+    return Moments(*_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few))
 
 
 def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:
     """Each row's views with their gaps drawn by its own chain: halfway through `sweeps`, and at the end."""
-    n = len(next(iter(data.values())))
-    return _each_row(_draw, energy, data, fill, (sweeps,), tuple(data), jax.random.key_data(jax.random.split(key, n)))
+    n, words = len(next(iter(data.values()))), np.asarray(jax.random.key_data(key))
+    # The key is split inside the compiled chunk: splitting it here would compile for each number of rows.
+    seeds = np.column_stack([np.broadcast_to(words, (n, len(words))), np.arange(n, dtype=words.dtype)])
+    return _each_row(_draw, energy, data, fill, (sweeps,), tuple(data), seeds)
 
 
 def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
@@ -103,9 +109,11 @@ def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
 
 def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
     """The log-probability of each row's observed entries, if `is_exact`."""
-    rows = {name: np.concatenate([x, np.full_like(x[:1], np.nan)]) for name, x in data.items()}
+    inputs, n = inputs_of(energy), len(next(iter(data.values())))
+    blank = slice(n if inputs else 1)  # Rows that observe nothing give log Z, which depends on the inputs.
+    rows = {k: np.concatenate([x, x if k in inputs else np.full_like(x[blank], np.nan)]) for k, x in data.items()}
     evidence = exact_log_evidence(energy, rows, fill).astype(float)
-    return evidence[:-1] - evidence[-1]
+    return evidence[:n] - evidence[n:]
 
 
 def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
@@ -122,8 +130,8 @@ def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, sp
     return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in spread}, change
 
 
-def _draw(solver: Solver, state: State, free: Masks, key: Array, sweeps: int) -> tuple[State, State]:
-    key, pattern = jax.random.wrap_key_data(key), solver.pattern(free)
+def _draw(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:
+    key, pattern = jax.random.fold_in(jax.random.wrap_key_data(seed[:-1]), seed[-1]), solver.pattern(free)
     if solver.exact:
         state = solver.sweep(key, pattern, state, free)
         return state, state
@@ -144,14 +152,22 @@ def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[A
 
 @one_blas_thread()
 def _each_row(
-    job: Callable[..., tuple], energy: Energy, data: Rows, fill: Rows, settings: tuple, keep: tuple, extra: Any = None
+    job: Callable[..., tuple],
+    energy: Energy,
+    data: Rows,
+    fill: Rows,
+    settings: tuple,
+    keep: tuple,
+    extra: Any = None,
+    *,
+    few: bool = False,
 ) -> tuple:
     """Run `job(solver, state, free, extra, *settings)` on every row. Of each dict that it returns, keep some blocks."""
     model, n = outline(energy), len(next(iter(data.values())))
     gaps = {name: gaps_of(family, data[name]) for name, family in model.visible.items()}
-    results = None
-    for route, rows in _chunks(model, gaps):
-        values = {name: np.where(np.isnan(x := data[name][rows]), fill[name], x).astype(np.float32) for name in gaps}
+    results, read = None, inputs_of(energy) | model.visible
+    for route, rows in _chunks(model, gaps, few):
+        values = {name: np.where(np.isnan(x := data[name][rows]), fill[name], x).astype(np.float32) for name in read}
         free = {name: mask[rows[0] if name in route.shared else rows] for name, mask in gaps.items()}
         part = _run(job, route, settings, energy, values, free, None if extra is None else np.asarray(extra)[rows])
         part = tuple({k: x[k] for k in keep if k in x} if isinstance(x, dict) else x for x in part)
@@ -166,16 +182,14 @@ def _each_row(
 def _run(
     job: Callable, route: _Route, settings: tuple, energy: Energy, values: State, free: Masks, extra: Any
 ) -> tuple:
+    def one(solver: Solver, free: Masks, values: State, extra: Any) -> tuple:
+        return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
+
     with jax.default_matmul_precision("highest"):
-        solver = Solver(stage(energy), route.held)
-
-        def one(free: Masks, values: State, extra: Any) -> tuple:
-            return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
-
-        return vmap_masks(one, energy.visible, free, values, extra)
+        return solve_rows(stage(energy), route.held, one, free, values, extra)
 
 
-def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
+def _chunks(model: Outline, gaps: Rows, few: bool) -> Iterator[tuple[_Route, np.ndarray]]:
     """Group rows by the route they take. The last row of a group is repeated to fill its last chunk."""
     plan, names = layout(model), list(gaps)
     flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
@@ -183,7 +197,7 @@ def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
     if not plan.rest:
         complete[:] = False  # Knowing that a view is complete would save nothing.
     elif mean_field_holds(model, tuple(model.blocks)):
-        complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
+        complete &= complete.all(axis=1, keepdims=True) & (not few)  # Two programs serve every pattern.
     gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
     width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
 
@@ -200,6 +214,7 @@ def _chunks(model: Outline, gaps: Rows) -> Iterator[tuple[_Route, np.ndarray]]:
             groups.append((_Route(held, frozenset()), np.concatenate(odd), width * (1 + dense)))
         slow = any(form.kind == "generic" for name, form in model.structure.form.items() if name not in held)
         for route, members, elements in groups:
-            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _SLOW_CHUNK_ROWS if slow else _CHUNK_ROWS))
+            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _SLOW_CHUNK_ROWS if slow or few else _CHUNK_ROWS))
+            size = 1 << size.bit_length() - 1  # It then divides the estimators' own chunks.
             padded = members[np.minimum(np.arange(len(members) + -len(members) % size), len(members) - 1)]
             yield from ((route, chunk) for chunk in padded.reshape(-1, size))

@@ -9,20 +9,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Blocks, Energy, State
-from mvh.energies.checks import check_names, checked_state, concrete, require_proper
+from mvh.energies.base import Blocks, Energy, State, inputs_of
+from mvh.energies.checks import check_names, checked_state, concrete, laid_out_freely, require_proper
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
 from mvh.inference.layout import layout, outline
+from mvh.inference.per_row import solve_rows
 from mvh.inference.solver import Solver
 from mvh.inference.sweeps import Clamp, sweep
 
 
 def init_state(key: Array, energy: Energy, n: int) -> State:
-    """Starting points of `n` chains, name -> `(n, *shape)`: independent draws at field 0 and precision 1."""
+    """Starting points of `n` chains, name -> `(n, *shape)`: independent draws at field 0 and precision 1.
+
+    Inputs get such draws too, as placeholders: replace them with the values to condition on.
+    """
     structure(energy)  # Refuses a faulty energy here, where it is first used.
-    blocks = energy.blocks
+    blocks = energy.blocks | inputs_of(energy)
     return dict(zip(blocks, _neutral_draws(key, tuple(blocks.values()), positive_integer(n, "n")), strict=True))
 
 
@@ -37,7 +41,8 @@ def gibbs(
     """The state of a batch of chains after `steps` sweeps over every block.
 
     `clamp` maps a block's name to `True`, or to a boolean mask of the units that stay fixed. A mask broadcasts to
-    `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole.
+    `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole. Inputs are
+    read from `state`, and always stay fixed.
 
     Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their means.
 
@@ -46,14 +51,18 @@ def gibbs(
     """
     order = [name for group in structure(energy).groups for name in group]
     blocks, clamp = energy.blocks, {} if clamp is None else clamp
-    start = checked_state(state, blocks, blocks, "state")
+    every = blocks | inputs_of(energy)
+    start = checked_state(state, every, every, "state")
     count = concrete(steps)
     if count is not None and (count.shape or count.dtype.kind not in "iu" or count < 0):
         raise ValueError(f"`steps` must be a whole number, 0 or more; got {steps!r}.")
     if not isinstance(clamp, Mapping):
         raise TypeError(f"`clamp` must map block names to True or to boolean masks, as in {{{order[-1]!r}: True}}.")
-    check_names(clamp, blocks, "clamp")
-    masks = {name: _checked_mask(name, blocks[name], len(start[name]), mask) for name, mask in clamp.items()}
+    check_names(clamp, every, "clamp")
+    masks = {name: _checked_mask(name, every[name], len(start[name]), mask) for name, mask in clamp.items()}
+    for name in masks.keys() - blocks.keys():
+        if (flags := concrete(masks.pop(name))) is not None and not flags.all():
+            raise ValueError(f"clamp[{name!r}] frees some units, but an input can't be sampled. Leave it out.")
     whole = frozenset(name for name, mask in masks.items() if (flags := concrete(mask)) is not None and flags.all())
 
     final, failures = _run(key, energy, start, steps, {name: masks[name] for name in masks.keys() - whole}, whole)
@@ -64,7 +73,7 @@ def gibbs(
         sweep_number = failures[name].min()
         if sweep_number < steps:
             require_proper(failures[name] > sweep_number, f"At sweep {sweep_number + 1}, the conditional of {name!r}")
-    return {name: final[name] for name in blocks}
+    return {name: final[name] if name in blocks else start[name] for name in every}
 
 
 @functools.partial(jax.jit, static_argnames=("families", "n"))
@@ -81,24 +90,24 @@ def _run(
     key: Array, energy: Energy, state: State, steps: int, masks: State, whole: frozenset[str]
 ) -> tuple[State, State]:
     """The final state, and for each block and chain the first sweep that left it non-finite (`steps` if none did)."""
-    staged, blocks, n = stage(energy), energy.blocks, len(next(iter(state.values())))
+    staged, blocks, n = stage(energy), energy.blocks, next(iter(state.values())).shape[0]
     plan = layout(staged, (*masks, *whole))
-    if set(plan.dense) <= whole:
+    if set(plan.dense) <= whole and not staged.inputs:
         clamp: Clamp = {**masks, **dict.fromkeys(whole, True)}
         return _watched(key, blocks, lambda key, state: sweep(key, staged, state, clamp), state, steps)
 
-    solver, free = Solver(staged, whole, plan), {}
+    free = {}
     for name, family in blocks.items():
         mask, units = masks.get(name, jnp.asarray(name in whole)), family.unit_shape
         shared = mask.ndim <= len(units) or len(mask) == 1
         free[name] = ~jnp.broadcast_to(mask, (1, *units))[0] if shared else ~jnp.broadcast_to(mask, (n, *units))
 
-    def chain(free: State, key: Array, state: State) -> tuple[State, State]:
-        pattern = solver.pattern(free)
+    def chain(solver: Solver, free: State, state: State, key: Array) -> tuple[State, State]:
+        pattern, state = solver.pattern(free), {name: state[name] for name in blocks}
         final, failures = _watched(key, blocks, lambda key, s: solver.sweep(key, pattern, s, free), state, steps)
         return final | {name: state[name] for name in whole}, failures | dict.fromkeys(whole, jnp.asarray(steps))
 
-    return solver.map(chain, free, jax.random.split(key, n), state)
+    return solve_rows(staged, whole, chain, free, state, jax.random.split(key, n), plan=plan)
 
 
 def _watched(
@@ -120,7 +129,7 @@ def _watched(
 
 def _checked_mask(name: str, family: Family, n: int, mask: ArrayLike) -> Array | np.ndarray:
     """A per-unit mask. A categorical block's may also have the shape of its one-hot values."""
-    flags = mask if isinstance(mask, Array) else np.asarray(mask)
+    flags = laid_out_freely(mask) if isinstance(mask, Array) else np.asarray(mask)
     if flags.dtype != bool:
         raise ValueError(f"clamp[{name!r}] must be True or a boolean mask of what stays fixed; got {flags.dtype}.")
     units = (n, *family.unit_shape)

@@ -38,7 +38,7 @@ def without_heuristics(staged: Staged) -> Staged:
 def base_energy(base: Base, state: State) -> Array:
     """E0 for one example."""
     total = jnp.zeros(())
-    for name, (field, precision) in base.items():
+    for name, (field, precision, *_) in base.items():
         total -= jnp.sum(field * state[name])
         if precision is not None:
             total += 0.5 * jnp.sum(precision * state[name] ** 2)
@@ -62,10 +62,13 @@ def tempered_sweep(
 
     `replicas` is name -> (len(betas), chains, *shape), and `betas` falls from 1, so row 0 follows the model. `base`
     must not depend on the replicas; it is `neutral_base` by default. NoisyReLU units move as TruncatedGaussian.
+    A chain's inputs are the same at every temperature.
     Returns the replicas and the share of proposed swaps that were accepted.
     """
     staged, betas = without_heuristics(staged), jnp.asarray(betas, float)
     base = neutral_base(staged.blocks) if base is None else base
+    if staged.inputs:
+        return _sweep_given_inputs(key, staged, replicas, betas, base)
     for name, x in replicas.items():
         if betas.ndim != 1 or x.shape[:1] != betas.shape or x.shape[2:] != staged.blocks[name].shape:
             expected = f"({betas.size}, chains, *{staged.blocks[name].shape})"
@@ -78,7 +81,26 @@ def tempered_sweep(
     sweep_key, swap_key = jax.random.split(key)
     replicas, gaps = jax.vmap(move)(jax.random.split(sweep_key, len(betas)), betas, replicas)
     source, swap_rate = _swaps(swap_key, betas, gaps)
-    return {name: x[source, jnp.arange(x.shape[1])] for name, x in replicas.items()}, swap_rate
+    # Indexing by chain as well would make every device fetch all the chains.
+    swapped = {
+        n: jnp.take_along_axis(x, source.reshape(source.shape + (1,) * (x.ndim - 2)), 0) for n, x in replicas.items()
+    }
+    return swapped, swap_rate
+
+
+def _sweep_given_inputs(key: Array, staged: Staged, replicas: State, betas: Array, base: Base) -> tuple[State, Array]:
+    """Each chain apart, so that what depends on its inputs is evaluated once for all its temperatures."""
+
+    def move(key: Array, chain: State) -> tuple[State, Array]:
+        given = staged.given({name: chain[name][0] for name in staged.inputs})
+        moved, swap_rate = tempered_sweep(
+            key, given, {name: chain[name][:, None] for name in staged.blocks}, betas, base
+        )
+        return chain | {name: x[:, 0] for name, x in moved.items()}, swap_rate
+
+    keys = jax.random.split(key, next(iter(replicas.values())).shape[1])
+    replicas, swap_rates = jax.vmap(move, (0, 1), (1, 0))(keys, replicas)
+    return replicas, swap_rates.mean()
 
 
 def _swaps(key: Array, betas: Array, gaps: Array) -> tuple[Array, Array]:

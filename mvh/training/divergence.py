@@ -1,13 +1,14 @@
 """Saying where training went wrong."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError
@@ -38,18 +39,24 @@ def explain(step: int, model: Any, batch: Batch) -> DivergenceError:
     return DivergenceError(f"Training diverged at step {step}, in block {name!r}. {_REMEDY}")
 
 
-def check_normalisable(energy: Energy, step: int) -> None:
+def check_normalisable(energy: Energy, step: int, data: Mapping[str, Any] | None = None) -> None:
     """Raise if a trained energy provably has no finite normaliser, although its conditionals all exist.
 
-    NoisyReLU units are a sampling rule with no energy, so there is nothing to check in a model that has them.
+    NoisyReLU units are a sampling rule with no energy, so there is nothing to check in a model that has them. An energy
+    with inputs is checked at those of a few rows of `data`.
     """
     blocks, near = energy.blocks, structure(energy).neighbours
     unbounded = [name for name, family in blocks.items() if family.n_values is None]
     coupled = any(a in near[b] for a, b in itertools.combinations(unbounded, 2))
     coupled |= any(structure(energy).form[name].kind == "gaussian" for name in unbounded)
     if coupled and not energy._normalisable and not any(isinstance(f, NoisyReLU) for f in blocks.values()):
+        state = init_state(jax.random.key(0), energy, 2)
+        if data is not None:
+            state |= {
+                name: jnp.nan_to_num(data[name][np.array([0, len(data[name]) - 1])]) for name in inputs_of(energy)
+            }
         try:
-            check_couplings(energy, init_state(jax.random.key(0), energy, 2))
+            check_couplings(energy, state)
         except DivergenceError as error:
             raise DivergenceError(f"Training diverged by step {step}. {error}") from None
 
@@ -61,7 +68,7 @@ def _sweep_sizes(energy: Energy, values: State) -> State:
 
     def step(state: State, key: jax.Array) -> tuple[State, State]:
         state = sweep(key, staged, state)
-        return state, {name: jnp.abs(x).max() for name, x in state.items()}
+        return state, {name: jnp.abs(state[name]).max() for name in staged.blocks}
 
     start = jax.vmap(lambda row: with_hidden(staged.hidden, row, {})[0])(values)
     return jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 20))[1]

@@ -11,7 +11,8 @@ from mvh.energies.base import Energy, State
 from mvh.energies.staging import stage
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.layout import mean_field_holds
+from mvh.inference.layout import layout, mean_field_holds
+from mvh.inference.per_row import solve_rows
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver
 from mvh.training.batches import Batch
@@ -26,7 +27,8 @@ class MultiPrediction(Trainer):
 
     Args:
         sweeps: the mean-field sweeps to differentiate through. Exact inference needs none.
-        entries: the share of tasks that hide scattered entries rather than whole views. With one view, all do.
+        entries: the share of tasks that hide scattered entries rather than whole views. With one view and no
+            inputs, all do.
         noise: the deviation of noise added to the Gaussian entries that are shown, in units of their own.
         likelihood: a trainer such as `PCD()` to mix in, which keeps the model's samples like the data.
         weight: the weight of that trainer's loss per column, beside 1 for the prediction loss per column.
@@ -56,20 +58,22 @@ class MultiPrediction(Trainer):
 
     def loss(self, key: Array, energy: Energy, carry: Any, batch: Batch) -> tuple[Array, Any]:
         task_key, noise_key, likelihood_key = jax.random.split(key, 3)
-        solver = Solver(stage(energy))
+        staged = stage(energy)
+        plan = layout(staged)
         # One task for the whole batch lets it share one factorisation.
-        shared = bool(solver.plan.dense) and batch.gaps.keys().isdisjoint((*solver.plan.dense, *solver.plan.diagonal))
+        shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))
         hidden = draw_tasks(task_key, energy.visible, batch, self.entries, shared=shared)
         free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
 
-        def predict(free: State, values: State) -> tuple[dict[str, Natural], Array]:
+        def predict(solver: Solver, free: State, values: State) -> tuple[dict[str, Natural], Array]:
             means, naturals, law, change = solver.mean_field(*with_hidden(energy.hidden, values, free), self.sweeps)
-            for name, variance in (law.variances(tuple(values)) if law else {}).items():
+            for name, variance in (law.variances(tuple(free)) if law else {}).items():
                 naturals[name] = energy.visible[name].match(means[name], variance + 1e-4 * batch.variances[name])
-            return {name: naturals[name] for name in values}, change
+            return {name: naturals[name] for name in free}, change
 
         shown = shown_values(noise_key, energy.visible, batch, free, self.noise)
-        predicted, change = solver.map(predict, free, shown)
+        shown |= {name: batch.values[name] for name in staged.inputs}
+        predicted, change = solve_rows(staged, (), predict, free, shown, plan=plan)
         loss = prediction_loss(energy.visible, predicted, batch, hidden) + change.mean()
         if self.likelihood:
             extra, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)
@@ -81,20 +85,22 @@ def draw_tasks(key: Array, blocks: Mapping[str, Family], batch: Batch, entries: 
     """Which units to hide: in each row, or in all rows alike.
 
     A task hides scattered entries, or one view, or a random set of views that leaves at least one. A target is always
-    hidden in tasks of the last two kinds.
+    hidden in tasks of the last two kinds. Views of the batch that aren't among `blocks` are inputs: they are always
+    shown, so a task may hide all the others.
     """
+    views = [view for view in batch.views if not blocks.keys().isdisjoint(view)]
+    most = len(views) - (len(views) == len(batch.views))
 
     def task(key: Array) -> State:
         kind_key, order_key, rate_key, *keys = jax.random.split(key, 3 + len(blocks))
-        n = len(batch.views)
         kind, share = jax.random.uniform(kind_key, (2,))
-        first = jnp.array([-float(view == batch.target) for view in batch.views])
-        place = jnp.argsort(jnp.argsort(jax.random.uniform(order_key, (n,)) + first))
-        views = place < jnp.where(share < 0.5, 1, 1 + jnp.floor((2 * share - 1) * (n - 1)))
-        rate, scattered = jax.random.uniform(rate_key, minval=0.1, maxval=0.6), (kind < entries) | (n == 1)
-        index = {name: i for i, view in enumerate(batch.views) for name in view}
+        first = jnp.array([-float(view == batch.target) for view in views])
+        place = jnp.argsort(jnp.argsort(jax.random.uniform(order_key, (len(views),)) + first))
+        whole = place < jnp.where(share < 0.5, 1, 1 + jnp.floor((2 * share - 1) * most))
+        rate, scattered = jax.random.uniform(rate_key, minval=0.1, maxval=0.6), (kind < entries) | (most == 0)
+        index = {name: i for i, view in enumerate(views) for name in view}
         return {
-            name: jnp.where(scattered, jax.random.bernoulli(key, rate, family.unit_shape), views[index[name]])
+            name: jnp.where(scattered, jax.random.bernoulli(key, rate, family.unit_shape), whole[index[name]])
             for (name, family), key in zip(blocks.items(), keys, strict=True)
         }
 
