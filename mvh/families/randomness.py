@@ -1,25 +1,75 @@
-"""The generator that training draws with.
+"""The generator that likelihood trainers draw with.
 
-On a CPU, JAX's default generator runs as a loop of its own for every draw and every new key, which takes longer than
-a small model's arithmetic. Its Philox 4x32-10 (Salmon et al. 2011) is fused into the code that uses the numbers. Both
-give 32 bits from a 64-bit key and an element's index, so a draw doesn't depend on how its array is sharded.
+On a CPU, JAX's default generator takes longer than a small model's arithmetic: it has 20 rounds, and runs as a loop of
+its own for every draw and every new key. This one is a few multiplications, fused into the code that uses the numbers.
+Like the default, it gives 32 bits from a 64-bit key and an element's index, so a draw doesn't depend on how its array
+is sharded. It is not cryptographic.
 """
 
+import math
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.extend.random import define_prng_impl
 
 from mvh.families.base import Family
 
 
 def fast_key(key: Array, families: Iterable[Family]) -> Array:
-    """A Philox key to use in place of this one, unless a family is a user's: `jax.random.poisson` would refuse it."""
+    """A fast key to use in place of this one, unless a family is a user's: `jax.random.poisson` would refuse it."""
     ours = all(type(family).__module__.startswith("mvh.families.") for family in families)
-    return with_generator(key, "philox4x32") if ours else key
+    return with_generator(key, FAST) if ours else key
 
 
-def with_generator(key: Array, name: str) -> Array:
-    """A key of one of JAX's generators with 64-bit keys, in place of any key. Use only one of the two."""
+def with_generator(key: Array, generator: object) -> Array:
+    """A key of a generator with 64-bit keys, in place of any key. Use only one of the two."""
     data = jax.random.key_data(key)
-    return jax.random.wrap_key_data(data if data.shape == (2,) else jax.random.bits(key, (2,), "uint32"), impl=name)
+    data = data if data.shape == (2,) else jax.random.bits(key, (2,), "uint32")
+    return jax.random.wrap_key_data(data, impl=generator)  # type: ignore[arg-type]
+
+
+def _mix(x: Array) -> Array:
+    """A permutation of 32-bit words in which each bit affects every other. The constants are Wellons's `triple32`."""
+    for shift, factor in (17, 0xED5AD4BB), (11, 0xAC4C1B51), (15, 0x31848BAB):
+        x = (x ^ (x >> shift)) * np.uint32(factor)
+    return x ^ (x >> 14)
+
+
+def _hash(first: Array, second: Array, x: Array) -> Array:
+    return _mix(_mix(x ^ first) + second)
+
+
+def _indices(shape: tuple[int, ...]) -> Array:
+    """Each element's flat position, built axis by axis so that a device can make its own part."""
+    if math.prod(shape) > 2**32:
+        raise ValueError(f"Can't draw more than 2^32 numbers at once; got the shape {shape}. Use smaller batches.")
+    index = jnp.zeros(shape, "uint32")
+    for axis, size in enumerate(shape):
+        index = index * np.uint32(size) + jax.lax.broadcasted_iota("uint32", shape, axis)
+    return index
+
+
+def _children(key: Array, numbers: Array) -> Array:
+    # Both words come from one expression, which keeps a new key to one kernel.
+    is_first = jnp.arange(2) == 0
+    first, second = jnp.where(is_first, key[0], key[1]), jnp.where(is_first, key[1], key[0])
+    return _hash(first ^ jnp.where(is_first, *np.uint32([0x9E3779B9, 0xBB67AE85])), ~second, numbers[..., None])
+
+
+def _bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
+    bits = _hash(key[0], key[1], _indices(shape)).astype(f"uint{width}")
+    return (bits << 32) | _hash(~key[1], key[0], _indices(shape)) if width == 64 else bits
+
+
+FAST = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jax.random.key_data(jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), 0)),
+    split=lambda key, shape: _children(key, _indices(shape)),
+    fold_in=lambda key, data: _children(key, jnp.asarray(data, "uint32")),
+    random_bits=_bits,
+    name="mvh_counter_hash",
+    tag="mvh",
+)
