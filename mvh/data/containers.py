@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mvh._matrices import Rows, as_array, choose, dense, take
+from mvh._matrices import Rows, as_array, choose, dense, pieces, take
 from mvh.data.messages import plain
 from mvh.data.reading import check_cells
 
@@ -121,16 +121,25 @@ class Table:
         result[:, ~numeric] = self._parsed(positions[~numeric])
         return result
 
+    def blank_rows(self) -> np.ndarray:
+        """A mask of the rows that hold no value."""
+        blank, dtype = np.empty(len(self), bool), None if self.is_numeric else object
+        for rows in pieces(range(len(self)), self.width):
+            take(blank, rows)[:] = pd.isna(self.take(rows)._cells(np.arange(self.width), dtype)).all(axis=1)
+        return blank
+
     def container(self) -> Any:
         """These rows in the kind of container they came in; a DataFrame if they came with ids."""
-        whole = isinstance(self.rows, range) and self.rows == range(self.values.shape[0])
         if self.ids is None:
+            whole = isinstance(self.rows, range) and self.rows == range(self.values.shape[0])
             values = self.values if whole else take(self.values, self.rows)
             if sparse.issparse(values) and len(self.shape) != 1:
                 values = values.reshape(len(self), *self.shape)
             return values
         if isinstance(self.values, pd.DataFrame):
-            frame = self.values if whole else self.values.reset_index(drop=True).reindex(as_array(self.rows))
+            frame = take(self.values.iloc, self.present_rows())
+            if len(frame) < len(self):
+                frame = frame.set_axis(np.flatnonzero(as_array(self.rows) >= 0)).reindex(range(len(self)))
             frame = frame.set_axis(self.ids)
             return frame if self.shape else frame.iloc[:, 0].rename(self.column(0))
         try:

@@ -6,34 +6,35 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-import pandas as pd
-
-from mvh.data.binary_files import read_annotated, read_numpy, read_parquet
+from mvh.data.binary_files import read_parquet
 from mvh.data.delimited import read_delimited
 from mvh.data.layout import find_table
+from mvh.data.matrix_files import read_annotated, read_matrix_market, read_numpy
 from mvh.data.messages import count, listing, suggest
 from mvh.data.pairing import check_pairing
 from mvh.data.reading import Reading, fold
 from mvh.data.tables import to_frame
 from mvh.data.views import Views
 from mvh.data.workbooks import read_workbook
+from mvh.data.wrapping import Frame
 
 T = TypeVar("T")
 PerView: TypeAlias = T | Mapping[str, T]
 Paths = Mapping[str, str | os.PathLike[str]]
 
 _WORKBOOKS = (".xlsx", ".xlsm")
-_ARRAYS = (".npy", ".npz")
+_ARRAYS = (".npy", ".npz", ".mtx")
 _CONTAINERS = {
     ".parquet": read_parquet,
     ".pq": read_parquet,
     ".npy": read_numpy,
     ".npz": read_numpy,
+    ".mtx": read_matrix_market,
     ".h5ad": read_annotated,
     ".h5mu": read_annotated,
 }
 _WITH_PARTS = (*_WORKBOOKS, ".npz", ".h5ad", ".h5mu")
-_FOREIGN = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".mat", ".rds", ".pkl", ".zip", ".mtx", ".mvh")
+_FOREIGN = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".mat", ".rds", ".pkl", ".zip", ".mvh")
 
 
 def read_views(
@@ -50,10 +51,11 @@ def read_views(
 
     Every option is one value for all files, or a dict of view name -> value. Each DataFrame's `attrs["notes"]`
     says how it was read. Whatever is left out or assumed raises a `UserWarning`, and a file that could mean
-    two things raises a `ValueError` naming the option that settles it.
+    two things raises a `ValueError` naming the option that settles it. Models read a sparse file or an .npy file a few
+    rows at a time; its DataFrame is built only by `views[name]`.
 
     Args:
-        paths: view name -> CSV or TSV (also compressed), xlsx, Parquet, npy, npz, h5ad or h5mu file.
+        paths: view name -> CSV or TSV (also compressed), xlsx, Parquet, npy, npz, mtx, h5ad or h5mu file.
             `"book.xlsx:Sheet2"` picks a sheet, array, layer or modality.
         id: the column of ids, or False to pair rows by position. By default it is the first column if its
             header is blank or id-like, or its values are unique text.
@@ -100,7 +102,7 @@ def read_all(paths: Paths, readings: Mapping[str, Reading]) -> Views:
     for name in asked:
         if fold(name) not in map(fold, columns):
             raise ValueError(f"No file has the column {name!r} to read as text.{suggest(name, columns)}")
-    arrays = [view for view, path in paths.items() if split_part(os.fspath(path))[0].suffix.lower() in _ARRAYS]
+    arrays = [view for view, path in paths.items() if _suffix(split_part(os.fspath(path))[0]) in _ARRAYS]
     check_pairing(frames, readings, arrays)
     views = Views(frames)
     views._notes[:0] = [note for frame in frames.values() for note in frame.attrs["notes"]]  # for a model's notes_
@@ -115,9 +117,13 @@ def split_part(source: str) -> tuple[Path, str | None]:
     return Path(source).expanduser(), None
 
 
-def _read(source: str, reading: Reading) -> pd.DataFrame:
+def _suffix(path: Path) -> str:
+    return ".mtx" if path.name.lower().endswith(".mtx.gz") else path.suffix.lower()
+
+
+def _read(source: str, reading: Reading) -> Frame:
     path, part = split_part(source)
-    suffix = path.suffix.lower()
+    suffix = _suffix(path)
     if not path.exists():
         near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
         raise FileNotFoundError(f"{path}: there is no such file.{near}")
@@ -144,7 +150,7 @@ def _read(source: str, reading: Reading) -> pd.DataFrame:
     return frame
 
 
-def _check_numbered(frame: pd.DataFrame, reading: Reading) -> None:
+def _check_numbered(frame: Frame, reading: Reading) -> None:
     """Without names, a column more or less would shift the others onto the wrong features."""
     if reading.numbered and reading.features and list(frame.columns) != list(reading.features):
         raise ValueError(

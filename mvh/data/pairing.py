@@ -11,8 +11,9 @@ from mvh.data.containers import Table
 from mvh.data.messages import listing
 from mvh.data.reading import Reading, fold, option
 from mvh.data.row_ids import is_id_name
+from mvh.data.wrapping import Frame
 
-Frames = dict[str, pd.DataFrame]
+Frames = dict[str, Frame]
 
 
 def check_pairing(frames: Frames, readings: Mapping[str, Reading], arrays: Collection[str]) -> None:

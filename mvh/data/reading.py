@@ -108,6 +108,12 @@ def check_cells(rows: int, columns: int) -> None:
         )
 
 
+def check_sparse_size(rows: int, columns: int, entries: int) -> None:
+    """Refuse a sparse matrix whose stored entries, row pointers and column names wouldn't fit in memory."""
+    if 16 * entries + 8 * rows + 128 * columns > _memory():
+        raise ValueError("the matrix is too large for this machine's memory. Keep fewer rows or features.")
+
+
 def text_limit() -> int:
     """The most bytes of text that one file may hold, once unpacked."""
     return min(MAX_TEXT_BYTES, _memory() // MEMORY_PER_TEXT_BYTE)

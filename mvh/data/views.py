@@ -82,6 +82,13 @@ class Views(Mapping[Name, Any]):
             mask = mask.reindex(self.index, fill_value=False)
         return mask.to_numpy(dtype=bool, na_value=False)
 
+    def _blank_rows(self, ignore: Name | None) -> np.ndarray:
+        """A mask of the rows that hold no value in any other view."""
+        blank = np.ones(self.shape[0], bool)
+        for name, table in self._tables.items():
+            blank &= name == ignore or table.blank_rows()
+        return blank
+
     def __contains__(self, key: object) -> bool:
         return key in self._tables
 

@@ -30,6 +30,9 @@ class SparseFrame:
         return len(self.index)
 
 
+Frame = pd.DataFrame | SparseFrame
+
+
 def as_table(name: Name, data: Any) -> Table:
     """Wrap one view."""
     ids = columns = attrs = None

@@ -18,7 +18,6 @@ from mvh.estimators import limits
 from mvh.estimators.detection import check_request, claim, detect, is_safe, refuse_labels
 from mvh.estimators.encoding import Data, Encoding
 from mvh.estimators.streaming import streams_of
-from mvh.estimators.survey import survey
 from mvh.families import Categorical, Family
 from mvh.training import peers
 from mvh.training.pooling import pooled
@@ -147,13 +146,11 @@ def learn_schema(
     encodings, summaries, notes = {}, {}, list(views._notes)
     for name, table in tables.items():
         request = asked.get(name)
-        encodings[name], found, *surveys = detect(
+        encodings[name], found, surveyed = detect(
             table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
         )
         notes += found
-        summaries[name] = (
-            surveys[0] if surveys else survey(table, request == "categorical" or isinstance(request, Categorical))
-        ).summary
+        summaries[name] = surveyed.summary
         # One name for all views is meant for their numbers; a name for this very view is meant for it.
         meant = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
         if meant and len(encodings[name].classes) == table.width:

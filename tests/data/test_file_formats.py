@@ -1,5 +1,6 @@
 """Workbooks, Parquet, NumPy and AnnData files."""
 
+import gzip
 import sys
 
 import anndata
@@ -111,7 +112,7 @@ def test_anndata_and_mudata(tmp_path):
         read(tmp_path / "a.h5mu")
 
 
-@pytest.mark.parametrize("suffix", ["xlsx", "parquet", "npy", "npz", "h5ad", "xls"])
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet", "npy", "npz", "mtx", "h5ad", "xls"])
 def test_a_damaged_file_is_a_value_error(tmp_path, suffix):
     (tmp_path / f"a.{suffix}").write_text("not what its name says")
     with pytest.raises(ValueError, match=rf"a\.{suffix}: "):
@@ -130,7 +131,42 @@ def test_heavy_readers_name_their_extra(tmp_path, monkeypatch, suffix, module, e
 
 
 def test_limit_on_cells(tmp_path, monkeypatch):
-    np.save(tmp_path / "a.npy", np.zeros((20, 20)))
+    pd.DataFrame(np.zeros((20, 20))).rename(columns=str).to_parquet(tmp_path / "a.parquet")
     monkeypatch.setattr(reading, "MAX_CELLS", 100)
     with pytest.raises(ValueError, match="20 rows by 20 columns is over the limit of 100"):
-        read(tmp_path / "a.npy")
+        read(tmp_path / "a.parquet")
+
+
+def test_mapped_and_sparse_files_have_no_limit_on_cells_until_a_frame_is_asked_for(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", np.eye(20))
+    scipy.sparse.save_npz(tmp_path / "b.npz", scipy.sparse.eye_array(20))
+    monkeypatch.setattr(reading, "MAX_CELLS", 100)
+    views = read_views({"a": tmp_path / "a.npy", "b": tmp_path / "b.npz"})
+    assert views[:2]["b"].equals(views[:2]["a"])
+    with pytest.raises(ValueError, match="'b' can't be made a DataFrame: 20 rows by 20 columns"):
+        views["b"]
+
+
+@pytest.mark.parametrize("name", ["csr.npz", "csc.npz", "coo.npz", "a.mtx", "a.mtx.gz"])
+def test_sparse_matrices(tmp_path, name):
+    values, path = np.array([[0, 2, 0], [1, 0, np.nan]]), tmp_path / name
+    if name.endswith(".npz"):
+        scipy.sparse.save_npz(path, scipy.sparse.coo_array(values).asformat(name[:3]))
+    else:
+        with (gzip.open if name.endswith(".gz") else open)(path, "wb") as file:
+            file.write(b"%%MatrixMarket matrix coordinate real general\n2 3 3\n1 2 2\n2 1 1\n2 3 nan\n")
+    FRAME.to_csv(tmp_path / "c.csv")
+    frame = read_views({"a": path, "c": tmp_path / "c.csv"})["a"]
+    pd.testing.assert_frame_equal(frame, pd.DataFrame(values, FRAME.index, ["0", "1", "2"]))
+    assert "paired by position" in frame.attrs["notes"][0]
+    np.testing.assert_array_equal(read(path, transpose=True), values.T)
+    assert read(path, text="1")["1"].dtype == "category"
+
+
+def test_a_sparse_file_that_is_inconsistent_or_too_large(tmp_path):
+    np.savez(tmp_path / "a.npz", format=b"csr", shape=[1, 2], data=[1.0], indices=[7], indptr=[0, 1])
+    with pytest.raises(ValueError, match=r"a\.npz: .*must be < 2"):
+        read(tmp_path / "a.npz")
+    (tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix coordinate real general\n2 {10**13} 1\n1 1 1\n")
+    with pytest.raises(ValueError, match="too large"):
+        read(tmp_path / "a.mtx")

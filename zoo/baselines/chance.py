@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mvh._streams import summary
 from mvh.estimators.base import Estimator
 from mvh.families import Categorical
 from mvh.zoo.baselines.columns import Columns, Data, Moments, fill
@@ -17,9 +18,11 @@ class RandomBaseline(Estimator):
     categorical view they are normalised into probabilities. The deviation reported is that of the uniform law.
     """
 
+    _streams = True
+
     def _fit(self, data: Data) -> None:
-        x = Columns(self.schema_.blocks).join(data)
-        self._low, self._high = fill(np.fmin.reduce(x), 0.0), fill(np.fmax.reduce(x), 0.0)
+        extremes = {name: np.array([summary(x).low, summary(x).high], np.float32) for name, x in data.items()}
+        self._low, self._high = fill(Columns(self.schema_.blocks).join(extremes), 0.0)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
         columns = Columns(self.schema_.blocks)

@@ -12,6 +12,7 @@ from jax import Array
 from sklearn.cluster import kmeans_plusplus
 
 from mvh.errors import DivergenceError
+from mvh.estimators.limits import check_dense_size
 from mvh.estimators.progress import bar
 from mvh.zoo.baselines import gaussian_process as gp
 from mvh.zoo.baselines.columns import Data, Moments, column_moments, whole_number
@@ -37,6 +38,7 @@ class GPLVM(LatentBaseline):
 
     n_inducing: int | str | None
     steps: int
+    _streams = True
 
     @abc.abstractmethod
     def _choose_layout(self, x: np.ndarray) -> FactorLayout:
@@ -68,11 +70,13 @@ class GPLVM(LatentBaseline):
         return count
 
     def _fit(self, data: Data) -> None:
-        steps, x = whole_number("steps", self.steps, 1), self._columns.join(data)
-        n_inducing = self._inducing_points(len(x))
-        if len(x) > MAX_ROWS:
-            self.notes_.append(f"The fit uses a random {MAX_ROWS:,} of the {len(x):,} rows.")
-            x = x[np.sort(np.random.default_rng(self.seed_).permutation(len(x))[:MAX_ROWS])]
+        steps, n = whole_number("steps", self.steps, 1), len(next(iter(data.values())))
+        n_inducing, chosen = self._inducing_points(n), np.arange(min(n, MAX_ROWS))
+        check_dense_size(self, len(chosen), self.schema_.size)
+        if n > MAX_ROWS:
+            self.notes_.append(f"The fit uses a random {MAX_ROWS:,} of the {n:,} rows.")
+            chosen = np.sort(np.random.default_rng(self.seed_).choice(n, MAX_ROWS, replace=False))
+        x = self._columns.join({name: block[chosen] for name, block in data.items()})
         self._mean, variance = column_moments(x)
         self._deviation = np.empty_like(variance)
         for columns in self._views.values():

@@ -4,18 +4,22 @@ from typing import Any
 
 import numpy as np
 
+from mvh._streams import summary
 from mvh.estimators.base import Estimator
 from mvh.families import Categorical
-from mvh.zoo.baselines.columns import Data, Moments, column_moments
+from mvh.zoo.baselines.columns import Data, Moments
 
 
 class MeanBaseline(Estimator):
     """Predict each column's training mean: its frequency, for a tag or a class. Its `score` on training rows is 0."""
 
+    _streams = True
+
     def _fit(self, data: Data) -> None:
         self._marginals = {}
         for name, family in self.schema_.blocks.items():
-            mean, variance = column_moments(data[name])
+            found = summary(data[name])
+            mean, variance = found.mean, np.where(found.count > 0, found.std**2, 1.0)
             if isinstance(family, Categorical):
                 mean = np.where(mean.any(axis=-1, keepdims=True), mean, 1 / family.classes)
             self._marginals[name] = np.stack([mean, variance])
