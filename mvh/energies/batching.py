@@ -15,7 +15,9 @@ ROWS = 128
 
 def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
     """`vmap(function)(items)`, in chunks if need be. One item's temporaries hold about `elements` numbers."""
-    n = len(jax.tree.leaves(items)[0])
+    n = jax.tree.leaves(items)[0].shape[0]
+    if not isinstance(n, int):  # Exported for any number of rows.
+        return jax.vmap(function)(items)
     chunks = -(-n // max(1, MOST_ELEMENTS // elements))
     if chunks <= 1:
         return jax.vmap(function)(items)
