@@ -64,6 +64,7 @@ class EnergyModel(EnergyQueries):
     """
 
     Energy: ClassVar[type[BaseEnergy]]
+    _streams = True
     trainer: Any
     epochs: float | None
     optimizer: Any

@@ -72,6 +72,8 @@ class Persistent(Contrastive):
         staged = stage(energy)
         count = batch.size if self.chains is None else positive_integer(self.chains, "chains")
         rows = _in_turn(completed(key, staged, without_input_gaps(batch, staged), 1), count)
+        if _ends_on_hidden(staged):  # So far the hidden units are placeholders.
+            rows = sweep(jax.random.fold_in(key, 1), staged, rows, dict.fromkeys(staged.visible, True))
         chains = self._begin(rows)
         if not staged.inputs:
             return chains
@@ -113,7 +115,11 @@ class PCD(Persistent):
         self.k, self.chains = k, chains
 
     def _samples(self, key: Array, staged: Staged, data: State, carry: State, batch: Batch) -> tuple[State, State]:
-        chains = run_chains(key, staged, carry, self.k)
+        if _ends_on_hidden(staged):
+            order = staged.structure.groups[::-1]
+            chains = repeat(lambda key, state: sweep(key, staged, state, order=order), key, carry, self.k)
+        else:
+            chains = run_chains(key, staged, carry, self.k)
         return chains, chains
 
 
@@ -141,6 +147,11 @@ class ParallelTempering(Persistent):
 def without_input_gaps(batch: Batch, staged: Staged) -> Batch:
     """The batch with the means in its inputs' gaps taken as given: an input is never inferred."""
     return dataclasses.replace(batch, gaps={name: x for name, x in batch.gaps.items() if name not in staged.inputs})
+
+
+def _ends_on_hidden(staged: Staged) -> bool:
+    """Whether a chain can draw its hidden units last, from the fields that their means need anyway."""
+    return sums_out(staged) and not layout(staged).core and not staged.inputs
 
 
 def _in_turn(state: State, count: int) -> State:
