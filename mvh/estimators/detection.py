@@ -14,10 +14,13 @@ from mvh.data.messages import count, listing, suggest
 from mvh.estimators.encoding import Encoding, family_name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.survey import Survey, looks_like_classes, ordered, survey
-from mvh.families import Binomial, Categorical, Family, Gaussian
+from mvh.families import Binomial, Categorical, Family, Gaussian, Multinomial
 from mvh.families.names import FAMILIES
 
 _HIDDEN_PREFIXES = ("shared", "hidden", "private_", "prototype")
+
+Request = str | Family | type[Family] | None
+"""A built-in family's name, a block, a user's own class, or nothing."""
 
 Part = tuple[Family, np.ndarray]
 """A family, and the flat column of each of its units."""
@@ -42,19 +45,21 @@ def claim(name: Name, taken: set[str]) -> str:
     return safe
 
 
-def check_request(request: object) -> str | Family | None:
+def check_request(request: object) -> Request:
     """One value of `families`, in its normal spelling."""
     if request is None or isinstance(request, Family):
         return request
     for name, cls in FAMILIES.items():
         if request is cls or (isinstance(request, str) and request.lower().replace("-", "_") == name):
             return name
+    if isinstance(request, type) and issubclass(request, Family):
+        return request
     raise ValueError(f"Unknown family {request!r}.{suggest(request, FAMILIES)} The families are {', '.join(FAMILIES)}.")
 
 
 def detect(
     table: Table,
-    request: str | Family | None,
+    request: Request,
     *,
     stem: str,
     taken: set[str],
@@ -64,6 +69,8 @@ def detect(
 ) -> tuple[Encoding, list[str], Survey]:
     """A view's encoding, notes on it, and its survey. Its blocks are named after `stem`, avoiding the names `taken`."""
     notes = []
+    if isinstance(request, type):
+        request = _of_class(table, request)
     if request is None and is_target and "categorical" in (supported or FAMILIES) and looks_like_classes(table):
         request = "categorical"
         notes.append(
@@ -89,8 +96,11 @@ def detect(
 
     modelled = np.zeros(table.width, bool)
     offset, spread = np.zeros(table.width), np.ones(table.width)
-    blocks, positions = {}, {}
+    blocks, positions, constant = {}, {}, found.constant
     for family, units in parts:
+        if isinstance(family, Multinomial):
+            _check_bag(table, found, units)
+            constant[units] = False  # A word that training never met still has a share of the total.
         is_categorical = isinstance(family, Categorical)
         # A constant has no density, but among discrete values it has an ordinary probability.
         modelled[units] = ~found.empty[units] & (~found.constant[units] | (family.discrete & ~found.is_label[units]))
@@ -104,14 +114,13 @@ def detect(
         blocks[name], positions[name] = family, units
         if len(parts) > 1:
             notes.append(f"In view {table.name!r}, {family_name(family)}: {listing(map(table.column, units))}.")
-    for which, kind, fate in [(found.constant, "constant", "that constant"), (found.empty, "empty", "NaN")]:
+    for which, kind, fate in [(constant, "constant", "that constant"), (found.empty, "empty", "NaN")]:
         if which.any():
             names = listing(map(table.column, np.flatnonzero(which)))
             notes.append(
                 f"View {table.name!r} has {count(which.sum(), f'{kind} column')}, predicted as {fate}: {names}."
             )
-    constant = np.where(found.constant, found.low, np.nan)
-    arrays = offset, spread, modelled, constant
+    arrays = offset, spread, modelled, np.where(constant, found.low, np.nan)
     return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes, found
 
 
@@ -132,6 +141,30 @@ def _check_resolution(table: Table, found: Survey, columns: np.ndarray) -> None:
             f" {found.mean[position]:.3g}, which float32 can't resolve. Subtract the offset, or fit it as Gaussian with"
             " scale=True."
         )
+
+
+def _check_bag(table: Table, found: Survey, columns: np.ndarray) -> None:
+    """Refuse a multinomial view whose shares or totals could never be known."""
+    if len(columns) < 2:
+        raise ValueError(
+            f"View {table.name!r} has one column of counts, and the multinomial family shares a total among several."
+            f" Use families={{{table.name!r}: 'poisson'}}."
+        )
+    for position in columns[found.empty[columns]]:
+        raise ValueError(
+            f"Column {table.column(position)!r} of view {table.name!r} is empty, so no row of this multinomial view"
+            " has a known total. Leave the column out, or fill it with 0."
+        )
+
+
+def _of_class(table: Table, cls: type[Family]) -> Family:
+    try:
+        return cls(table.shape or (1,))
+    except TypeError as error:
+        raise ValueError(
+            f"Can't make the family of view {table.name!r} from its size alone ({error}). Give an instance, as in"
+            f" families={{{table.name!r}: {cls.__name__}({table.width}, ...)}}."
+        ) from error
 
 
 def _with_classes(found: Survey, labels: list) -> Survey:

@@ -108,6 +108,15 @@ class Family(Support):
         """One example's values, split along a new first axis if each side of zero has its own parameters."""
         return x
 
+    def _named(self, natural: Natural) -> dict[str, Array]:
+        """The parameters as exported code gives them."""
+        return {"field": natural.field} | ({} if natural.precision is None else {"precision": natural.precision})
+
+    def _log_gain(self, natural: Natural, anchor: Array) -> Array:
+        """Per unit, what summing over all values adds to minus the energy at the `_anchor`."""
+        exponent = natural.field if natural.precision is None else natural.field - 0.5 * natural.precision * anchor
+        return self.log_partition(natural) - self.per_unit(exponent * anchor)
+
     def _log_weight(self, natural: Natural, x: Array) -> Array:
         exponent = natural.field * x
         if natural.precision is not None:

@@ -85,5 +85,9 @@ class DoubleReLU(QuadraticFamily):
         falls = (precision > 0) | ((precision == 0) & (field < 0))  # With no curvature, a side is exponential.
         return jnp.all(jnp.isfinite(field) & jnp.isfinite(precision) & falls, axis=0)
 
+    def _named(self, natural: Natural) -> dict[str, Array]:
+        below = super()._named(extra_of(natural) or natural)
+        return super()._named(natural) | {f"{name}_below": x for name, x in below.items()}
+
     def _sides(self, x: Array) -> Array:
         return jnp.stack([jnp.maximum(x, 0), jnp.minimum(x, 0)])

@@ -1,0 +1,52 @@
+"""How many tokens a multinomial view holds where no row of data says so: in its gaps, and in persistent chains."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mvh.energies.base import State
+from mvh.energies.staging import Staged
+from mvh.families import Family, Multinomial, Natural
+from mvh.families.gapped import Gapped
+
+
+def with_gaps(staged: Staged) -> Staged:
+    """The same energy for inference on data. A clamp leaves the total as it is, but a gap leaves it unknown."""
+    views = {name: Gapped(f.shape) for name, f in staged.visible.items() if isinstance(f, Multinomial)}
+    return dataclasses.replace(staged, visible=staged.visible | views)
+
+
+def refilled(staged: Staged, state: State, free: Mapping[str, Array], names: Collection[str]) -> State:
+    """One example with the gaps in these blocks, which hold training means, brought to the depth of their row."""
+    state = dict(state)
+    for name, family in with_gaps(staged).visible.items():
+        if isinstance(family, Gapped) and name in names:
+            field = -jax.grad(lambda x, name=name: staged({**state, name: x}))(state[name])
+            mean = family.mean(family._given(Natural(field), state[name], free[name]))
+            state[name] = jnp.where(free[name] & ~free[name].all(), mean, state[name])
+    return state
+
+
+def following(views: Mapping[str, Family], chains: State, data: State) -> State:
+    """Persistent chains, scaled to the totals of a batch. They are matched by rank, so that each changes little.
+
+    Chains that kept their first totals would hold too many or too few tokens for good, and bias every gradient.
+    """
+    moved = {}
+    for name, family in views.items():
+        if isinstance(family, Multinomial):
+            x, totals = chains[name], jnp.sort(family._sum(data[name]).ravel())
+            count = x.shape[-len(family.shape) - 1]  # Any axes before this one hold copies.
+            ranks = jnp.argsort(jnp.argsort(family._sum(x).reshape(-1, count)[0]))
+            wanted = totals[((ranks + 0.5) * (len(totals) / count)).astype(int)]
+            moved[name] = rescaled(family, x, jnp.expand_dims(wanted, family._axes))
+    return chains | moved
+
+
+def rescaled(family: Multinomial, x: Array, total: Array) -> Array:
+    """Counts with the same shares and this total. An empty row gets equal shares."""
+    own = family._sum(x)
+    return jnp.where(own == 0, total / family.size, x * (total / jnp.where(own == 0, 1, own)))
