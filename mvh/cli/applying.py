@@ -101,10 +101,7 @@ def _wanted(model: Any, view: str | None, paths: dict[str, str]) -> Any:
 
 
 def _note_blank_rows(views: Views, unread: object) -> None:
-    blank = np.ones(views.shape[0], bool)
-    for name in views:
-        if name != str(unread):
-            blank &= views[name].isna().all(axis=1).to_numpy()
+    blank = views._blank_rows(ignore=str(unread))
     if blank.any() and views.index is not None:
         which = listing(views.index[blank] + 1 if isinstance(views.index, pd.RangeIndex) else views.index[blank], 3)
         note(f"No values are given for {count(blank.sum(), 'row')} ({which}), so the result there is just an average.")
