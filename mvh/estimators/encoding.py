@@ -13,7 +13,7 @@ from mvh._summaries import extremes
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, suggest
 from mvh.estimators import limits
-from mvh.families import Bernoulli, Binomial, Categorical, Family, Poisson, TruncatedGaussian
+from mvh.families import Categorical, Family, support
 from mvh.families.names import FAMILIES
 
 Data = dict[str, Any]
@@ -88,13 +88,14 @@ class Encoding:
             return np.abs(_scaled(x, self.offset[columns], self.scale[columns])) > _LARGEST
 
         witnesses = np.stack([low, high, np.where(whole, low, np.floor(low) + 0.5)])
-        if not too_large(witnesses[:2]).any() and not _outside(family, witnesses)[0].any():
+        interval = family._listed is None  # Extremes can't vouch for a list of values such as -1 and 1.
+        if interval and not too_large(witnesses[:2]).any() and not support.outside(family, witnesses).any():
             return
         for rows in limits.chunks(len(table), table.width):
             codes = (part := table.take(rows)).numbers(columns)
-            outside, support = _outside(family, codes)
+            outside, takes = support.outside(family, codes), support.in_words(family)
             remedy = f"Correct it, or fit with another family: families={{{table.name!r}: 'gaussian'}}"
-            _refuse(outside, codes, part, columns, f"but the {family_name(family)} family takes {support}. {remedy}")
+            _refuse(outside, codes, part, columns, f"but the {family_name(family)} family takes {takes}. {remedy}")
             remedy = "too large to compute with. Check its units, and fit with scale=True"
             _refuse(too_large(codes), codes, part, columns, remedy)
 
@@ -165,20 +166,6 @@ def _scaled(x: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> np.ndarray:
         for rows in pieces(range(len(x)), x.shape[1]):
             np.divide(take(x, rows) - offset, scale, out=take(values, rows), casting="same_kind")
         return values
-
-
-def _outside(family: Family, codes: np.ndarray) -> tuple[np.ndarray, str]:
-    """Which numbers the family can't take, and what it takes: always an interval, of reals or of whole numbers."""
-    if isinstance(family, Bernoulli):
-        outside, support = (codes != 0) & (codes != 1), "0 or 1"
-    elif isinstance(family, Binomial):
-        outside = (codes < 0) | (codes > family.trials) | (codes != codes.round())
-        support = f"whole numbers from 0 to {family.trials}"
-    elif isinstance(family, Poisson | TruncatedGaussian):
-        outside, support = codes < 0, "no negative values"
-    else:
-        outside, support = np.zeros(codes.shape, bool), ""
-    return outside & ~np.isnan(codes), support
 
 
 def _refuse(bad: np.ndarray, codes: np.ndarray, table: Table, positions: np.ndarray, why: str) -> None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mvh.data.containers import Table, are_words
 from mvh.estimators.encoding import Encoding
-from mvh.families import Bernoulli, Categorical
+from mvh.families import Bernoulli, Categorical, Multinomial
 
 
 class ClassTable(pd.DataFrame):
@@ -78,6 +78,8 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray
     codes = view.decode(means)
     if _is_binary(view):
         return codes.clip(0, 1)
+    if _is_multinomial(view):
+        return codes / np.nansum(codes, axis=1, keepdims=True)
     by_column = {position: np.ones((len(codes), 1)) for position in _class_counts(view)}
     for block, family in view.blocks.items():
         positions = view.positions[block].tolist()
@@ -93,7 +95,7 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray
 
 def contain_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
     """`probabilities` in the container that suits the view."""
-    if _is_binary(view):
+    if _is_binary(view) or _is_multinomial(view):
         return contain(view, p, index)
     counts = _class_counts(view)
     if index is not None and len(view.shape) <= 1:
@@ -111,6 +113,10 @@ def contain_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None)
 
 def _is_binary(view: Encoding) -> bool:
     return not view.classes and all(isinstance(family, Bernoulli) for family in view.blocks.values())
+
+
+def _is_multinomial(view: Encoding) -> bool:
+    return not view.classes and all(isinstance(family, Multinomial) for family in view.blocks.values())
 
 
 def _class_counts(view: Encoding) -> dict[int, int]:

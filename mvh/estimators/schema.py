@@ -15,7 +15,7 @@ from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, plain, suggest
 from mvh.data.views import Views
 from mvh.estimators import limits
-from mvh.estimators.detection import check_request, claim, detect, is_safe, refuse_labels
+from mvh.estimators.detection import Request, check_request, claim, detect, is_safe, refuse_labels
 from mvh.estimators.encoding import Data, Encoding
 from mvh.estimators.streaming import streams_of
 from mvh.families import Categorical, Family
@@ -31,7 +31,7 @@ def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
     raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
 
 
-def requests(families: Any, names: Collection[Name]) -> dict[Name, str | Family | None]:
+def requests(families: Any, names: Collection[Name]) -> dict[Name, Request]:
     """A model's `families` argument, checked, as view -> the family asked for."""
     if isinstance(families, Mapping):
         return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}

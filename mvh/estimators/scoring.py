@@ -68,8 +68,18 @@ def _task_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str,
         for block, mask in scored.items():
             truth = data[block].astype(np.float64)
             guesses = np.asarray(predicted[block][0]), model.schema_.means[block]
-            errors += [np.sum((truth - guess)[mask] ** 2) for guess in guesses]
+            if model.schema_.blocks[block]._conserved:
+                errors += [_error_in_shares(truth, guess, mask) for guess in guesses]
+            else:
+                errors += [np.sum((truth - guess)[mask] ** 2) for guess in guesses]
     return errors
+
+
+def _error_in_shares(counts: np.ndarray, guess: np.ndarray, mask: np.ndarray) -> float:
+    """For a multinomial, whose total nothing predicts: the squared error of the shares, once for each token."""
+    counts, guess = (np.where(mask, x, 0.0).reshape(len(mask), -1) for x in (counts, guess))
+    shares = [x / x.sum(axis=1, keepdims=True).clip(1e-30) for x in (counts, guess)]
+    return float(counts.sum(axis=1) @ np.sum((shares[0] - shares[1]) ** 2, axis=1))
 
 
 def explained_variance(schema: Schema, parts: Iterable[tuple[np.ndarray, Data]]) -> dict[Name, np.ndarray]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from mvh.families import Bernoulli, Binomial, Categorical, Family, Poisson, TruncatedGaussian
+from mvh.families import Bernoulli, Categorical, Family
 
 Data = dict[str, np.ndarray]
 Moments = dict[str, tuple[np.ndarray, np.ndarray | None]]
@@ -61,10 +61,9 @@ def valid_mean(family: Family, mean: np.ndarray) -> np.ndarray:
     if isinstance(family, Categorical):
         weights = _positive(mean)
         return weights / weights.sum(axis=-1, keepdims=True)
-    if isinstance(family, Bernoulli | Binomial):
-        top = family.trials if isinstance(family, Binomial) else 1
-        return np.where(mean < top / 2, _positive(mean), top - _positive(top - mean))
-    return _positive(mean) if isinstance(family, Poisson | TruncatedGaussian) else mean
+    low, high = family.bounds
+    raised = low + _positive(mean - low) if low > -np.inf else mean
+    return np.where(mean < (low + high) / 2, raised, high - _positive(high - mean)) if high < np.inf else raised
 
 
 def _positive(x: np.ndarray) -> np.ndarray:

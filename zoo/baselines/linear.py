@@ -12,7 +12,7 @@ import scipy.special
 import scipy.stats
 
 from mvh.errors import FitWarning
-from mvh.families import Bernoulli, Binomial, Categorical, Family, Gaussian, Poisson
+from mvh.families import Binomial, Categorical, Family, Gaussian
 from mvh.zoo.baselines import bayesian
 from mvh.zoo.baselines.columns import Data, Moments, fill, spread, valid_mean, whole_number
 from mvh.zoo.baselines.factor_em import Priors
@@ -106,7 +106,7 @@ class LinearModel(LatentBaseline):
     def _draw(self, model: FactorModel, x: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
         """Gaussian draws, then moved into each block's support with their means and their dependence kept."""
         columns, gaussian = self._columns, model.sample(x, n, rng)
-        others = {name: family for name, family in columns.blocks.items() if not isinstance(family, Gaussian)}
+        others = {name: family for name, family in columns.blocks.items() if family.bounds != (-np.inf, np.inf)}
         if not others:
             return gaussian
         mean, deviation = model.expected(x), np.sqrt(np.maximum(model.variance(x), 1e-30))
@@ -139,8 +139,11 @@ class LinearModel(LatentBaseline):
 
 def _quantile(family: Family, level: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """A quantile of the family's law with this mean; of the exponential, for non-negative reals."""
-    if isinstance(family, Bernoulli):
-        return 1.0 * (level > 1 - mean)
+    low, high = family.bounds
+    if family.n_values == 2:
+        return np.where(level > (high - mean) / (high - low), float(high), low)
     if isinstance(family, Binomial):
         return scipy.stats.binom.ppf(level, family.trials, mean / family.trials)
-    return scipy.stats.poisson.ppf(level, mean) if isinstance(family, Poisson) else -mean * np.log1p(-level)
+    if (low, high) != (0, np.inf):
+        raise NotImplementedError(f"A linear model can't draw {family!r} values. RBM and MultiViewHarmonium can.")
+    return scipy.stats.poisson.ppf(level, mean) if family.discrete else -mean * np.log1p(-level)
