@@ -13,6 +13,7 @@ from numpyro.distributions.util import validate_sample
 from mvh.families import normal_tail
 from mvh.families.base import Natural
 from mvh.families.distributions import FamilyDistribution
+from mvh.families.rectified import rectified_mean
 from mvh.families.truncated_gaussian import TruncatedGaussian
 
 
@@ -32,7 +33,8 @@ class NoisyReLU(TruncatedGaussian):
         return {}
 
     def mean(self, natural: Natural) -> Array:
-        return normal_tail.mass(self._standardise(natural)[0]) * super().mean(natural)
+        cut, scale = self._standardise(natural)
+        return scale * rectified_mean(cut)
 
     def variance(self, natural: Natural) -> Array:
         cut, _ = self._standardise(natural)
