@@ -9,7 +9,8 @@ and the weights of the harmonium with the same law of x are computed from them. 
     P = D B chol(I + B'DB)^-T,   W = (D - PP') A L^-T,   L = chol(I + sum over views of A'(D - PP')A).
 
 A view with a bounded family gets the same weights and a bias of its own. A Poisson view would make any Gaussian unit
-improper, so it is coupled to the prototype k alone, by one vector of log rates for each.
+improper, so it is coupled to the prototype k alone, by one vector of log rates for each. So is a multinomial view,
+whose rates are scaled to each row's total.
 """
 
 import functools
@@ -23,11 +24,22 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import Blocks, State
-from mvh.families import Gaussian, Poisson
+from mvh.energies.sides import Sides
+from mvh.families import Gaussian, Multinomial, Poisson
 from mvh.families.base import Family
 
 PROTOTYPE = "prototype"
 LEAST_NOISE = 1e-3
+
+
+def is_counts(family: Family) -> bool:
+    """Whether a view is coupled to the prototype alone."""
+    return isinstance(family, Poisson | Multinomial)
+
+
+def suits_factors(family: Family) -> bool:
+    """Whether a view can be coupled to Gaussian units."""
+    return family.quadratic or (family._bounded and not family._conserved)
 
 
 class Loadings(nnx.Module):
@@ -64,14 +76,17 @@ class Loadings(nnx.Module):
 
 
 class Rates(nnx.Module):
-    """A Poisson view's log rates: its usual ones, and each prototype's departure from them."""
+    """A count view's log rates: its usual ones, and each prototype's departure from them."""
 
     def __init__(self, family: Family, n_prototypes: int) -> None:
+        self.family = family
         self.usual = nnx.Param(jnp.zeros(family.size))
         self.departures = nnx.Param(jnp.zeros((n_prototypes, family.size)))
 
     def __call__(self, counts: Array, prototype: Array) -> Array:
         log_rates = self.usual[...] + self.departures[...]
+        if self.family._conserved:
+            return -prototype @ (jax.nn.log_softmax(log_rates) @ counts.ravel())
         return prototype @ (jnp.exp(log_rates).sum(axis=1) - log_rates @ counts.ravel())
 
 
@@ -81,13 +96,15 @@ class Factors(nnx.Module):
     def __init__(self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs):
         self.views, self.shared, self.n_shared = Blocks(views), shared, hidden[shared].size
         self.n_prototypes = hidden[PROTOTYPE].size if PROTOTYPE in hidden else 0
-        counts = [name for name, family in views.items() if isinstance(family, Poisson)]
+        counts = [name for name, family in views.items() if is_counts(family)]
         self.n_private = tuple(hidden[key].size if (key := f"private_{name}") in hidden else 0 for name in views)
-        for name in counts:
-            if f"private_{name}" in hidden or not self.n_prototypes:
+        for name, family in views.items():
+            on_prototypes = name in counts and self.n_prototypes and f"private_{name}" not in hidden
+            if not (on_prototypes or suits_factors(family)):
+                why = "they would grow with its total" if family._conserved else "no such model has a finite normaliser"
                 raise ValueError(
-                    f"The Poisson view {name!r} can't be coupled to unbounded hidden units: no such model has a finite"
-                    " normaliser. Leave hidden_family at its default, or use 'bernoulli'."
+                    f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}."
+                    " Leave hidden_family at its default, or use 'bernoulli'."
                 )
         private = {name: n for name, n in zip(views, self.n_private, strict=True) if name not in counts}
         shapes = [(views[name].size, width) for name, n in private.items() for width in (self.n_shared, n)]
@@ -99,6 +116,7 @@ class Factors(nnx.Module):
         self.biases = nnx.Dict(
             {n: nnx.Param(jnp.zeros(hidden[n].shape)) for n in self.units if not isinstance(hidden[n], Gaussian)}
         )
+        self.sides = nnx.Dict({name: Sides(family) for name, family in {**views, **hidden}.items() if family._kinked})
         if self.n_prototypes:
             self.centres = nnx.Param(next(random))
             self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
@@ -110,6 +128,8 @@ class Factors(nnx.Module):
 
         total = sum((0.5 * jnp.sum(s[name] ** 2) for name in self.units), jnp.zeros(()))
         total -= sum(bias[...] @ s[name] for name, bias in self.biases.items())
+        for name, sides in self.sides.items():
+            total += sides(s[name], self.loadings[name].scale[...] if name in self.loadings else 1.0)
         for name, (p, w) in weights.items():
             x, own = self.loadings[name].standardise(s[name])
             total += own - x @ whiten(w, root) @ s[self.shared]
@@ -117,9 +137,7 @@ class Factors(nnx.Module):
                 total -= x @ p @ s[f"private_{name}"]
         if self.n_prototypes:
             k, centres = s[PROTOTYPE].ravel(), self.centres[...]
-            total += k @ (
-                0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - whiten(centres, root) @ s[self.shared]
-            )
+            total += k @ (0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - whiten(centres, root) @ s[self.shared])
             total += sum(rates(s[name], k) for name, rates in self.rates.items())
         return total
 

@@ -17,21 +17,24 @@ listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.Conte
 class Unary(nnx.Module):
     """A block's own energy: `-bias . x`, or `|x - bias|^2 / (2 variance)` less a constant for Gaussian kinds.
 
-    The variance starts at 1, and stays there if the family has `learn_variance=False`.
+    The variance starts at 1, and stays there if the family has `learn_variance=False`. `DoubleReLU` units have a bias
+    and a variance for each side of zero, along a first axis: above, then below.
     """
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.bias = nnx.Param(jnp.zeros(family.shape))
+        shape = (2, *family.shape) if family._kinked else family.shape
+        self.bias = nnx.Param(jnp.zeros(shape))
         if getattr(family, "learn_variance", False):
-            self.log_variance = nnx.Param(jnp.zeros(family.shape))
-            self.least_variance = nnx.Variable(jnp.zeros(family.shape))
+            self.log_variance = nnx.Param(jnp.zeros(shape))
+            self.least_variance = nnx.Variable(jnp.zeros(shape))
 
     def __call__(self, x: Array) -> Array:
         _announce(self, (self.family,), x)
         if not self.family.quadratic:
-            return -jnp.sum(self.bias[...] * x)
-        return jnp.sum((0.5 * x - self.bias[...]) * x * (1 / self._variance()))
+            return -_inner(x, self.bias[...])
+        x, precision = self.family._sides(x), jnp.ones(self.bias.shape) / self._variance()
+        return _inner(x * x, 0.5 * precision) - _inner(x, self.bias[...] * precision)
 
     def _variance(self) -> Array | float:
         return jnp.exp(self.log_variance[...]) + self.least_variance[...] if hasattr(self, "log_variance") else 1.0
@@ -40,9 +43,12 @@ class Unary(nnx.Module):
         """`x` less its mean under this term alone. For Gaussian kinds, the term is half the squared length of it."""
         if not self.family.quadratic:
             return x - self.family.mean(Natural(self.bias[...]))
+        if self.family._kinked:  # by the wider side, whose curvature both have
+            return (x - self.bias[...].mean(0)) * jnp.broadcast_to(self._variance(), self.bias.shape).max(0) ** -0.5
         return (x - self.bias[...]) * self._variance() ** -0.5
 
     def _start(self, natural: Natural) -> None:
+        natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family._kinked else natural
         self.bias[...] = natural.field if natural.precision is None else natural.field / natural.precision
         if natural.precision is not None and hasattr(self, "log_variance"):
             # Without a floor, a column that the hidden units can copy has unbounded likelihood.
@@ -55,6 +61,8 @@ class Coupling(nnx.Module):
 
     Each block is first centred on a fixed offset. Offsets are zero until an estimator starts the energy from data.
     They leave the family of distributions as it is, and make it much easier to train.
+
+    A `Multinomial` block is centred at its own total, and gives the other block a bias for each of its tokens.
     """
 
     def __init__(self, first: Family, second: Family, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
@@ -62,10 +70,31 @@ class Coupling(nnx.Module):
         self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (first.size, second.size)))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
+        if first._conserved:
+            self.first_token_bias = nnx.Param(jnp.zeros(second.size))
+        if second._conserved:
+            self.second_token_bias = nnx.Param(jnp.zeros(first.size))
 
     def __call__(self, x: Array, y: Array) -> Array:
         _announce(self, (self.first, self.second), x, y)
-        return -((x - self.first_offset[...]).ravel() @ self.weight[...]) @ (y - self.second_offset[...]).ravel()
+        left, right = _centred(self.first, x, self.first_offset[...]), _centred(self.second, y, self.second_offset[...])
+        total = -(left @ self.weight[...] @ right)
+        if self.first._conserved:
+            total -= x.sum() * (self.first_token_bias[...] @ right)
+        if self.second._conserved:
+            total -= y.sum() * (self.second_token_bias[...] @ left)
+        return total
+
+
+def _inner(x: Array, y: Array) -> Array:
+    """On a CPU, a matrix product is much faster than a sum."""
+    return jnp.dot(x.ravel(), y.ravel(), precision="highest")
+
+
+def _centred(family: Family, x: Array, offset: Array) -> Array:
+    if family._conserved:
+        offset = x.sum() * (offset / jnp.maximum(offset.sum(), 1e-20))
+    return (x - offset).ravel()
 
 
 def _announce(term: nnx.Module, families: tuple[Family, ...], *values: Array) -> None:

@@ -7,6 +7,7 @@ from jax import Array
 from mvh.energies.base import State
 from mvh.families import Categorical
 from mvh.inference.core import Core, Pattern
+from mvh.inference.count_leaf import CountLeaf
 
 
 class CoreLaw:
@@ -34,6 +35,11 @@ class CoreLaw:
         self.whitened = pattern.root @ field
         self.log_weight += 0.5 * self.whitened @ self.whitened
 
+        self.counts = {
+            name: CountLeaf(staged.blocks[name], core.leaves[name].field, state[name], pattern.free[name])
+            for name in plan.leaves
+            if staged.blocks[name]._conserved
+        }
         self.logits = jnp.zeros(1)
         if plan.switch:
             self.logits = self._switch_logits(plan.switch, -slopes[plan.switch].ravel())
@@ -50,7 +56,10 @@ class CoreLaw:
             mean = self.weights if core.listing is None else self.weights @ core.listing
             out[switch] = mean.reshape(core.zero[switch].shape)
         for name in core.plan.leaves:
-            mean = jnp.tensordot(self.weights, core.staged.blocks[name].mean(core.leaves[name]), 1)
+            if name in self.counts:
+                mean = self.counts[name].mean(self.weights)
+            else:
+                mean = jnp.tensordot(self.weights, core.staged.blocks[name].mean(core.leaves[name]), 1)
             out[name] = self._where_free(name, mean, self.state[name])
         return out
 
@@ -58,7 +67,9 @@ class CoreLaw:
         """The variance of each element of those of these blocks that are in the core."""
         core, root, out = self.core, self.pattern.root, {}
         for name in names:
-            if name in core.plan.leaves:
+            if name in self.counts:
+                out[name] = self._where_free(name, self.counts[name].variance(self.weights), 0)
+            elif name in core.plan.leaves:
                 family, natural = core.staged.blocks[name], core.leaves[name]
                 variance = jnp.tensordot(self.weights, family.variance(natural), 1) + self._spread(family.mean(natural))
                 out[name] = self._where_free(name, variance, 0)
@@ -92,7 +103,8 @@ class CoreLaw:
                 jax.nn.one_hot(k, len(self.logits)) if core.listing is None else core.listing[k]
             ).reshape(shape)
         for name in core.plan.leaves:
-            draw = core.staged.blocks[name].sample(next(keys), jax.tree.map(lambda x: x[k], core.leaves[name]))
+            leaf, natural = core.staged.blocks[name], jax.tree.map(lambda x: x[k], core.leaves[name])
+            draw = leaf.sample(next(keys), leaf._given(natural, self.state[name], self.pattern.free[name]))
             out[name] = self._where_free(name, draw, self.state[name])
         failed = jnp.isnan(self.weights).any()  # `categorical` would hide a NaN
         return {name: jnp.where(failed, jnp.nan, x) for name, x in out.items()}
@@ -101,7 +113,7 @@ class CoreLaw:
         """Correct a reacting block's field, found at the core's means, for each unit's effect on those means.
 
         With the Gaussian units summed out, the block's units are coupled by J = W' Cov W. Plain mean field lets a
-        unit hear its own mean through J, which makes it overconfident. Here its own term is exact, since x^2 = x.
+        unit hear its own mean through J, which makes it overconfident. Here its own term is exact, as x^2 is linear.
         """
         core, family, mean = self.core, self.core.staged.blocks[name], self.state[name]
         rows, weight = core.links[name]
@@ -110,7 +122,7 @@ class CoreLaw:
         if isinstance(family, Categorical):
             heard = jnp.einsum("h...c,h...->...c", response, jnp.einsum("h...c,...c->h...", response, mean))
             return field + 0.5 * own - heard
-        return field + own * (0.5 - mean)
+        return field + own * (family._midpoint - mean)
 
     def _switch_logits(self, switch: str, field: Array) -> Array:
         core, pattern, family = self.core, self.pattern, self.core.staged.blocks[switch]
@@ -119,6 +131,9 @@ class CoreLaw:
         logits += core.gather(rows, self.fixed + self.whitened @ pattern.root) @ fields
         logits += 0.5 * jnp.sum(pattern.shifts**2, axis=0)
         for name in core.plan.leaves:
+            if name in self.counts:
+                logits += self.counts[name].logits
+                continue
             leaf, natural, free = core.staged.blocks[name], core.leaves[name], pattern.free[name]
             x = self._where_free(name, 0, self.state[name])
             logits += jnp.tensordot(natural.field, x, x.ndim) + jnp.where(free, 0, leaf.log_base(x)).sum()

@@ -14,8 +14,8 @@ from jax import Array
 from jax.scipy.stats import norm
 
 from mvh.energies.batching import ROWS, bounded_map
-from mvh.families import TruncatedGaussian
 from mvh.families.base import Family
+from mvh.inference.exchange import exchange
 
 BlockEnergy = Callable[[Array], Array]
 
@@ -26,8 +26,14 @@ _SMALLEST_STEP, _LARGEST_STEP = 1e-4, 1e4
 
 def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
     """Move `x` by the kernel that suits its family."""
+    if family._conserved:
+        return exchange(key, energy, x, free)
     if not family.discrete:
-        return _langevin(key, family, energy, x, free)
+
+        def with_base(x: Array) -> Array:
+            return energy(x) - jnp.where(free, jnp.where(family._beyond(x), -jnp.inf, family.log_base(x)), 0).sum()
+
+        return _langevin(key, family, with_base, x, free)
     kernel = _count_metropolis if family.n_values is None else _site_gibbs
     return kernel(key, family, energy, x, free)
 
@@ -78,7 +84,7 @@ def _langevin(key: Array, family: Family, energy: BlockEnergy, x: Array, free: A
     Every other proposal is a random walk of a random subset of the units. That lets wide units move beside narrow
     ones, and keeps the chain mixing where the gradient misleads. On [0, inf) proposals are reflected at zero.
     """
-    reflect = isinstance(family, TruncatedGaussian)
+    reflect = family.bounds[0] == 0
     evaluate = _with_gradient(energy, x)
 
     def centre(point: Array, gradient: Array, step: Array) -> Array:

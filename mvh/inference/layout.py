@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mvh.energies.base import Blocks, Energy
 from mvh.energies.staging import Staged
 from mvh.energies.structure import Structure, structure
-from mvh.families import Bernoulli, Categorical, Family, Gaussian
+from mvh.families import Categorical, Family, Gaussian
 from mvh.families.enumeration import n_states
 
 MAX_DENSE_UNITS = 2048
@@ -71,12 +71,12 @@ def mean_field_holds(model: Outline | Staged, free: tuple[str, ...]) -> bool:
 
 
 def reacting_blocks(model: Outline | Staged, plan: Layout) -> tuple[str, ...]:
-    """Blocks of 0s and 1s outside the core that touch it only through a fixed coupling to the dense blocks."""
+    """Two-valued blocks outside the core that touch it only through a fixed coupling to the dense blocks."""
     structure = model.structure
     return tuple(
         name
         for name in plan.rest
-        if isinstance(model.blocks[name], Bernoulli | Categorical)
+        if model.blocks[name]._midpoint is not None
         and structure.degree([name]) == 1
         and (touched := structure.neighbours[name].intersection(plan.core))
         and touched <= set(plan.dense)
@@ -104,6 +104,7 @@ def _layout_around(model: Outline | Staged, switch: str | None) -> Layout | None
         if structure.neighbours[name] == {switch}
         and structure.form[name].kind == "independent"
         and structure.degree([name]) <= 1 + family.quadratic
+        and not family._kinked
     )
     gaussian: list[str] = []
     for name, family in blocks.items():

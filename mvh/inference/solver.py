@@ -11,10 +11,10 @@ from mvh.energies.base import State
 from mvh.energies.batching import bounded_map
 from mvh.energies.pairs import PairLaw, with_covariance
 from mvh.energies.staging import Staged
-from mvh.families import Categorical
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Core, Masks, Pattern
 from mvh.inference.core_law import CoreLaw
+from mvh.inference.depths import refilled
 from mvh.inference.layout import Layout, layout
 from mvh.inference.sweeps import sweep
 
@@ -99,7 +99,8 @@ class Solver:
                     (means, covariances[name]), naturals[name] = pair.moments(), pair.natural
                     state |= means
                     continue
-                family, natural = blocks[name], expected.natural(name, state)
+                family = blocks[name]
+                natural = family._given(expected.natural(name, state), state[name], free[name])
                 if law and name in law.core.reacting:
                     natural = Natural(law.without_echo(name, natural.field))
                     mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # undamped, parallel updates may oscillate
@@ -114,8 +115,8 @@ class Solver:
             # Blocks whose neighbours are all held are right after one update.
             factors = [{name, self.pairs.get(name, name)} for name in names]
             alone = all(near[name].intersection(self.moving) <= factor for factor in factors for name in factor)
-            start = state, {spike: jnp.zeros(blocks[spike].shape) for spike in self.pairs}
-            length = 1 if alone else sweeps - 1
+            covariances = {spike: jnp.zeros(blocks[spike].shape) for spike in self.pairs}
+            start, length = (refilled(self.staged, state, free, names), covariances), 1 if alone else sweeps - 1
             (before, covariances), _ = jax.lax.scan(lambda now, _: (update(*now)[:2], None), start, length=length)
             state, _, naturals = update(before, covariances)
             moved = (*names, *self.pairs.values())
@@ -158,7 +159,7 @@ class Solver:
         for name in (name for group in self.order for name in group):
             if self.staged.structure.form[name].kind == "independent":
                 family, natural = self.staged.blocks[name], self.staged.natural(name, state)
-                mask = family.per_element(free[name])
+                mask, natural = family.per_element(free[name]), family._given(natural, state[name], free[name])
                 means[name] = jnp.where(mask, family.mean(natural), state[name])
                 variances[name] = jnp.where(mask, family.variance(natural), 0)
         return means, variances
@@ -166,12 +167,10 @@ class Solver:
 
 def settle(staged: Staged, state: State, free: Masks) -> State:
     """Move free discrete units that hold means to values in their support, where a generic kernel must start."""
-    state = dict(state)
+    state = refilled(staged, state, free, staged.visible)
     for name, family in staged.blocks.items():
         if family.discrete and staged.structure.form[name].kind == "generic":
-            x = state[name]
-            nearest = jax.nn.one_hot(x.argmax(-1), x.shape[-1]) if isinstance(family, Categorical) else jnp.round(x)
-            state[name] = jnp.where(family.per_element(free[name]), nearest, x)
+            state[name] = jnp.where(family.per_element(free[name]), family._nearest(state[name]), state[name])
     return state
 
 

@@ -12,6 +12,7 @@ from mvh.energies.marginals import summed_out
 from mvh.energies.staging import Staged
 from mvh.families import NoisyReLU
 from mvh.inference.ais import Moments, fit_base
+from mvh.inference.depths import with_gaps
 from mvh.inference.layout import Outline, layout
 from mvh.inference.per_row import solve_rows
 from mvh.inference.posterior import with_hidden
@@ -57,7 +58,7 @@ def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:
         return state
     free = {n: batch.gaps.get(n, jnp.full(f.unit_shape, n in staged.hidden)) for n, f in staged.blocks.items()}
     state = vmap_masks(lambda free, state: settle(staged, state, free), staged.blocks, free, state)
-    return run_chains(key, staged, state, max(sweeps, SETTLING_SWEEPS), batch)
+    return run_chains(key, with_gaps(staged), state, max(sweeps, SETTLING_SWEEPS), batch)
 
 
 def data_base(staged: Staged, means: Mapping[str, ArrayLike], variances: Mapping[str, ArrayLike], rows: int) -> Base:
