@@ -6,18 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
-from sklearn.utils import Tags
 
 from mvh.energies.base import Energy, State
 from mvh.energies.convolution import convolution, is_image
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.base import Data
 from mvh.estimators.energy_model import SWEEPS, Design
+from mvh.estimators.image_model import ImageModel
 from mvh.estimators.limits import UnsuitableDataError
-from mvh.estimators.predictive_model import PredictiveModel, usual_width
+from mvh.estimators.predictive_model import usual_width
 from mvh.families import Bernoulli, Family
 
 REGIONS = 4
@@ -70,8 +69,12 @@ class ConvolutionalEnergy(Energy):
         pooled = jnp.concatenate([jax.image.resize(s[m] - 0.5, shape, "linear").ravel() for m, shape in self.pools])
         return jnp.asarray(total + sum(term(s[name], pooled) for name, term in self.flat.items()))
 
+    def constrain(self) -> None:
+        for name, gain in self.gain.items():
+            self.wing[name].weight[...] *= gain[...].reshape(-1, 1) > 0
 
-class ConvolutionalHarmonium(PredictiveModel):
+
+class ConvolutionalHarmonium(ImageModel):
     """Feature maps over the views that are images, (rows, height, width) or (rows, height, width, channels).
 
     Args:
@@ -113,18 +116,4 @@ class ConvolutionalHarmonium(PredictiveModel):
         stride = self._sizes(stride=-(-side // 8))["stride"]
         width = usual_width(data)
         sizes = self._sizes(n_filters=max(width // 8, 8), filter_size=max(2 * stride, 3), n_shared=width // 2)
-        return Design(sizes | {"stride": stride}, self._start)
-
-    def _start(self, energy: Any, data: Data) -> None:
-        for view in self.schema_.views.values():
-            for name in view.blocks.keys() & set(energy.gain):
-                family = view.blocks[name]
-                if not family.discrete:
-                    spread = (view.scale * view.modelled)[view.positions[name]].reshape(family.shape)
-                    usual = np.sqrt(np.mean(spread**2, axis=(0, 1)))
-                    energy.gain[name][...] = jnp.asarray(spread / np.where(usual > 0, usual, 1), float)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        return tags
+        return Design(sizes | {"stride": stride}, self._set_gains)

@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Energy, State
-from mvh.energies.filters import Filters, can_filter
+from mvh.energies.factors import suits_factors
+from mvh.energies.filters import Filters
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.base import Data
 from mvh.estimators.energy_model import SWEEPS, Design
@@ -29,7 +30,7 @@ class GatedEnergy(Energy):
     _normalisable = True
 
     def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16, n_factors: int = 16) -> None:
-        gates, paired = Bernoulli(n_hidden), {name: family for name, family in views.items() if can_filter(family)}
+        gates, paired = Bernoulli(n_hidden), {name: family for name, family in views.items() if suits_factors(family)}
         partner = {PARTNER: Gaussian(n_factors, learn_variance=False)} if len(paired) == 1 else {}
         self.visible, self.hidden = views, {"hidden": gates, **partner}
         self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})

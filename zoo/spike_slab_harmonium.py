@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Energy, State
-from mvh.energies.filters import Filters, can_filter
+from mvh.energies.factors import suits_factors
+from mvh.energies.filters import Filters
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.base import Data
 from mvh.estimators.energy_model import SWEEPS, Design
@@ -27,7 +28,7 @@ class SpikeSlabEnergy(Energy):
     _normalisable = True
 
     def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16) -> None:
-        spikes, counts = Bernoulli(n_hidden), [name for name, family in views.items() if not can_filter(family)]
+        spikes, counts = Bernoulli(n_hidden), [name for name, family in views.items() if not suits_factors(family)]
         self.visible, self.hidden = views, {SPIKE: spikes, SLAB: Gaussian(n_hidden, learn_variance=False)}
         self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
         self.filters = Filters({name: f for name, f in views.items() if name not in counts}, n_hidden, rngs=rngs)

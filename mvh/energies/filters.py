@@ -17,11 +17,6 @@ _ROUNDING = 1e-6
 """Covers the rounding of a Gram matrix in float32, relative to its trace."""
 
 
-def can_filter(family: Family) -> bool:
-    """False for counts: their tails are too heavy for a product with any unbounded unit to have a normaliser."""
-    return family.quadratic or family.n_values is not None
-
-
 class Filters(nnx.Module):
     """`n` responses `r = sum_m z_m'A_m L^-T`, where `z_m` is view m standardised by its `Unary` term.
 
