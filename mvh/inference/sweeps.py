@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from mvh.energies.base import State
 from mvh.energies.batching import bounded_map
 from mvh.energies.pairs import draw_pair
-from mvh.energies.staging import Staged, is_proper
+from mvh.energies.staging import Staged
 from mvh.inference.kernels import generic_update
 
 Clamp = Mapping[str, Array | bool]
@@ -45,9 +45,10 @@ def sweep(
     return state
 
 
-def _independent(key: Array, staged: Staged, name: str, state: State, _fixed: Array) -> Array:
+def _independent(key: Array, staged: Staged, name: str, state: State, fixed: Array) -> Array:
     natural = jax.vmap(lambda example: staged.natural(name, example))(state)
-    proper = is_proper(natural)
+    natural = staged.blocks[name]._given(natural, state[name], ~fixed)
+    proper = staged.blocks[name]._proper(natural)
     harmless = jax.tree.map(lambda x: jnp.where(proper, x, 1), natural)  # Rejection samplers may never accept NaN.
     return jnp.where(proper, staged.blocks[name].sample(key, harmless), jnp.nan)
 
