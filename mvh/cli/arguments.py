@@ -115,7 +115,7 @@ def _add_seed(parser: ArgumentParser) -> None:
 def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a model's option: n_shared=8, trainer__k=5")
-    add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, bernoulli, poisson, ...")
+    add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, poisson, multinomial, ...")
     add("--target", metavar="VIEW", help="the view to predict, such as labels")
     add("--report", metavar="FILE.html", help="write a page of plots, with held-out scores beside baselines")
     _add_seed(parser)

@@ -8,15 +8,15 @@ from numpyro import distributions
 
 from mvh.families.base import MIN_SHARE, Family, Natural, keep_nan
 from mvh.families.gaussian import LOG_SQRT_2PI
-from mvh.families.randomness import with_generator
 
 MAX_LOG_RATE = 30.0
 """Rates stop growing at exp(30), about 1e13, so that they and their squares stay finite in float32."""
 
-_LOW_RATE = 15
+_LOW_RATE, _LOW_COUNTS = 15, 44
+"""Below this rate, a count of this size or more has a chance under 1e-9."""
 
 LARGE_RATE = 1000.0
-"""JAX's sampler loses accuracy in float32 as rates grow. From here on a skew-corrected normal is nearer the truth."""
+"""From here on a skew-corrected normal is as near the truth as a test can tell, and stays so in float32."""
 
 
 @jax.tree_util.register_static
@@ -57,28 +57,40 @@ class Poisson(Family):
         return Natural(jnp.log(jnp.maximum(mean, MIN_SHARE)))
 
 
+@jax.jit
 def _by_inversion(key: Array, rate: Array) -> Array:
-    """One uniform for each unit. JAX's sampler draws three in each round of its loops, which is far slower."""
-
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, mass, rest = carry
-        count += unfinished(carry)
-        mass *= unfinished(carry) * rate / jnp.maximum(count, 1)
-        return count, mass, rest - mass
-
-    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
-        return (carry[2] >= 0) & (carry[1] > 1e-9)  # Rounding can leave the masses short of 1.
-
-    start = jnp.zeros_like(rate), jnp.exp(-rate), jax.random.uniform(key, rate.shape, rate.dtype) - jnp.exp(-rate)
-    return jax.lax.while_loop(lambda carry: unfinished(carry).any(), step, start)[0]
+    """One uniform for each unit, and no loop, so that it is all one pass over the array."""
+    count, mass = jnp.zeros_like(rate), jnp.exp(-rate)
+    rest = jax.random.uniform(key, rate.shape, rate.dtype)
+    for k in range(1, _LOW_COUNTS):
+        rest -= mass
+        count += (rest >= 0) & (mass > 1e-9)  # Rounding can leave the masses short of 1.
+        mass *= rate * (1 / k)
+    return count
 
 
+@jax.jit
 def _by_rejection(key: Array, rate: Array) -> Array:
-    is_small = rate < LARGE_RATE
+    """Hörmann's (1993) transformed rejection. Unlike JAX's, it takes any key, and waits only for the units it serves."""
+    wanted = (rate >= _LOW_RATE) & (rate < LARGE_RATE)
+    middle = jnp.where(wanted, rate, _LOW_RATE)
+    b = 0.931 + 2.53 * jnp.sqrt(middle)
+    a = 0.02483 * b - 0.059
+
+    def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, u_key, v_key = jax.random.split(carry[0], 3)
+        u, v = (jax.random.uniform(key, rate.shape, rate.dtype) for key in (u_key, v_key))
+        edge = jnp.minimum(u, 1 - u)
+        count = jnp.floor((2 * a / edge + b) * (u - 0.5) + middle + 0.43)
+        hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
+        accepted = jnp.log((1 - v) * hat) < log_poisson(jnp.log(middle), count)
+        return key, jnp.where((carry[1] < 0) & accepted, count, carry[1])
+
     small_key, large_key = jax.random.split(key)
-    small = jax.random.poisson(with_generator(small_key, "threefry2x32"), jnp.where(is_small, rate, 0))
+    start = small_key, -wanted.astype(rate.dtype)
+    small = jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), propose, start)[1]
     z = jax.random.normal(large_key, rate.shape, rate.dtype)
-    return jnp.where(is_small, small, jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6))
+    return jnp.where(wanted, small, jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6))
 
 
 def _capped(field: Array) -> Array:

@@ -8,6 +8,7 @@ is sharded. It is not cryptographic.
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +21,11 @@ from mvh.families.base import Family
 
 def fast_key(key: Array, families: Iterable[Family]) -> Array:
     """A fast key to use in place of this one, unless a family is a user's: `jax.random.poisson` would refuse it."""
-    ours = all(type(family).__module__.startswith("mvh.families.") for family in families)
-    return with_generator(key, FAST) if ours else key
-
-
-def with_generator(key: Array, generator: object) -> Array:
-    """A key of a generator with 64-bit keys, in place of any key. Use only one of the two."""
+    if not all(type(family).__module__.startswith("mvh.families.") for family in families):
+        return key
     data = jax.random.key_data(key)
     data = data if data.shape == (2,) else jax.random.bits(key, (2,), "uint32")
-    return jax.random.wrap_key_data(data, impl=generator)  # type: ignore[arg-type]
+    return jax.random.wrap_key_data(data, impl=FAST)
 
 
 def _mix(x: Array) -> Array:
@@ -64,7 +61,7 @@ def _bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
     return (bits << 32) | _hash(~key[1], key[0], _indices(shape)) if width == 64 else bits
 
 
-FAST = define_prng_impl(
+FAST: Any = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jax.random.key_data(jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), 0)),
     split=lambda key, shape: _children(key, _indices(shape)),
