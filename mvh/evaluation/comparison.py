@@ -13,10 +13,11 @@ from sklearn.base import clone
 from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.base import Estimator
+from mvh.estimators.energy_model import EnergyModel
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
-from mvh.evaluation.tasks import Task, plan
+from mvh.evaluation.tasks import Task, input_views, plan
 
 COLUMNS = ["model", "task", "metric", "value", "fit_seconds", "note"]
 FAILURES = (
@@ -64,14 +65,22 @@ def fit_and_compare(
         with _noting(notes, name):
             fitted[name] = clone(model).fit(train)
         rows += score_model(name, fitted.get(name), test, planned, perf_counter() - start, notes)
-    return tabulate(rows, models), fitted
+    table = tabulate(rows, models)
+    table.attrs["inputs"] = {n: [t.name for t in planned if t.target in input_views(m)] for n, m in fitted.items()}
+    return table, fitted
 
 
 def tabulate(rows: list[tuple], models: Mapping[str, Estimator]) -> pd.DataFrame:
     """The comparison. It remembers each model's class, so that a report can tell which is which."""
     table = pd.DataFrame(rows, columns=COLUMNS)
-    table.attrs["classes"] = {name: type(model).__name__ for name, model in models.items()}
+    table.attrs["classes"] = {name: title_of(model) for name, model in models.items()}
     return table
+
+
+def title_of(model: Estimator) -> str:
+    """The name of a model's class or, for a plain `EnergyModel`, of its energy's."""
+    energy = vars(model).get("energy") if type(model) is EnergyModel else None
+    return (energy if isinstance(energy, type) else type(model)).__name__
 
 
 def score_model(

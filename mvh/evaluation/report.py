@@ -15,10 +15,11 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.schema import Schema, learn_schema
 from mvh.evaluation import sections
-from mvh.evaluation.comparison import COLUMNS, FAILURES
+from mvh.evaluation.comparison import COLUMNS, FAILURES, title_of
 from mvh.evaluation.factor_plots import align_labels
 from mvh.evaluation.image_plots import Shape, picture_shape
 from mvh.evaluation.page import Markup, document, tag
+from mvh.evaluation.tasks import is_sequential
 from mvh.evaluation.trial import beside_baselines, refit_without_some
 from mvh.evaluation.verdict import Verdict, find, judge
 
@@ -76,25 +77,25 @@ def write_report(
     if comparison is None:
         verdict = Verdict(None, "mixed", "The model has no held-out score.", [])
     else:
-        verdict = judge(comparison, None if model is None else find(comparison, type(model).__name__))
+        verdict = judge(comparison, None if model is None else find(comparison, title_of(model)))
 
     summary = f"{count(len(train), 'view')} of {count(train.shape[0], 'training row')}"
     body = [
         tag("h1", title),
-        tag("p", summary if model is None else f"{type(model).__name__}, fitted on {summary}", kind="quiet"),
+        tag("p", summary if model is None else f"{title_of(model)}, fitted on {summary}", kind="quiet"),
         _verdict_card(verdict, [*_held_out_remarks(scored, held_out), *remarks]),
     ]
     if comparison is not None:
         body += [tag("h2", "Scores on held-out rows"), *sections.scores(comparison, verdict.subject)]
     if model is not None and scored is not None:
-        rows = _some_rows(train)
+        rows = _some_rows(model, train)
         shown = train if held_out is None else held_out
         where = "training rows, which flatter the model" if held_out is None else "held-out rows"
         plots = {
             "What the model found": sections.findings(
                 model, train[rows], None if labels is None else labels.iloc[rows], shapes
             ),
-            f"Predictions for {where}": sections.predictions(scored, shown[_some_rows(shown)], shapes),
+            f"Predictions for {where}": sections.predictions(scored, shown[_some_rows(model, shown)], shapes),
             "Training": sections.training(model),
         }
         for heading, figures in plots.items():
@@ -109,7 +110,7 @@ def _check(model: Any, comparison: Any) -> None:
         raise ValueError("There is nothing to report on. Pass a fitted model, a comparison from mvh.compare, or both.")
     if model is not None:
         if not isinstance(model, Estimator):
-            raise ValueError(f"model must be a fitted mvh estimator, not {type(model).__name__}.")
+            raise ValueError(f"model must be a fitted mvh estimator, not {title_of(model)}.")
         check_is_fitted(model)
     if comparison is not None and not (isinstance(comparison, pd.DataFrame) and set(COLUMNS) <= set(comparison)):
         raise ValueError(f"comparison must be a result of mvh.compare, with the columns {', '.join(COLUMNS)}.")
@@ -122,7 +123,9 @@ def _picture_shapes(schema: Schema, given: Mapping[Name, Shape]) -> dict[Name, S
     return {name: picture_shape(schema.views[name].shape, shape, name) for name, shape in shapes.items()}
 
 
-def _some_rows(views: Views) -> np.ndarray:
+def _some_rows(model: Estimator, views: Views) -> np.ndarray:
+    if is_sequential(model):
+        return np.arange(min(views.shape[0], MAX_PLOTTED_ROWS))
     return np.sort(np.random.default_rng(0).permutation(views.shape[0])[:MAX_PLOTTED_ROWS])
 
 
@@ -138,7 +141,7 @@ def _held_out_remarks(model: Estimator | None, test: Views | None) -> list[str]:
             pass
         else:
             remarks = [
-                f"On {rows}, {type(model).__name__} has a score of {score:.2f}, where 0 is guessing the training"
+                f"On {rows}, {title_of(model)} has a score of {score:.2f}, where 0 is guessing the training"
                 " average and 1 is perfect."
             ]
     if test.shape[0] < FEW_ROWS:

@@ -13,12 +13,13 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.schema import Schema
 from mvh.evaluation import factor_plots, fit_plots, image_plots
-from mvh.evaluation.comparison import FAILURES
+from mvh.evaluation.comparison import FAILURES, title_of
 from mvh.evaluation.drawing import literal, percent
 from mvh.evaluation.image_plots import Shape
 from mvh.evaluation.page import Markup, bullets, figure, table, tag
 from mvh.evaluation.scorers import SCORERS
 from mvh.evaluation.sheets import Layout, read_view
+from mvh.evaluation.tasks import input_views
 from mvh.evaluation.verdict import number, pivot, pretty, sign
 
 MAX_VIEWS = 8
@@ -109,7 +110,8 @@ def findings(model: Estimator, rows: Views, labels: Any, shapes: Mapping[Name, S
 def predictions(model: Estimator, rows: Views, shapes: Mapping[Name, Shape]) -> list[Markup]:
     """Plots of each view, or of the target, as predicted from the others."""
     target, plots = model.schema_.target, []
-    for view in [name for name in rows if target is None or str(name) == str(target)][:MAX_VIEWS]:
+    modelled = [name for name in rows if str(name) not in map(str, input_views(model))]
+    for view in [name for name in modelled if target is None or str(name) == str(target)][:MAX_VIEWS]:
         layout, source, truth = read_view(model, rows, view)
         if (kind := fit_plots.leading_kind(layout, truth)) is None:
             continue
@@ -124,7 +126,7 @@ def predictions(model: Estimator, rows: Views, shapes: Mapping[Name, Shape]) -> 
             draw = partial(_pictures, view, truth, mean, shape)
             plots.append(figure(draw, f"Some pictures of “{view}”, above what the model predicted for them."))
         elif (tags := layout.where("binary")).sum() > 2 and (truth[:, tags] == 1).any():
-            draw = partial(fit_plots.plot_precision_recall, truth[:, tags], {type(model).__name__: mean[:, tags]})
+            draw = partial(fit_plots.plot_precision_recall, truth[:, tags], {title_of(model): mean[:, tags]})
             caption = f"Going down a row's ranking of “{view}” finds more true ones (recall) but adds false ones."
             plots.append(figure(draw, caption))
     return plots

@@ -30,11 +30,26 @@ class Task:
     scorers: dict[str, Scorer]
 
     @property
+    def target(self) -> Name:
+        """The view to predict."""
+        return self.layout.view.name
+
+    @property
     def name(self) -> str:
         """'a, b -> c'."""
-        target = self.layout.view.name
+        target = self.target
         given = f"other columns of {target}" if target in self.given else ", ".join(map(str, self.given))
         return f"{given or 'nothing'}{ARROW}{target}"
+
+
+def input_views(model: Any) -> tuple[Name, ...]:
+    """The views that a fitted model conditions on, and never predicts."""
+    return tuple(getattr(model, "inputs_", ()))
+
+
+def is_sequential(model: Any) -> bool:
+    """Whether a row's results depend on the rows before it."""
+    return getattr(model, "_sequential", False)
 
 
 def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:

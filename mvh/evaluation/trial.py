@@ -10,9 +10,9 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
 from mvh.estimators.schema import requests
-from mvh.evaluation.comparison import compare, score_model, tabulate
+from mvh.evaluation.comparison import compare, score_model, tabulate, title_of
 from mvh.evaluation.sheets import Layout
-from mvh.evaluation.tasks import common_schema, plan
+from mvh.evaluation.tasks import common_schema, input_views, is_sequential, plan
 
 BASELINES = ("KernelRidgeBaseline", "NeighborsBaseline", "RidgeBaseline", "MeanBaseline")
 HELD_OUT = 0.2
@@ -20,7 +20,7 @@ MIN_ROWS = 20
 
 
 def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> np.ndarray:
-    """A mask of the rows to score on: a random fifth or so.
+    """A mask of the rows to score on: a random fifth or so, or the last fifth if a model takes rows as a time series.
 
     Training keeps a row of every class, a row that shows a column of amounts to be more than 0 and 1, and a binomial
     view's largest count. Otherwise a model would refuse the held-out rows.
@@ -28,7 +28,8 @@ def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> np.n
     n = views.shape[0]
     if n < MIN_ROWS:
         raise ValueError(f"Held-out scores need at least {MIN_ROWS} rows; there are {n}.")
-    held = np.isin(np.arange(n), np.random.default_rng(seed).permutation(n)[: round(HELD_OUT * n)])
+    order = np.arange(n)[::-1] if any(map(is_sequential, models)) else np.random.default_rng(seed).permutation(n)
+    held = np.isin(np.arange(n), order[: round(HELD_OUT * n)])
     binomial = {
         name for model in models for name, asked in requests(model.families, views).items() if asked == "binomial"
     }
@@ -59,12 +60,15 @@ def refit_without_some(model: Estimator, views: Views) -> tuple[Estimator, Views
 
 def beside_baselines(model: Estimator, train: Views, test: Views) -> pd.DataFrame:
     """The comparison of a model, as it was fitted, with baselines fitted now on `train`."""
-    name, target = type(model).__name__, model.schema_.target
+    name, target = title_of(model), model.schema_.target
     options = {"families": model.families, "target": model.target, "random_state": 0, "progress": model.progress}
     baselines = {other: model_class(other)(**options) for other in BASELINES if other != name}
     tasks = None
     if target is not None and len(train) > 1:
         tasks = [([view for view in test if str(view) != str(target)], target)]
+    elif input_views(model):
+        asked = [task for task in plan([model], train, test, None, None) if task.target not in input_views(model)]
+        tasks = [(task.given, task.target) for task in asked]
     rows = score_model(name, model, test, plan([model], train, test, tasks, None), np.nan)
     rows += compare(baselines, train, test, tasks=tasks).itertuples(index=False, name=None)
     return tabulate(rows, {name: model} | baselines)

@@ -52,7 +52,10 @@ def pretty(task: Any) -> str:
 
 
 def judge(comparison: pd.DataFrame, subject: Any = None) -> Verdict:
-    """How `subject` did against the best of the rest on each task; by default, the model with the best mean rank."""
+    """How `subject` did against the best of the rest on each task; by default, the model with the best mean rank.
+
+    A conditional model is not judged on predicting its own inputs.
+    """
     firsts = {task: pivot(rows).iloc[:, 0] for task, rows in comparison.groupby("task", sort=False)}
     decided = {task: values for task, values in firsts.items() if sign(values.name) and values.notna().any()}
     if not decided:
@@ -60,6 +63,8 @@ def judge(comparison: pd.DataFrame, subject: Any = None) -> Verdict:
     merits = pd.DataFrame({task: values * sign(values.name) for task, values in decided.items()})
     if subject is None:
         subject = merits.rank(ascending=False, na_option="bottom").mean(axis=1).idxmin()
+    skipped = merits.columns.intersection(comparison.attrs.get("inputs", {}).get(subject, []))
+    merits = merits.drop(columns=skipped)
     if len(merits) == 1:
         return Verdict(subject, "mixed", f"{subject} is the only model here. Add baselines to judge it by.", [])
     if merits.loc[subject].isna().all():
@@ -88,6 +93,8 @@ def judge(comparison: pd.DataFrame, subject: Any = None) -> Verdict:
             f"{'On' if len(ours) == 1 else f'{lead} is on'} “{pretty(task)}”: {SCORERS[values.name].title}"
             f" {number(values[subject])}, against {number(values[rival])} for {rival}."
         )
+    if len(skipped):
+        details.append(f"That leaves out {count(len(skipped), 'task')} of predicting a view that it takes as input.")
     mean = find(comparison, "MeanBaseline", "mean")
     if mean is not None and mean == subject:
         details.append("It only guesses the training average: the views told the other models little about each other.")
