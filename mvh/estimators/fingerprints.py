@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import mvh
+from mvh.families import Family
 
 _NO_EFFECT = ("checkpoint", "devices", "progress")
 _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
@@ -37,6 +38,8 @@ def _text(value: Any, within: tuple[int, ...] = ()) -> str:
     if hasattr(value, "get_params"):
         params = {name: item for name, item in value.get_params(deep=False).items() if name not in _NO_EFFECT}
         return f"{text(type(value))}({', '.join(f'{name}={text(item)}' for name, item in params.items())})"
+    if isinstance(value, Family) and _own_code(type(value)):
+        return text(type(value)) + repr(value)
     if isinstance(value, Mapping):
         return text(list(value.items()))
     if isinstance(value, list | tuple):

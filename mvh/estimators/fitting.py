@@ -13,6 +13,7 @@ from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe
 from mvh.estimators.schema import Schema
+from mvh.estimators.validation_rows import LEAST_ROWS_TO_VALIDATE, held_rows, validation_rows  # noqa: F401
 from mvh.training import peers
 from mvh.training.batches import Feed
 from mvh.training.devices import chosen_devices, spans_processes
@@ -20,20 +21,8 @@ from mvh.training.loop import Course, Progress
 
 History = dict[str, np.ndarray]
 
-LEAST_ROWS_TO_VALIDATE = 16
-MOST_VALIDATION_ROWS = 1000
-_FOLDS = 8
 _LONGEST_REPEAT = 1500
 """A run up to this long is repeated from the start on all rows. A longer one goes on with them for a while."""
-
-
-def validation_rows(n: int, seed: int, longest: int = 40) -> np.ndarray:
-    """The rows that early stopping holds out: a fold of `held_out_rows`, thinned, without an entry for every row."""
-    run = min(max(n // (10 * _FOLDS), 1), longest)
-    period, offset = _FOLDS * run, seed % _FOLDS * run
-    count = n // period * run + min(max(n % period - offset, 0), run)
-    places = np.arange(0, count, -(-count // MOST_VALIDATION_ROWS))
-    return places // run * period + offset + places % run
 
 
 class _Run(NamedTuple):
@@ -62,7 +51,7 @@ class Fitting:
     review: Callable[[Any, Data], None] | None = None
     """Is shown the model that early stopping chose, and the rows that it did not see."""
     held: np.ndarray | None = None
-    """The rows to hold out, if not `validation_rows`."""
+    """The rows to hold out, if not `held_rows`."""
     devices: Any = None
     """As the model's argument."""
 
@@ -77,17 +66,17 @@ class Fitting:
 
     def _run(self) -> tuple[Any, History]:
         n, recipe = len(next(iter(self.data.values()))), self.recipe
-        if recipe.epochs is not None or n < LEAST_ROWS_TO_VALIDATE:
+        held = self.held
+        if held is None:
+            held = held_rows(self.schema, self.data, self.seed) if recipe.epochs is None else np.zeros(0, int)
+        if recipe.epochs is not None or not len(held):
             per_epoch = n / min(recipe.batch_size, n)
             steps = recipe.least_steps if recipe.epochs is None else math.ceil(round(recipe.epochs * per_epoch, 6))
             model, log = self._fixed(self.start(None), steps)
             return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
 
-        held = validation_rows(n, self.seed) if self.held is None else self.held
         unseen = {name: x[held] for name, x in self.data.items()}
-        chosen = (
-            self.start(held)
-        )
+        chosen = self.start(held)
         run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
         # A gain that chance could give on so few rows is no reason to leave the start.
@@ -132,8 +121,8 @@ class Fitting:
                 shown.update(len(losses))
         return run.progress.result(), run.log
 
-    def _until_no_better(self, model: Any, held_rows: np.ndarray, held: Data) -> _Run:
-        course, tolerance = self._course(held_rows), max(0.001, 0.03 / math.sqrt(len(held_rows)))
+    def _until_no_better(self, model: Any, rows: np.ndarray, held: Data) -> _Run:
+        course, tolerance = self._course(rows), max(0.001, 0.03 / math.sqrt(len(rows)))
         begun = course.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):

@@ -49,6 +49,9 @@ def unpack(content: Any, arrays: Arrays, classes: Sequence[type] = ()) -> Any:
             return look_up(body, classes)
         case "family":
             return names.from_json(body)
+        case "own_family":
+            cls, shape, options = unpack(body, arrays, classes)
+            return cls(shape[0] if len(shape) == 1 else shape, **options)
         case "object" | "schema":
             fields = {key: unpack(item, arrays, classes) for key, item in body.items()}
             return _build(**fields) if kind == "object" else _schema(**fields)
@@ -89,6 +92,8 @@ class _Packer:
             return {"array": key}
         if isinstance(value, Family) and type(value) in names.FAMILIES.values():
             return {"family": names.to_json(value)}
+        if isinstance(value, Family):
+            return {"own_family": self.pack([type(value), value.unit_shape, value.options], _refuse)}
         if isinstance(value, Schema):
             return {"schema": self._schema(value)}
         if isinstance(value, NotSaved):
@@ -133,7 +138,7 @@ def _dtype(array: Any) -> Any:
 
 
 def _refuse(value: Any) -> Any:
-    raise ValueError(f"A model file can't hold {value!r}. It holds numbers, text, arrays and built-in families.")
+    raise ValueError(f"A model file can't hold {value!r}. It holds numbers, text, arrays and families.")
 
 
 def _not_saved(value: Any) -> NotSaved:

@@ -20,7 +20,7 @@ def load(path: str | os.PathLike[str], *, energy: type | Sequence[type] | None =
     Args:
         path: the file.
         energy: your own `Energy` class, if the model was built from one, or a list of them for a stack. Your own
-            subclass of a model goes here too.
+            subclass of a model or of `Family` goes here too.
     """
     classes: list[Any] = [] if energy is None else list(energy) if isinstance(energy, list | tuple) else [energy]
     if not all(isinstance(cls, type) for cls in classes):

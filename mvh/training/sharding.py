@@ -6,6 +6,7 @@ The program is that of one device. Only the layout of its arrays is stated, and 
 import dataclasses
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,8 @@ from mvh.training.devices import Devices
 T = TypeVar("T")
 
 _AXIS = "rows"
+_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""Of each traced program's text."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +81,15 @@ class Spread:
 
     def in_step(self, program: Any) -> Callable[..., Any]:
         """A jitted function that first makes sure that every process is about to run it. Otherwise they would hang."""
-        digests: list[str] = []
 
         def run(*arguments: Any) -> Any:
-            if not digests:
-                digests.append(hashlib.sha256(program.lower(*arguments).as_text().encode()).hexdigest()[:12])
+            if (traced := program.trace(*arguments)).jaxpr not in _digests:
+                _digests[traced.jaxpr] = _digest(traced.lower().as_text().encode())
             given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, ArrayLike) and not self._holds(x)]
-            numbers = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in given)).hexdigest()[:12]
+            numbers = _digest(b"".join(np.asarray(x).tobytes() for x in given))
             peers.agree(
-                {"the training step": digests[0], "the training step's key, rate or number": numbers}, _SAME_PROGRAM
+                {"the training step": _digests[traced.jaxpr], "the training step's key, rate or number": numbers},
+                _SAME_PROGRAM,
             )
             return program(*arguments)
 
@@ -124,6 +127,10 @@ _SAME_PROGRAM = (
     "Give all the same settings, and the same code for the energy, the trainer and the optimiser. If that code loops"
     " over a set, sort it."
 )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def at_home(tree: T) -> T:
