@@ -6,7 +6,7 @@ from jax import Array
 
 from mvh.families.multinomial import Bag, Multinomial
 from mvh.families.natural import Natural, extended
-from mvh.families.poisson import Poisson
+from mvh.families.tokens import poisson
 
 MAX_LOG_ODDS = 12.0
 """Gaps hold at most exp(12) tokens for each one observed."""
@@ -25,7 +25,7 @@ class Gapped(Multinomial):
     def sample(self, key: Array, natural: Natural) -> Array:
         total_key, key = jax.random.split(key)
         total, free = self._bag(natural)
-        drawn = Poisson(1).sample(total_key, Natural(jnp.log(total.max(self._axes, keepdims=True))))
+        drawn = poisson(total_key, jax.lax.stop_gradient(total.max(self._axes, keepdims=True)))
         return super().sample(key, extended(natural, Bag(jnp.where(self._is_partial(natural), drawn, total), free)))
 
     def _given(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:

@@ -81,7 +81,7 @@ class Multinomial(Family):
         log_shares = self._log_shares(natural).reshape(-1, self.size)
         total = jnp.round(self._bag(natural).total.reshape(-1, self.size)[:, :1])
         sound = ~jnp.isnan(log_shares).any(1, keepdims=True) & (total >= 0) & (total <= math.exp(MAX_LOG_RATE))
-        counts = tokens.deal(key, jnp.where(sound, log_shares, 0), jnp.where(sound, total, 0))
+        counts = tokens.deal(key, jnp.where(sound, jnp.exp(log_shares), 0), jnp.where(sound, total, 0))
         return jnp.where(sound, counts, jnp.nan).reshape(natural.field.shape)
 
     def distribution(self, natural: Natural) -> Distribution:
