@@ -71,7 +71,7 @@ def _by_inversion(key: Array, rate: Array) -> Array:
 
 @jax.jit
 def _by_rejection(key: Array, rate: Array) -> Array:
-    """Hörmann's (1993) transformed rejection. Unlike JAX's, it takes any key, and waits only for the units it serves."""
+    """Hörmann's (1993) transformed rejection. Unlike JAX's, it takes any key, and waits only for its own units."""
     wanted = (rate >= _LOW_RATE) & (rate < LARGE_RATE)
     middle = jnp.where(wanted, rate, _LOW_RATE)
     b = 0.931 + 2.53 * jnp.sqrt(middle)
