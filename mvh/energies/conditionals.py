@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution, MultivariateNormal
 
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.checks import check_names, checked_state, require_proper
-from mvh.energies.staging import is_proper, stage
+from mvh.energies.staging import stage
 from mvh.energies.structure import structure
 from mvh.families.base import Natural
 
@@ -32,9 +32,11 @@ def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Di
         raise ValueError(f"{name!r} is an input: it is always given, and has no conditional.")
     if forms[name].kind == "generic":
         raise ValueError(f"{name!r} has no closed-form conditional: {forms[name].reason}. mvh.gibbs can sample it.")
-    others = checked_state(state, blocks, [other for other in blocks if other != name], "state")
+    # A multinomial's own values give its total.
+    own_total = blocks[name]._conserved and (name in state or (name in energy.visible and not blocks[name].options))
+    others = checked_state(state, blocks, [other for other in blocks if other != name or own_total], "state")
     if not others:  # A lone block's own values can only say how many rows are wanted.
-        own = jnp.zeros(jnp.shape(state[name]) if name in state else (1, *blocks[name].shape))
+        own = jnp.zeros(jnp.shape(state[name])) if name in state else blocks[name]._anchor()[None]
         others = checked_state({name: own}, blocks, [name], "state")
     if forms[name].kind == "independent":
         natural, proper = naturals(energy, name, others)
@@ -50,7 +52,7 @@ def naturals(energy: Energy, name: str, state: State) -> tuple[Natural, Array]:
     """The parameters of a block of independent units in each row, and whether they define a distribution."""
     with jax.default_matmul_precision("highest"):
         natural = jax.vmap(functools.partial(stage(energy).natural, name))(state)
-    proper = is_proper(natural)
+    proper = energy.blocks[name]._proper(natural)
     return jax.tree.map(lambda x: jnp.where(proper, x, jnp.nan), natural), proper.reshape(proper.shape[0], -1).all(1)
 
 

@@ -40,9 +40,11 @@ def describe(energy: Energy) -> str:
 
 def _conditional(family: Family, form: Form) -> str:
     if form.kind == "independent":
-        return f"independent {type(family).__name__}"
+        return "Multinomial given its total" if family._conserved else f"independent {type(family).__name__}"
     if form.kind == "gaussian":
         return "full-covariance Gaussian"
+    if family._conserved:
+        return "no closed form: Metropolis exchanges of tokens"
     if not family.discrete:
         return "no closed form: Metropolis-adjusted Langevin"
     return f"no closed form: site-by-site {'Metropolis' if family.n_values is None else 'Gibbs'}"

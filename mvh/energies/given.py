@@ -18,6 +18,10 @@ class Given(Energy):
     def __init__(self, model: Energy, example: Mapping[str, ArrayLike]) -> None:
         self.model, self.visible, self.hidden = model, model.visible, model.hidden
         self.example = nnx.Dict({name: nnx.Variable(jnp.asarray(example[name])) for name in inputs_of(model)})
+        self.totals = nnx.Dict(
+            {name: nnx.Variable(jnp.asarray(example[name])) for name in self.visible if name in example}
+        )
+        """Of the multinomial views."""
 
     def energy(self, s: State) -> Array:
         return self.model.energy({**s, **{name: x[...] for name, x in self.example.items()}})

@@ -14,7 +14,7 @@ from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.energies.batching import MOST_ELEMENTS, ROWS, bounded_map
 from mvh.energies.checks import checked_state, require_proper
 from mvh.energies.pairs import PairLaw
-from mvh.energies.staging import Staged, is_proper, stage
+from mvh.energies.staging import Staged, stage
 from mvh.energies.structure import Structure, structure
 from mvh.families import Gaussian
 from mvh.families.enumeration import n_states, states
@@ -50,12 +50,13 @@ def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array
     """
     if obstacle := _obstacle(staged.structure, staged.blocks, names):
         raise ValueError(f"{list(names)} can't be summed out in closed form: {obstacle}.")
-    origin = {**state, **{name: jnp.zeros(staged.blocks[name].shape) for name in names}}
+    origin = {**state, **{name: staged.blocks[name]._anchor() for name in names}}
     total = staged(origin)
     for part in _connected(staged.structure, names):
         if _is_independent(staged.structure, part):
-            natural = staged.natural(part[0], origin)
-            total -= jnp.where(is_proper(natural).all(), staged.blocks[part[0]].log_partition(natural).sum(), jnp.nan)
+            family, natural = staged.blocks[part[0]], staged.natural(part[0], origin)
+            gain = family._log_gain(natural, origin[part[0]]).sum()
+            total -= jnp.where(family._proper(natural).all(), gain, jnp.nan)
         elif pair := _as_pair(staged.structure, part):
             total -= PairLaw(staged, pair, origin).log_sum()
         else:

@@ -56,10 +56,8 @@ class Staged:
         family, form = self.blocks[name], self.structure.form[name]
         if form.kind != "independent":
             raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
-        field = jax.grad(lambda x: -self({**state, name: x}))
-        if not family.quadratic:  # The slope of a parabola at 1/2 is its rise from 0 to 1.
-            return Natural(field(jnp.full(family.shape, 0.5, float)))
-        return Natural(*jax.jvp(field, (jnp.zeros(family.shape),), (-jnp.ones(family.shape),)))
+        natural = family._read(jax.grad(lambda x: -self({**state, name: x})))
+        return family._given(natural, state[name]) if name in state else natural
 
     def quadratic(self, names: Sequence[str], state: Mapping[str, Array]) -> tuple[Array, Array]:
         """The field (d,) and precision (d, d) of blocks in which the energy is jointly quadratic, for one example.

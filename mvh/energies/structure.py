@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 from mvh.energies import degrees
 from mvh.energies.base import Energy
+from mvh.energies.kinks import as_quadratic, straightened
 from mvh.energies.program import Program, Step, trace
 from mvh.energies.separability import tangling_step
-from mvh.families import Bernoulli, Categorical, Gaussian
+from mvh.families import Bernoulli, Gaussian
 from mvh.families.base import Family
 
 
@@ -128,6 +129,10 @@ def analyse(program: Program) -> Structure:
         for i, (name, family) in enumerate(blocks.items())
     )
     n = len(blocks)
+    if straight := straightened(program):
+        kinked = {i: analyse(straight).forms[i] for i, family in enumerate(blocks.values()) if family._kinked}
+        forms = tuple(kinked.get(i, form) for i, form in enumerate(forms))
+        terms = as_quadratic(terms, [i for i, form in kinked.items() if form.kind == "independent"], n)
     driven = tuple((name, frozenset(t[:n] for t in terms if t[i])) for i, name in enumerate(program.inputs, n))
     found = Structure(tuple(blocks), forms, frozenset(t[:n] for t in terms), frozenset(program.hidden), driven)
     return dataclasses.replace(found, pairs=_pairs(program, found))
@@ -150,7 +155,7 @@ def _polynomial_form(program: Program, name: str, family: Family, degree: float)
     if degree == 2 and (step := tangling_step(program, name)):
         kind: Literal["gaussian", "generic"] = "gaussian" if isinstance(family, Gaussian) else "generic"
         return Form(kind, f"its elements multiply each other in {_title(step)}")
-    if degree == 2 and (family.quadratic or isinstance(family, Bernoulli | Categorical)):  # On 0 and 1, x^2 is x.
+    if degree == 2 and (family.quadratic or family._midpoint is not None):  # On two values, x^2 is linear.
         return Form("independent")
     return Form("generic", f"the energy has degree {degree} in it")
 

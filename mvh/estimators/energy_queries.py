@@ -8,12 +8,14 @@ import numpy as np
 
 from mvh.data.containers import Name
 from mvh.energies.base import Energy, inputs_of
+from mvh.energies.totals import counted
 from mvh.estimators import diagnostics, input_views
 from mvh.estimators.base import Data, Estimator
 from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
 from mvh.inference import posterior
 from mvh.inference.evidence import log_evidence
+from mvh.inference.given_totals import log_likelihood_given_totals
 from mvh.inference.partition import log_partition
 from mvh.training.starts.marginals import spaced_rows
 
@@ -93,6 +95,8 @@ class EnergyQueries(Estimator):
     def _log_likelihood(self, data: Data) -> np.ndarray:
         energy, means, key = self.energy_, self.schema_.means, jax.random.key(self.seed_)
         self._note_input_gaps(data)
+        if counted(energy):
+            return log_likelihood_given_totals(key, energy, data, means)
         if posterior.is_exact(energy):
             return posterior.exact_log_likelihood(energy, data, means)
         inputs = {name: np.where(np.isnan(data[name]), means[name], data[name]) for name in inputs_of(energy)}

@@ -10,6 +10,7 @@ from jax import Array
 from mvh.energies.base import Energy, inputs_of
 from mvh.energies.marginals import free_energy
 from mvh.energies.staging import stage
+from mvh.energies.totals import counted
 from mvh.errors import DivergenceError
 from mvh.estimators.encoding import Data
 from mvh.families import NoisyReLU
@@ -23,7 +24,7 @@ _CHAINS, _STEPS = 64, 600
 
 def has_cheap_likelihood(energy: Energy, data: Data) -> bool:
     """Whether the model is a distribution in which most rows can be scored without sampling, up to log Z."""
-    if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
+    if counted(energy) or any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
         return False
     if posterior.is_exact(energy):
         return True

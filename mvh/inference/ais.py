@@ -14,6 +14,7 @@ from mvh.energies.base import State
 from mvh.energies.staging import Staged
 from mvh.errors import DivergenceError
 from mvh.families import Family, Gaussian, TruncatedGaussian
+from mvh.families.gaussian import QuadraticFamily
 from mvh.inference.sweeps import Clamp, sweep
 from mvh.inference.tempering import Base, energy_gap, neutral_base, tempered
 
@@ -104,8 +105,8 @@ def fit_base(blocks: Mapping[str, Family], moments: Mapping[str, Moments], count
         mean, variance = moments[name]
         if family.discrete:
             mean = (count * mean + family.mean(base[name])) / (count + 1)
-        else:  # The base's variance is free even where the model's is not.
-            family = (Gaussian if isinstance(family, Gaussian) else TruncatedGaussian)(family.shape)
+        elif isinstance(family, QuadraticFamily):  # The base's variance is free even where the model's is not.
+            family = (TruncatedGaussian if isinstance(family, TruncatedGaussian) else Gaussian)(family.shape)
         base[name] = family.match(mean, jnp.where(variance > 0, variance, 1))
     return base
 
@@ -133,8 +134,8 @@ def clamped_log_weights(key: Array, staged: Staged, values: State, clamp: Clamp,
     def phase(base: Base, setting: tuple[Array, Array, Array]) -> tuple[Base, Array]:
         key, first_beta, length = setting
         draw_key, run_key = jax.random.split(key)
-        state = draw_base(draw_key, blocks, base, chains)
-        log_mass = base_log_partition(blocks, base)
+        law = base | {name: blocks[name]._given(base[name], values[name]) for name in clamp}
+        state, log_mass = draw_base(draw_key, blocks, law, chains), base_log_partition(blocks, law)
         for name, mask in held.items():
             state[name] = jnp.where(mask, values[name], state[name])
             log_mass += jnp.sum(jnp.where(clamp[name], blocks[name].log_prob(base[name], values[name]), 0))

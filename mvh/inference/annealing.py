@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array
 
 from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.given import Given
 from mvh.energies.staging import stage
+from mvh.energies.totals import counted
 from mvh.errors import FitWarning
 from mvh.inference import ais
+from mvh.inference.depths import rescaled
 from mvh.inference.improper import check_chains, check_couplings
 from mvh.inference.tempering import Base, neutral_base, without_heuristics
 
@@ -26,6 +29,9 @@ def annealed(key: Array, energy: Energy, data: dict | None, ladder: tuple[int, .
     """The estimate, its standard error, the effective sample size and the reverse estimate, for lengths in `ladder`."""
     scout_key, fit_key, key = jax.random.split(key, 3)
     typical, floor = _scout(scout_key, energy, chains)
+    if data is not None:  # Rows of any depth can show the shares.
+        views = counted(energy).items()
+        data = data | {name: np.asarray(rescaled(f, data[name], typical[name][0].sum())) for name, f in views}
     base, typical = _fitted_base(fit_key, energy, typical, data)
     for steps in ladder:
         start_key, forward_key, pick_key, settle_key, reverse_key = jax.random.split(jax.random.fold_in(key, steps), 5)
@@ -98,6 +104,8 @@ def _fitted_base(key: Array, energy: Energy, state: State, data: dict | None) ->
 @functools.partial(jax.jit, static_argnums=3)
 def _start(key: Array, energy: Energy, base: Base, chains: int) -> tuple[State, Array]:
     blocks = without_heuristics(stage(energy)).blocks
+    totals = energy.totals if isinstance(energy, Given) else {}
+    base = base | {name: blocks[name]._given(base[name], blocks[name]._anchor(x[...])) for name, x in totals.items()}
     return ais.draw_base(key, blocks, base, chains), ais.base_log_partition(blocks, base)
 
 

@@ -110,7 +110,8 @@ def _observations(energy: Energy, values: Mapping, observed: Mapping) -> tuple[R
             masks[name] = np.broadcast_to(np.asarray(observed.get(name, True), bool), shape)
         except ValueError:
             raise ValueError(f"observed[{name!r}] must broadcast to {shape}; got {np.shape(observed[name])}.") from None
-        rows[name] = np.where(masks[name].reshape(shape + (1,) * (x.ndim - len(shape))), x, 0)
+        kept = masks[name] | family._conserved  # A multinomial's gaps hold its total.
+        rows[name] = np.where(kept.reshape(shape + (1,) * (x.ndim - len(shape))), x, 0)
         if not np.isfinite(rows[name]).all():
             row = np.argwhere(~np.isfinite(rows[name]))[0, 0]
             raise ValueError(f"Row {row} of {name!r} has an observed value that isn't finite. Mark it as a gap.")

@@ -93,7 +93,9 @@ def log_sum(staged: Staged, plan: Plan, values: State, observed: Masks) -> Array
     """
     staged, pairs = staged.given(values), itertools.chain(*plan.paired)
     chunk = min(plan.states, max((_GAUSSIAN_CHUNK if plan.gaussian else _CHUNK) // plan.elements, 1))
-    start = {name: _first_value(staged, name) for name in (*plan.independent, *plan.gaussian, *pairs)}
+    start = {
+        name: staged.blocks[name]._anchor(values.get(name)) for name in (*plan.independent, *plan.gaussian, *pairs)
+    }
 
     def term(listed: State) -> Array:
         state = values | start | listed
@@ -111,12 +113,6 @@ def log_sum(staged: Staged, plan: Plan, values: State, observed: Masks) -> Array
     return jax.nn.logsumexp(jax.lax.map(chunk_sum, jnp.arange(0, plan.states, chunk))) - repeats
 
 
-def _first_value(staged: Staged, name: str) -> Array:
-    """Zeros, or the first class: a point of the block's support."""
-    family = staged.blocks[name]
-    return jnp.broadcast_to(family.values()[0] if family.n_values else 0.0, family.shape)
-
-
 def _integrate(staged: Staged, plan: Plan, state: State, observed: Masks) -> Array:
     """The log mass of one listed state, with the plan's other blocks integrated out."""
 
@@ -125,14 +121,16 @@ def _integrate(staged: Staged, plan: Plan, state: State, observed: Masks) -> Arr
         for name in plan.independent:
             family, natural = staged.blocks[name], staged.natural(name, state)
             # A free unit sits at its first value, and trades that value's weight for the total over all values.
-            gain = family.log_partition(natural) - family.per_unit(natural.field * state[name])
+            gain = family._log_gain(natural, state[name])
             energy -= jnp.sum(jnp.where(observed[name], 0, gain) if name in observed else gain)
         return energy
 
     total = sum((PairLaw(staged, pair, state).log_sum() for pair in plan.paired), jnp.zeros(()))
     for name, family in staged.blocks.items():
-        if name not in plan.independent or name in observed:  # The base measure of a first value is 1.
+        if name not in plan.independent:
             total += family.log_base(state[name]).sum()
+        elif name in observed:
+            total += jnp.where(observed[name], family.log_base(state[name]), 0).sum()
     if not plan.gaussian:
         return total - marginal_energy(state)
 

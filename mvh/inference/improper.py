@@ -8,7 +8,8 @@ from jax.scipy.linalg import solve_triangular
 from mvh.energies.base import Energy, State
 from mvh.energies.staging import Staged, stage
 from mvh.errors import DivergenceError
-from mvh.families import Gaussian, Poisson
+from mvh.families import DoubleReLU, Gaussian, Poisson, TruncatedGaussian
+from mvh.inference.two_sided import precision_by_sides
 
 _MAX_ORDER = 8192
 """The most units whose Hessian is formed."""
@@ -49,27 +50,27 @@ def _count_faults(staged: Staged, state: State) -> dict[str, Array]:
         if not isinstance(family, Poisson) or staged.structure.form[counts].kind != "independent":
             continue
         for name in staged.structure.neighbours[counts]:
-            if staged.blocks[name].n_values is None and staged.structure.degree([counts, name]) <= 2:
+            if not staged.blocks[name]._bounded and staged.structure.degree([counts, name]) <= 2:
                 slopes = jax.jacfwd(lambda x, c=counts, n=name: staged.natural(c, {**state, n: x}).field)(state[name])
                 reason = (
                     f"the rates of the Poisson block {counts!r} grow exponentially with the unbounded block {name!r}. "
                     "Couple counts only to bounded units: Bernoulli, Binomial or Categorical"
                 )
-                faults[reason] = jnp.any((jnp.abs(slopes) if isinstance(staged.blocks[name], Gaussian) else slopes) > 0)
+                faults[reason] = jnp.any((jnp.abs(slopes) if staged.blocks[name].bounds[0] < 0 else slopes) > 0)
     return faults
 
 
 def _curvature_faults(staged: Staged, state: State) -> dict[str, Array]:
     """A quadratic energy must rise along every ray: in any direction for Gaussian units, upwards for truncated ones."""
     real = [name for name, family in staged.blocks.items() if isinstance(family, Gaussian)]
-    truncated = [name for name, family in staged.blocks.items() if family.quadratic and name not in real]
+    truncated = [name for name, family in staged.blocks.items() if isinstance(family, TruncatedGaussian | DoubleReLU)]
     for names in (real + truncated, real, truncated):
         if names and staged.structure.degree(names) <= 2 and sum(staged.blocks[n].size for n in names) <= _MAX_ORDER:
             break
     else:
         return {}
 
-    precision = staged.quadratic(names, state)[1]
+    precision = precision_by_sides(staged, names, state)
     scale = jax.lax.rsqrt(jnp.where(jnp.diag(precision) > 0, jnp.diag(precision), 1))
     precision *= scale * scale[:, None]
     k = sum(staged.blocks[name].size for name in names if name in real)

@@ -11,9 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh.energies.base import Energy, inputs_of
-from mvh.energies.given import Given, input_rows
+from mvh.energies.given import Given
 from mvh.energies.staging import stage
 from mvh.energies.structure import structure
+from mvh.energies.totals import conditions, counted
 from mvh.errors import DivergenceError
 from mvh.families.base import positive_integer
 from mvh.inference.annealing import annealed
@@ -52,6 +53,7 @@ def log_partition(
     *,
     method: str = "auto",
     inputs: Mapping[str, ArrayLike] | None = None,
+    totals: Mapping[str, ArrayLike] | None = None,
     data: Mapping[str, ArrayLike] | None = None,
     steps: int | None = None,
     chains: int = 100,
@@ -63,6 +65,7 @@ def log_partition(
         energy: NoisyReLU units in it count as TruncatedGaussian.
         method: "exact", "ais", or "auto" for exact wherever that is affordable.
         inputs: For an energy that has inputs, whose Z depends on them: name -> one example, or (rows, *shape).
+        totals: For multinomial views, whose Z depends on them: name -> one total, or one for each row.
         data: View -> (rows, *shape), with NaN for gaps: typical examples. AIS starts from independent units fitted to
             them and runs in reverse from them, which is more accurate and a stricter check.
         steps: The length of the annealing. By default 500, 2,000 and 8,000 are tried until the estimate looks sound.
@@ -87,7 +90,7 @@ def log_partition(
             "This energy has no exact log Z: no set of blocks with at most 2^25 states leaves the rest in closed "
             "form. Use method='ais', or fewer hidden units."
         )
-    conditional = inputs is not None or bool(inputs_of(energy))
+    conditional = inputs is not None or bool(totals or inputs_of(energy) or counted(energy))
     if method == "auto" and plan and plan.work > (_MAX_ROW_WORK if conditional else _MAX_WORK):
         plan = None
 
@@ -98,7 +101,7 @@ def log_partition(
             value, stderr, *checks = annealed(key, energy, _examples(energy, data), ladder, chains)
             return LogPartition(value, stderr, "ais", *checks)
 
-        rows, single = input_rows(energy, inputs)
+        rows, single = conditions(energy, inputs, totals)
         flat = np.hstack([x.reshape(len(x), -1) for x in rows.values()])
         _, first, copies = np.unique(flat, axis=0, return_index=True, return_inverse=True)
         if plan:
@@ -109,7 +112,7 @@ def log_partition(
             for i, row in enumerate(first):
                 example = {name: x[row] for name, x in rows.items()}
                 given = Given(energy, example)
-                typical = _examples(given, data and {name: x for name, x in data.items() if name not in rows})
+                typical = _examples(given, data and {n: x for n, x in data.items() if n not in inputs_of(energy)})
                 table[i] = annealed(jax.random.fold_in(key, seed_of(example)), given, typical, ladder, chains)
     value, stderr, *checks = table[0].tolist() if single else table[copies.ravel()].T
     return LogPartition(value, stderr, "exact" if plan else "ais", *checks)

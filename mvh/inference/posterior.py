@@ -20,6 +20,7 @@ from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.staging import stage
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Masks
+from mvh.inference.depths import with_gaps
 from mvh.inference.layout import Outline, layout, mean_field_holds, outline
 from mvh.inference.per_row import solve_rows
 from mvh.inference.solver import Solver, settle
@@ -186,7 +187,7 @@ def _run(
         return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
 
     with jax.default_matmul_precision("highest"):
-        return solve_rows(stage(energy), route.held, one, free, values, extra)
+        return solve_rows(with_gaps(stage(energy)), route.held, one, free, values, extra)
 
 
 def _chunks(model: Outline, gaps: Rows, few: bool) -> Iterator[tuple[_Route, np.ndarray]]:

@@ -11,6 +11,7 @@ from mvh.energies.base import Energy, State
 from mvh.energies.staging import Staged, stage
 from mvh.families.base import positive_integer
 from mvh.families.randomness import fast_key
+from mvh.inference.depths import following
 from mvh.inference.layout import layout
 from mvh.inference.sweeps import sweep
 from mvh.inference.tempering import tempered_sweep
@@ -83,7 +84,7 @@ class Persistent(Contrastive):
         self, key: Array, live: Staged, frozen: Staged, data: State, carry: Any, batch: Batch
     ) -> tuple[Array, Any]:
         if not frozen.inputs:
-            return super()._negative(key, live, frozen, data, carry, batch)
+            return super()._negative(key, live, frozen, data, following(frozen.visible, carry, data), batch)
         batch_key, move_key, chain_key = jax.random.split(key, 3)
         short = mean_energy(live, run_chains(batch_key, frozen, data, self.k))
         if carry is None:

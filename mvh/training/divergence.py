@@ -46,7 +46,7 @@ def check_normalisable(energy: Energy, step: int, data: Mapping[str, Any] | None
     with inputs is checked at those of a few rows of `data`.
     """
     blocks, near = energy.blocks, structure(energy).neighbours
-    unbounded = [name for name, family in blocks.items() if family.n_values is None]
+    unbounded = [name for name, family in blocks.items() if not family._bounded]
     coupled = any(a in near[b] for a, b in itertools.combinations(unbounded, 2))
     coupled |= any(structure(energy).form[name].kind == "gaussian" for name in unbounded)
     if coupled and not energy._normalisable and not any(isinstance(f, NoisyReLU) for f in blocks.values()):

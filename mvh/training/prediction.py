@@ -11,6 +11,7 @@ from mvh.energies.base import Energy, State
 from mvh.energies.staging import stage
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
+from mvh.inference.depths import with_gaps
 from mvh.inference.layout import layout, mean_field_holds
 from mvh.inference.per_row import solve_rows
 from mvh.inference.posterior import with_hidden
@@ -58,7 +59,7 @@ class MultiPrediction(Trainer):
 
     def loss(self, key: Array, energy: Energy, carry: Any, batch: Batch) -> tuple[Array, Any]:
         task_key, noise_key, likelihood_key = jax.random.split(key, 3)
-        staged = stage(energy)
+        staged = with_gaps(stage(energy))
         plan = layout(staged)
         # One task for the whole batch lets it share one factorisation.
         shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))
