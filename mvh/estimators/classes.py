@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flax import nnx
+
 import mvh
 from mvh.energies.base import Energy
 from mvh.estimators.base import Estimator
@@ -12,20 +14,17 @@ from mvh.families import Family
 
 
 def refer(cls: type) -> dict[str, str] | None:
-    """A reference to a model, energy, family or built-in trainer class; None for any other class."""
+    """A reference to a model, energy, network, family or built-in trainer class; None for any other class."""
     if _is_public(cls.__name__) and getattr(mvh, cls.__name__) is cls:
         return {"public": cls.__name__}
     if issubclass(cls, Estimator | Energy) and (name := registered_name(cls)):
         return {"model": name}
-    if issubclass(cls, Estimator | Family):
-        return {"own": cls.__qualname__}
     if issubclass(cls, Energy):
         for name in model_names():
             with contextlib.suppress(ImportError):  # Another model's broken install mustn't stop a save.
                 if getattr(model_class(name), "Energy", None) is cls:
                     return {"energy_of": name}
-        return {"own": cls.__qualname__}
-    return None
+    return {"own": cls.__qualname__} if issubclass(cls, Estimator | Family | nnx.Module) else None
 
 
 def look_up(reference: Mapping[str, str], own: Sequence[type]) -> Any:
