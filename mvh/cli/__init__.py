@@ -1,5 +1,6 @@
 """The command line. Heavy libraries are imported only once a command runs, so that `mvh --help` is instant."""
 
+import gc
 import importlib
 import os
 import sys
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = Namespace()
     try:
         args = parse(sys.argv[1:] if argv is None else list(argv))
+        if argv is None:  # Importing and tracing make a million lasting objects, and searching them finds no garbage.
+            gc.set_threshold(100_000)
         _run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
