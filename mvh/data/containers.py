@@ -169,8 +169,11 @@ class Table:
         if not len(rows) or not len(columns):
             return np.full((len(self), len(picks)), np.nan, dtype)
         if self.matrix is None:
-            part = take(self.values.iloc, rows).iloc[:, columns]
-            cells = (part.astype(object) if dtype is object else part.astype(np.float64)).to_numpy()
+            kind = object if dtype is object else np.float64
+            if 8 * len(columns) < self.values.shape[1]:  # Each alone is a view; several at once would be copied whole.
+                cells = np.stack([take(self.values.iloc[:, j].iloc, rows).astype(kind).to_numpy() for j in columns]).T
+            else:
+                cells = take(self.values.iloc, rows).iloc[:, columns].astype(kind).to_numpy()
         else:
             part = take(self.matrix, rows)
             part = part if sparse.issparse(part) else part.reshape(len(rows), -1)

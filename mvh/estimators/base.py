@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,17 +13,16 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh.data.containers import Name, Table
-from mvh.data.messages import listing, suggest
+from mvh.data.containers import Name
+from mvh.data.messages import suggest
 from mvh.data.pairing import ids_among_features
-from mvh.errors import DivergenceError, FitWarning
+from mvh.errors import FitWarning
 from mvh.estimators import limits, results, scoring
-from mvh.estimators.arguments import Input, as_seed, check_order, join, read
+from mvh.estimators.arguments import as_seed, check_order, join
 from mvh.estimators.devices import KeepsDevices
-from mvh.estimators.encoding import Data, Encoding, family_name
-from mvh.estimators.hooks import Hooks
-from mvh.estimators.progress import bar
+from mvh.estimators.encoding import Data, family_name
 from mvh.estimators.schema import Schema, learn_schema
+from mvh.estimators.steps import Steps
 from mvh.estimators.streaming import in_memory
 from mvh.estimators.together import check_alike, fitting_together
 from mvh.estimators.unsaved import unsaved_arguments
@@ -32,7 +31,7 @@ from mvh.training import peers
 __all__ = ["Data", "Estimator"]
 
 
-class Estimator(Hooks, TransformerMixin, KeepsDevices):
+class Estimator(Steps, TransformerMixin, KeepsDevices):
     """A model of several views.
 
     Args:
@@ -127,29 +126,10 @@ class Estimator(Hooks, TransformerMixin, KeepsDevices):
         if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 1:
             raise ValueError(f"n must be a positive whole number of draws; got {n!r}.")
         source = None if given is None else self._read(given)
-        batch = (int(n),) if source is None else (int(n), source.n_rows)
-        self._check_result_size(np.prod(batch, dtype=float) * schema.size)
-        seeds = np.random.default_rng(as_seed(self.random_state if random_state is None else random_state))
-        if source is None:
-            self._check_inputs(())
-            jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
-        else:
-            jobs = ((int(n), data) for data in self._parts(source, copies=n))
-        samples, stop = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}, 0
-        for size, data in jobs:
-            drawn = self._sample(size, data, as_seed(seeds))
-            draws = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
-            parts = {name: results.to_values(view, view.decode(draws)) for name, view in schema.views.items()}
-            if source is not None:
-                rows = slice(stop, stop := stop + len(next(iter(data.values()))))
-                parts = {name: x.reshape(size, -1, x.shape[1]) for name, x in parts.items()}
-                for name, table in source.tables.items():
-                    parts[name] = results.keep_observed(schema.views[name], parts[name], table.take(rows))[0]
-            for name, part in parts.items():
-                samples[name].add(part)
+        samples = self._sampled(int(n), source, as_seed(self.random_state if random_state is None else random_state))
         ids = pd.RangeIndex(n) if source is None else None
         return {
-            name: results.contain(view, samples[name].values, None if view.columns is None else ids)
+            name: results.contain(view, samples[name], None if view.columns is None else ids)
             for name, view in schema.views.items()
         }
 
@@ -258,96 +238,3 @@ class Estimator(Hooks, TransformerMixin, KeepsDevices):
             self._fit(data)
             on_failure.pop_all()
         return self
-
-    # Steps that the public calls share.
-
-    @property
-    def _schema(self) -> Schema:
-        check_is_fitted(self)
-        return self.schema_
-
-    def _wanted(self, view: Name | None) -> Name:
-        if view is not None:
-            return self.schema_.view_name(view)
-        if self.schema_.target is None:
-            raise ValueError(
-                f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}. (A model"
-                " learns from y only if it has a target=.)"
-            )
-        return self.schema_.target
-
-    def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
-        """The view to predict, and the other views of `X`."""
-        encoding = self._schema.views[self._wanted(view)]
-        if encoding.name in self._input_views():
-            raise NotImplementedError(
-                f"{encoding.name!r} is an input of this {type(self).__name__}: it is always given, never predicted."
-                " MultiViewHarmonium and LinearGaussian can predict any view."
-            )
-        source = read(self.schema_, X, None, [encoding.name])
-        if not source.tables:
-            warnings.warn(
-                f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
-                " same answer. Pass the other views by name or, to fill this view's gaps, use impute.",
-                FitWarning,
-                stacklevel=3,
-            )
-        return encoding, source
-
-    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
-        return read(self._schema, X, y, ignore)
-
-    def _parts(self, source: Input, copies: int = 1) -> Iterator[Data]:
-        self._check_inputs(source.tables)
-        several = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
-        with bar(source.n_rows, "Rows", self.progress if several else False) as shown:
-            for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
-                yield self.schema_.encode(source.tables, rows)
-                shown.update(rows.stop - rows.start)
-
-    def _features(self, data: Data) -> np.ndarray:
-        return self._finite(np.asarray(self._transform(data), np.float64))
-
-    def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
-        """For each chunk of rows, the means and, if asked, the variances of these views' gaps; 0 for other entries."""
-        blocks = tuple(block for view in views for block in view.blocks)
-        for data in self._parts(source):
-            inferred = self._infer(data, blocks, bool(variance))
-            if variance and any(inferred[block][1] is None for block in blocks):
-                self._unsupported("give standard deviations")
-            gaps = {block: np.isnan(data[block]) for block in blocks}
-            means = {block: self._finite(np.where(gaps[block], inferred[block][0], 0)) for block in blocks}
-            yield means, {b: self._finite(np.where(gaps[b], inferred[b][1], 0)) for b in blocks if variance}
-
-    def _expected(
-        self, source: Input, views: Collection[Encoding], std: bool, observed: Mapping[Name, Table]
-    ) -> tuple[dict, dict]:
-        """View -> its expected values and, if asked, view -> their deviations. Entries of `observed` are kept."""
-        self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
-        values, spreads = ({view.name: limits.Gathered(source.n_rows) for view in views} for _ in range(2))
-        stop = 0
-        for means, variances in self._moments(source, views, std):
-            rows = slice(stop, stop := stop + len(next(iter(means.values()))))
-            for view in views:
-                part, seen = results.to_values(view, view.decode(means)), np.zeros((), bool)
-                if view.name in observed:
-                    part, seen = results.keep_observed(view, part, observed[view.name].take(rows))
-                values[view.name].add(part)
-                if std:
-                    spreads[view.name].add(np.where(seen, 0, view.decode_std(variances)))
-
-        def contained(found: dict[Name, limits.Gathered]) -> dict:
-            return {v.name: results.contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
-
-        return contained(values), contained(spreads) if std else {}
-
-    def _check_result_size(self, n_values: float) -> None:
-        limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
-
-    def _finite(self, values: np.ndarray) -> np.ndarray:
-        if not np.isfinite(values).all():
-            raise DivergenceError(
-                f"{type(self).__name__} gave values that aren't finite. Check that these rows are in the same units"
-                " as the training data; if they are, fit again with a smaller model or learning rate."
-            )
-        return values

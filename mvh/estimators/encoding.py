@@ -74,7 +74,8 @@ class Encoding:
             numbers = table.raw_numbers(columns)
             if not checked and numbers.size:
                 self.check(block, table, *extremes(numbers))
-            values = _scaled(numbers, self.offset[columns], self.scale[columns])
+            gathered = isinstance(table.rows, np.ndarray) and numbers.flags.writeable  # So not the caller's memory.
+            values = _scaled(numbers, self.offset[columns], self.scale[columns], copy=not gathered)
             if not used.all():
                 values, some = np.full((len(table), len(used)), np.nan, np.float32), values
                 values[:, used] = some
@@ -157,11 +158,11 @@ def class_codes(labels: Iterable[Any], classes: list[Any]) -> np.ndarray:
     return np.array([known[x] if x in known else known.get(str(x), known.get(text(x), -1)) for x in labels], float)
 
 
-def _scaled(x: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """A new float32 array. The arithmetic is in float64, a few rows at a time."""
+def _scaled(x: np.ndarray, offset: np.ndarray, scale: np.ndarray, copy: bool = True) -> np.ndarray:
+    """As float32. The arithmetic is in float64, a few rows at a time."""
     with np.errstate(over="ignore"):
         if not offset.any() and np.all(scale == 1):
-            return x.astype(np.float32, order="C")
+            return x.astype(np.float32, order="C", copy=copy)
         values = np.empty(x.shape, np.float32)
         for rows in pieces(range(len(x)), x.shape[1]):
             np.divide(take(x, rows) - offset, scale, out=take(values, rows), casting="same_kind")

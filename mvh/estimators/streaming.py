@@ -42,9 +42,8 @@ def _stream(view: Encoding, block: str, table: Table, found: Summary, keep: bool
         return view.encode_block(block, unnamed.take(rows), checked=True)
 
     def summarise() -> Summary:
-        return found.scaled(columns, view.offset[columns], view.scale[columns]).placed(
-            np.flatnonzero(used), family.shape
-        )
+        scaled = found.scaled(columns, view.offset[columns], view.scale[columns])
+        return scaled.placed(np.flatnonzero(used), family.shape)
 
     known = None if isinstance(family, Categorical) else summarise
     if known:
@@ -56,6 +55,5 @@ def _stream(view: Encoding, block: str, table: Table, found: Summary, keep: bool
 
 
 def _whole(x: Stream) -> np.ndarray:
-    return (
-        limits.gathered((x[rows] for rows in limits.chunks(len(x), math.prod(x.shape[1:]))), len(x)) if len(x) else x[:]
-    )
+    parts = limits.chunks(len(x), math.prod(x.shape[1:]))
+    return limits.gathered((x[rows] for rows in parts), len(x)) if len(x) else x[:]

@@ -107,11 +107,14 @@ def test_labels_and_absent_rows_stream_as_they_are_encoded(small_limits):
     a = make_frames()["a"]
     annotated = anndata.AnnData(sparse.csr_array(a.to_numpy()), a[[]], a.T[[]])[44::-1].copy()
     views = {"a": annotated, "m": make_mixed()[5:].assign(kind=lambda m: m["stage"].astype("category"))}
+    views["m"] = views["m"].join(pd.DataFrame(np.random.default_rng(0).normal(size=(60, 30)), a.index))
     model = Keeper().fit(views)
     for block, x in model._encode(views).items():
         assert_array_equal(model.data_[block][np.arange(60)[::-1]], x[::-1])
         assert_allclose(model.schema_.means[block], np.nanmean(x, axis=0), atol=1e-6)
         assert model.data_[block].summary.gaps
+    stage = make_mixed()["stage"][5:].reindex(mvh.Views(views).index)
+    assert_array_equal(model.data_["m_categorical3"][:][:, 0] == 1, pd.get_dummies(stage))
 
 
 @pytest.mark.parametrize("kind", ["memmap", "csr", "frame of several arrays"])
