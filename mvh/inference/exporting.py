@@ -30,7 +30,7 @@ def export(energy: Energy, *, platforms: Sequence[str] = ("cpu", "cuda", "tpu"))
     Exported code checks no values: where mvh would raise `DivergenceError`, it gives NaN.
     """
     forms, families = structure(energy).form, {**energy.blocks, **inputs_of(energy)}
-    chosen = [platforms] if isinstance(platforms, str) else list(platforms)
+    chosen = [platforms] if isinstance(platforms, str) else list(platforms or ())
     if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(_PLATFORMS):
         raise ValueError(f"platforms must be some of {_PLATFORMS}, each once; got {platforms!r}.")
     (rows,) = jax.export.symbolic_shape("rows")

@@ -1,0 +1,98 @@
+"""What test_sharding.py runs in a process with four CPU devices."""
+
+import copy
+import pickle
+import re
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+
+import mvh
+from mvh.training import loop
+from mvh.training.steps import take_steps
+from tests.training.helpers import KEY, DataEnergy, Squares, Wings
+
+RNG = np.random.default_rng(0)
+DATA = {"x": RNG.normal(size=(103, 24)), "y": RNG.random((103, 16)) < 0.3}
+ENERGY = Wings({"x": mvh.Gaussian(24), "y": mvh.Bernoulli(16)}, rngs=nnx.Rngs(0), n_hidden=12)
+SGD = optax.sgd(0.02)
+
+
+def trained(energy, data, **settings):
+    """The parameters and losses; and the last call of the compiled steps, with its results."""
+    with mock.patch.object(loop, "take_steps", wraps=take_steps) as spy:
+        energy, history = mvh.train(KEY, energy, data, **{"optimizer": SGD, "steps": 12} | settings)
+    assert not any(x.committed for x in jax.tree.leaves(energy))
+    return np.concatenate([*map(np.ravel, jax.tree.leaves(energy)), history["loss"]]), spy.call_args.args
+
+
+def check_training(trainer, batch_size, data=DATA, *, gathers=False):
+    (one, plain), (four, split) = (
+        trained(ENERGY, data, trainer=trainer, batch_size=batch_size, devices=devices) for devices in (None, 4)
+    )
+    assert_allclose(four, one, atol=2e-5)
+    assert {shard.data.shape[1:] for shard in split[2].values["x"].addressable_shards} == {(-(-batch_size // 4), 24)}
+    whole, part = (take_steps.lower(*arguments).compile() for arguments in (plain, split))
+    assert part.cost_analysis()["flops"] < 0.35 * whole.cost_analysis()["flops"]
+    kinds = re.findall(r" (all-[\w-]+|collective-permute|reduce-scatter)\(", part.as_text())
+    print(trainer, kinds, part.cost_analysis()["flops"] / whole.cost_analysis()["flops"])
+    assert set(kinds) == {"all-reduce", "all-gather"} if gathers else set(kinds) == {"all-reduce"}, kinds
+    return take_steps(*split)[0].carry
+
+
+def check_chains_and_batches():
+    chains = check_training(mvh.ParallelTempering(temperatures=3, chains=20), 37)
+    assert {shard.data.shape for shard in chains["x"].addressable_shards} == {(3, 5, 24)}
+    check_training(mvh.PCD(), 37, gathers=True)  # 37 chains are whole between chunks.
+    gappy = DATA | {"y": np.where(RNG.random((103, 16)) < 0.2, np.nan, DATA["y"])}
+    check_training(mvh.MultiPrediction(sweeps=2), 40, gappy)
+
+
+def check_fewer_rows_than_devices_sharded_data_and_divergence():
+    energy, settings = Squares({"x": mvh.Gaussian(2)}), {"trainer": DataEnergy(noise=1.0), "batch_size": 3}
+    rows = RNG.normal(size=(8, 2)).astype(np.float32)
+    one, _ = trained(energy, {"x": rows}, **settings)
+    four, arguments = trained(energy, {"x": by_rows(rows)}, **settings)
+    assert len(arguments[2].values["x"].devices()) == 4
+    assert_allclose(four, one, atol=1e-5)
+    with pytest.raises(mvh.DivergenceError, match="in block 'x'"):
+        trained(energy, {"x": 1e10 * rows}, **settings, devices=4)
+
+
+def by_rows(tree):
+    return jax.device_put(tree, NamedSharding(jax.make_mesh((4,), ("a",)), PartitionSpec("a")))
+
+
+def check_gibbs():
+    state, clamp = mvh.init_state(KEY, ENERGY, 8), {"y": RNG.random((8, 16)) < 0.5}
+    found = mvh.gibbs(KEY, ENERGY, by_rows(state), steps=3, clamp=by_rows(clamp))
+    for name, x in mvh.gibbs(KEY, ENERGY, state, steps=3, clamp=clamp).items():
+        assert_allclose(found[name], x, atol=1e-5)
+        assert {len(shard.data) for shard in found[name].addressable_shards} == {2}
+
+
+def check_a_model(folder):
+    devices, data = jax.devices()[1:], {"x": DATA["x"][:, :2]}
+    model = mvh.EnergyModel(Squares, trainer=DataEnergy(), epochs=3, devices=devices, random_state=0)
+    for _ in range(2):  # The second fit is read from the checkpoint.
+        model.set_params(checkpoint=folder / "fit").fit(data)
+    assert clone(model).devices == devices
+    assert copy.deepcopy(model).devices == ["cpu:1", "cpu:2", "cpu:3"]
+    assert_allclose(copy.deepcopy(model).fit(data).history_["loss"], model.history_["loss"])
+    model.set_params(trainer=None, checkpoint=None).save(folder / "model")
+    (folder / "pickle").write_bytes(pickle.dumps(model))
+
+
+def main(folder):
+    check_chains_and_batches()
+    check_fewer_rows_than_devices_sharded_data_and_divergence()
+    check_gibbs()
+    check_a_model(Path(folder))
