@@ -9,6 +9,7 @@ from jax import Array
 
 from mvh.energies.base import Energy, State
 from mvh.energies.factors import PROTOTYPE, Factors
+from mvh.energies.labels import LabelledFactors
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.energy_model import SWEEPS
 from mvh.estimators.harmonium_model import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
@@ -20,7 +21,8 @@ class MultiViewEnergy(Energy):
     """`U(c) + sum over views of [U(v) + U(h) - v'Wc - v'Ph]`, with shared units c and each view's private units h.
 
     With hidden units of a Gaussian kind, W and P are computed by the `Factors` term, which keeps the energy
-    normalisable. It can add one categorical unit k, the prototype, with energy `U(k) - k'Nc`.
+    normalisable. It can add one categorical unit k, the prototype, with energy `U(k) - k'Nc`. A view that is
+    named as the `label` is coupled to k alone.
     """
 
     _shared = "shared"
@@ -34,16 +36,18 @@ class MultiViewEnergy(Energy):
         n_private: int | Mapping[str, int] = 4,
         hidden_family: str = "gaussian",
         n_prototypes: int = 0,
+        label: str | None = None,
     ) -> None:
-        sizes = n_private if isinstance(n_private, Mapping) else dict.fromkeys(views, n_private)
+        sizes = n_private if isinstance(n_private, Mapping) else {name: n_private for name in views if name != label}
         shared = hidden_units(hidden_family, n_shared)
         private = {name: hidden_units(hidden_family, sizes[name]) for name in views if sizes.get(name)}
         prototype = {PROTOTYPE: Categorical(1, classes=n_prototypes)} if n_prototypes else {}
         self.visible = views
         self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
         if hidden_family in FACTOR_FAMILIES:
-            self.factors, self._normalisable = Factors(views, self.hidden, self._shared, rngs=rngs), True
-        elif n_prototypes:
+            parts, self._normalisable = (views, self.hidden, self._shared), True
+            self.factors = LabelledFactors(*parts, label, rngs=rngs) if label else Factors(*parts, rngs=rngs)
+        elif n_prototypes or label:
             raise ValueError(f"Prototypes need hidden units of a Gaussian kind; got {hidden_family!r}.")
         else:
             self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})

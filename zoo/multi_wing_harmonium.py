@@ -22,10 +22,10 @@ class MultiWingEnergy(MultiViewEnergy):
         n_hidden: int = 16,
         hidden_family: str = "gaussian",
         n_prototypes: int = 0,
+        label: str | None = None,
     ) -> None:
-        super().__init__(
-            views, rngs=rngs, n_shared=n_hidden, n_private=0, hidden_family=hidden_family, n_prototypes=n_prototypes
-        )
+        top: dict[str, Any] = {"n_prototypes": n_prototypes, "label": label}
+        super().__init__(views, rngs=rngs, n_shared=n_hidden, n_private=0, hidden_family=hidden_family, **top)
 
 
 class MultiWingHarmonium(HarmoniumModel):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mvh.estimators.base import Data
 from mvh.estimators.deep_model import DeepModel
 from mvh.estimators.stack_levels import Plan
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
@@ -43,6 +44,11 @@ class RDBN(DeepModel):
         progress: bool | None = None,
     ) -> None:
         self._store(locals())
+
+    def _tuning_epochs(self, data: Data) -> float | None:
+        # A start that cross-validation fitted to the target is better than what a few held-out labels could choose.
+        bottom = self._plan(len(next(iter(data.values()))))[0]
+        return 0 if isinstance(bottom, MultiViewHarmonium) and bottom._start_settles(self.schema_, data) else None
 
     def _plan(self, rows: int) -> Plan:
         return [MultiViewHarmonium(**layer) for layer in self._settings(rows, "n_shared", "n_private")]

@@ -4,11 +4,12 @@ from typing import Any
 
 import optax
 
+from mvh.energies.factors import suits_factors
+from mvh.energies.labels import n_classes
 from mvh.estimators.harmonium_model import FACTOR_FAMILIES, hidden_units
 from mvh.estimators.stack import Stack
 from mvh.estimators.stack_levels import naming_layer
 from mvh.estimators.unsaved import NotSaved
-from mvh.families import Poisson
 from mvh.families.base import positive_integer
 from mvh.training.contrastive import CD
 
@@ -23,18 +24,22 @@ _PRETRAINING_STEPS = 200
 class DeepModel(Stack):
     """A stack whose layers are made from its own arguments. Each is one value for all layers, or a tuple of them."""
 
-    def _settings(self, rows: int, *sizes: str) -> list[dict[str, Any]]:
-        """Each layer's arguments."""
-        given = {name: getattr(self, name) for name in (*sizes, "hidden_family", *TRAINING)}
+    def _per_layer(self, *names: str) -> list[dict[str, Any]]:
+        """Each layer's value of these arguments."""
+        given = {name: getattr(self, name) for name in names}
         # An Optax transformation is a subclass of tuple.
         lengths = {name: len(value) for name, value in given.items() if type(value) in (tuple, list)}
         if len(set(lengths.values())) > 1 or 0 in lengths.values():
             found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise ValueError(f"Each tuple needs one entry for each hidden layer, but {found}.")
-        layers = [
+        return [
             {name: value[i] if name in lengths else value for name, value in given.items()}
             for i in range(max(lengths.values(), default=DEPTH))
         ]
+
+    def _settings(self, rows: int, *sizes: str) -> list[dict[str, Any]]:
+        """Each layer's arguments, for a stack of harmoniums."""
+        layers = self._per_layer(*sizes, "hidden_family", *TRAINING)
         family = "bernoulli" if self._suits_binary_units(rows) else None
         for i, layer in enumerate(layers):
             with naming_layer(i):  # Now, rather than after the layers below have been trained.
@@ -54,10 +59,11 @@ class DeepModel(Stack):
 
     def _suits_binary_units(self, rows: int) -> bool:
         """Counts can't have unbounded private units; and with enough rows, binary ones suit wide discrete views."""
-        blocks = self.schema_.blocks.values()
-        discrete = sum(family.size for family in blocks if family.discrete)
-        wide = discrete >= 50 and 3 * discrete >= self.schema_.size and rows >= _LEAST_ROWS_FOR_BINARY
-        return wide or any(isinstance(family, Poisson) for family in blocks)
+        schema, blocks = self.schema_, self.schema_.blocks.values()
+        target = [] if schema.target is None else [schema.blocks[name] for name in schema.groups[schema.target]]
+        discrete = sum(f.size for f in blocks if f.discrete) - (n_classes(target[0]) if len(target) == 1 else 0)
+        wide = discrete >= 50 and 3 * discrete >= schema.size and rows >= _LEAST_ROWS_FOR_BINARY
+        return wide or not all(map(suits_factors, blocks))
 
     def __getstate__(self) -> dict[str, Any]:
         def saved(value: Any) -> Any:

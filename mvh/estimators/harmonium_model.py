@@ -1,7 +1,7 @@
 """What the zoo's harmoniums share: hidden families by name, and sizes and starts chosen from the data."""
 
+import copy
 import dataclasses
-import functools
 import inspect
 import numbers
 from collections.abc import Mapping
@@ -9,29 +9,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvh._streams import summary
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
-from mvh.energies.factors import PROTOTYPE
+from mvh.energies.factors import PROTOTYPE, is_counts, suits_factors
+from mvh.energies.labels import n_classes
 from mvh.estimators import diagnostics
 from mvh.estimators.base import Data
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import Design, EnergyModel
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe, default_recipe
+from mvh.estimators.schema import Schema
 from mvh.estimators.starting import InfersGaps, Starter
-from mvh.families import Bernoulli, Categorical, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
+from mvh.families import Bernoulli, Categorical, Gaussian, Spin
 from mvh.families.base import Family, positive_integer
-from mvh.training.starts.factor_terms import FactorPlan, calibrate_factors, plan_factors, start_factors
-from mvh.training.starts.marginals import MAX_ROWS
+from mvh.families.names import FAMILIES
+from mvh.training.starts.factor_plan import MAX_PROTOTYPES
+from mvh.training.starts.marginals import sample_size
+from mvh.training.starts.recipe import FactorRecipe, recipe_for
+from mvh.training.starts.targets import labelled_count
 
-FACTOR_FAMILIES = ("gaussian", "truncated_gaussian")
+FACTOR_FAMILIES = ("gaussian", "truncated_gaussian", "double_relu")
 """Hidden units that need the `Factors` term to be normalisable."""
-_HIDDEN_FAMILIES = {
-    "gaussian": Gaussian,
-    "truncated_gaussian": TruncatedGaussian,
-    "bernoulli": Bernoulli,
-    "noisy_relu": NoisyReLU,
-}
+_HIDDEN_FAMILIES = (*FACTOR_FAMILIES, "bernoulli", "spin", "multinomial", "noisy_relu")
 MOST_FACTORS = 8192
 _FEW_ROWS = 400
 
@@ -46,14 +47,16 @@ class Sizes(NamedTuple):
     family: str | None
 
 
-def hidden_units(family: str, n: int) -> Family:
-    """`n` hidden units of the named family."""
+def hidden_units(family: str | type[Family], n: int) -> Family:
+    """`n` hidden units of the named family, or of a user's own class."""
+    if isinstance(family, type) and issubclass(family, Family) and family not in FAMILIES.values():
+        return family(n)
     if not isinstance(family, str) or family not in _HIDDEN_FAMILIES:
         raise ValueError(
             f"Unknown hidden_family {family!r}.{suggest(family, _HIDDEN_FAMILIES)} Use one of"
             f" {', '.join(_HIDDEN_FAMILIES)}, or leave it out."
         )
-    return _HIDDEN_FAMILIES[family](n)
+    return FAMILIES[family](n)
 
 
 class HarmoniumModel(EnergyModel):
@@ -63,7 +66,7 @@ class HarmoniumModel(EnergyModel):
         """The constructor's arguments that shape the energy."""
         raise NotImplementedError
 
-    def _plan(self, data: Data) -> tuple[Design, FactorPlan | None]:
+    def _plan(self, data: Data) -> tuple[Design, FactorRecipe | None]:
         """Fill in what the caller left out."""
         views, (argument, n_shared, n_private, _) = self.schema_.blocks, self._sizes()
         n_shared = None if n_shared is None else positive_integer(n_shared, argument)
@@ -74,63 +77,91 @@ class HarmoniumModel(EnergyModel):
                     f"{argument} and n_private come to {asked:,} {family} units, and the limit is {MOST_FACTORS:,},"
                     " since their cost grows as the cube of their number. Use fewer, or hidden_family='bernoulli'."
                 )
-            plan = plan_factors(views, data, n_shared, prototypes=self._sizes().family is None)
-            sizes = {argument: plan.n_shared, "n_private": plan.n_private | private, "n_prototypes": plan.n_prototypes}
+            label, prototypes = self._label(), self._sizes().family is None
+            start = recipe_for(views, data, n_shared, private, prototypes, self._target_blocks(), label)
+            plan = start.plan
+            private = plan.n_private | {name: n for name, n in private.items() if name != label}
+            sizes = {argument: plan.n_shared, "n_private": private, "n_prototypes": plan.n_prototypes}
+            sizes |= {"label": label} if label else {}
         else:
             rows = len(next(iter(data.values())))
-            plan, usual = None, 32 if rows < 300 else 128 if rows < 3000 else 256
+            start, usual = None, 32 if rows < 300 else 128 if rows < 3000 else 256
             private = {name: private.get(name, min(usual // 4, f.size)) for name, f in views.items()}
             sizes = {argument: n_shared or usual, "n_private": private}
         accepted = inspect.signature(self.Energy.__init__).parameters
         options = {name: value for name, value in (sizes | {"hidden_family": family}).items() if name in accepted}
-        return Design(options, InfersGaps(functools.partial(_start, plan=plan)) if plan else None), plan
+        return Design(options, InfersGaps(start.from_rows) if start else None), start
+
+    def _target_blocks(self) -> tuple[str, ...]:
+        """None, unless the target has been seen and there are other views to predict it from."""
+        schema = self.schema_
+        known = schema.target is not None and len(schema.groups) > 1 and schema.views[schema.target].modelled.any()
+        return schema.groups[schema.target] if known else ()  # type: ignore[index]
+
+    def _label(self) -> str | None:
+        """The target's block, if it is a class label that prototypes can carry."""
+        blocks, sizes = self._target_blocks(), self._sizes()
+        if len(blocks) != 1 or sizes.family or "label" not in inspect.signature(self.Energy.__init__).parameters:
+            return None
+        own_units = isinstance(sizes.n_private, Mapping) and self._private_sizes(sizes.n_private).get(blocks[0])
+        return blocks[0] if 0 < n_classes(self.schema_.blocks[blocks[0]]) <= MAX_PROTOTYPES and not own_units else None
 
     def _design(self, data: Data) -> Design:
         return self._plan(data)[0]
 
     def _family(self) -> str:
         family, private = self._sizes().family, self._private_sizes(self._sizes().n_private)
-        if family is None:  # A Poisson view's private units must be bounded.
-            counts = any(isinstance(self.schema_.blocks[name], Poisson) and n for name, n in private.items())
-            family = "bernoulli" if counts else "gaussian"
+        if family is None:  # Counts may hang on prototypes, but their private units must be bounded.
+            views = self.schema_.blocks.items()
+            suits = all(suits_factors(f) or (is_counts(f) and not private.get(name)) for name, f in views)
+            family = "gaussian" if suits else "bernoulli"
         hidden_units(family, 1)
         return family
 
     def _train(self, data: Data, checkpoint: Checkpoint) -> None:
         self._corrections: Data = {}
+        self._input_variances = {}
         if not self._start_suffices(data):
             super()._train(data, checkpoint)
             return
         checkpoint.put("start", [], now=True)
-        with bar(3, "Fitting", self.progress) as shown:
-            (self.options_, initialize), plan = self._plan(data)
-            assert plan is not None
+        with bar(2, "Fitting", self.progress) as shown:
+            (self.options_, _), start = self._plan(data)
+            assert start is not None
             shown.update()
-            self.energy_, self._log_z = Starter(self._build(), data, initialize, self.seed_)(None), None
-            shown.update()
-            if self._sizes().family is None:
-                self._corrections = calibrate_factors(self.energy_.factors, data, plan.smoothing)
+            self.energy_, self._log_z = Starter(self._build(), data, None, self.seed_)(None), None
+            self._corrections = start.from_sample(self.energy_, calibrate=self._sizes().family is None)
+            self.energy_.constrain()
             shown.update()
         self.history_ = {
             "step": np.zeros(1, int),
             "loss": np.full(1, np.nan),
-            "validation_score": np.full(1, plan.score),
+            "validation_score": np.full(1, start.plan.score),
         }
-        diagnostics.check_skill(plan.score)
+        diagnostics.check_skill(start.plan.score)
 
     def _start_suffices(self, data: Data) -> bool:
         """Whether to take no gradient steps, unless the caller has asked for some.
 
         For Gaussian and Poisson views the start is a regularised fit, chosen by cross-validation, and steps from it
         only overfit. For yes/no and class views it is approximate, but it takes enough rows to tell what is better.
+        A class label that hangs on the prototypes is exact, and with a target only the rows that have it count.
         With gaps in a Gaussian view, every row of every step would need a factorisation of its own.
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
         blocks, rows = self.schema_.blocks, len(next(iter(data.values())))
         if asked or not self._starts_well():
             return False
-        gaps = any(np.isnan(data[name].min()) for name, f in blocks.items() if isinstance(f, Gaussian))
-        return gaps or rows <= (_FEW_ROWS if any(f.n_values for f in blocks.values()) else MAX_ROWS)
+        gaps = any(summary(data[name]).gaps for name, f in blocks.items() if isinstance(f, Gaussian))
+        exact = not any(f.n_values for name, f in blocks.items() if name != self._label())
+        rows = labelled_count(data, target) if (target := self._target_blocks()) else rows
+        return gaps or rows <= (sample_size(data) if exact else _FEW_ROWS)
+
+    def _start_settles(self, schema: Schema, data: Data) -> bool:
+        """Whether this unfitted model, left to itself, would take no steps for the target of such data."""
+        trial = copy.copy(self).set_params(epochs=self.epochs or None)
+        trial.schema_ = schema
+        return bool(trial._target_blocks()) and trial._start_suffices(data)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)
@@ -168,14 +199,10 @@ class HarmoniumModel(EnergyModel):
     def _starts_well(self) -> bool:
         """Whether the start was made for all of this model's families."""
         return self._family() == "gaussian" and all(
-            f == Gaussian(f.shape) or isinstance(f, Poisson | Bernoulli | Categorical)
+            f == Gaussian(f.shape) or is_counts(f) or isinstance(f, Bernoulli | Spin | Categorical)
             for f in self.schema_.blocks.values()
         )
 
     def _feature_sizes(self) -> dict[str, int]:
         # The prototype's probabilities would be up to thousands of columns, and the other units' means reflect them.
         return {name: size for name, size in super()._feature_sizes().items() if name != PROTOTYPE}
-
-
-def _start(energy: Any, data: Data, plan: FactorPlan) -> None:
-    start_factors(energy.factors, data, plan.smoothing)

@@ -1,13 +1,13 @@
 """Energy models on top of each other."""
 
 import copy
+import functools
 import math
 import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.base import clone
@@ -16,27 +16,25 @@ from sklearn.utils.validation import check_is_fitted
 from mvh.data.containers import Name
 from mvh.errors import FitWarning
 from mvh.estimators import diagnostics, scoring
-from mvh.estimators.base import Data, Estimator
+from mvh.estimators.base import Data
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.energy_model import SAMPLING_FACTOR, SWEEPS, EnergyModel
-from mvh.estimators.recipes import check_settings
+from mvh.estimators.energy_model import EnergyModel
+from mvh.estimators.recipes import Recipe, check_settings
 from mvh.estimators.stack_candidates import score_candidates
 from mvh.estimators.stack_levels import Level, Plan, links_of, naming_layer, tower_of, train_greedily
-from mvh.estimators.stack_tuning import FineTuning
-from mvh.families import Bernoulli, Categorical
+from mvh.estimators.stack_queries import TUNED_SWEEPS, StackQueries
+from mvh.estimators.stack_tuning import FineTuning, tuning_recipe
 from mvh.families.base import positive_integer
-from mvh.inference import tower_rows
-from mvh.inference.posterior import Rows
 from mvh.inference.tower import Tower
 
-GIBBS_SWEEPS, TUNED_SWEEPS = 10, 3
-_OF_THE_STACK = {"families": None, "scale": True, "target": None, "checkpoint": None}
+_OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
 
 
-class Stack(Estimator):
+class Stack(StackQueries):
     """Energy models trained greedily: each on draws of the private hidden units of the one below.
 
     A hidden block is private if it is coupled to exactly one view. In the next layer it is a view of that view's name.
+    The bottom layer's inputs are the stack's, and are shown to each upper layer whose energy takes them as inputs.
 
     Args:
         layers: `EnergyModel`s, from the bottom up. They are cloned; the fitted copies are `layers_`.
@@ -45,8 +43,11 @@ class Stack(Estimator):
         sweeps: in each layer. By default 10 of Gibbs, and 20 of mean field, or 3 if the stack is fine-tuned.
         fine_tune: whether to go on to train all the layers together, through mean field. True stops when held-out
             rows no longer improve; a number is a number of epochs.
+        devices: as in `EnergyModel`, for every layer and for fine-tuning.
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
     """
+
+    _streams = True
 
     def __init__(
         self,
@@ -125,6 +126,8 @@ class Stack(Estimator):
                 f" got {layers!r}."
             )
         for i, layer in enumerate(layers):
+            if getattr(layer, "_sequential", False):
+                raise ValueError(f"Layer {i + 1} models rows in time order, which a stack can't. Fit it on its own.")
             for name, default in _OF_THE_STACK.items():
                 if getattr(layer, name) is not default:
                     raise ValueError(
@@ -146,14 +149,17 @@ class Stack(Estimator):
         doubts: list[tuple[int, str]] = []
 
         def greedy(rows: Data, checkpoint: Checkpoint) -> list[Level]:
-            levels, doubts[:] = train_greedily(plan, self.schema_, rows, self.seed_, checkpoint, self.progress)
+            levels, doubts[:] = train_greedily(
+                plan, self.schema_, rows, self.seed_, checkpoint, self.progress, self.devices
+            )
             return levels
 
         if tune:
-            epochs = None if isinstance(tune, bool | np.bool_) else tune
+            epochs = self._tuning_epochs(data) if isinstance(tune, bool | np.bool_) else tune
             sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
-            tuning = FineTuning(self.schema_, data, greedy, self._validate, checkpoint)
-            self._levels, self._tower, self.history_ = tuning.run(sweeps, epochs, self.seed_, self.progress)
+            recipe = functools.partial(self._tuning_recipe, sweeps=sweeps, epochs=epochs)
+            tuning = FineTuning(self.schema_, data, greedy, recipe, self._validate, checkpoint, self.devices)
+            self._levels, self._tower, self.history_ = tuning.run(epochs is None, self.seed_, self.progress)
             if "validation_score" in self.history_:
                 diagnostics.check_skill(self.history_["validation_score"].max())
         else:
@@ -162,87 +168,23 @@ class Stack(Estimator):
         self._method()
         # Private units may have nothing in common, so an upper layer that finds nothing is no cause for alarm.
         for level, doubt in doubts:
-            if level or tune:
+            if level or len(self.history_.get("step", ())):
                 self.notes_.append(doubt)
             else:
                 warnings.warn(doubt, FitWarning, stacklevel=4)
 
+    def _tuning_epochs(self, data: Data) -> float | None:
+        """What `fine_tune=True` means: None to stop early."""
+        return None
+
+    def _tuning_recipe(self, tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
+        return tuning_recipe(tower, sweeps, epochs)
+
     def _validate(self, tower: Tower, held: Data) -> float:
         trial = copy.copy(self)
+        trial._quiet = True
         trial._tower, trial.inference, trial.sweeps = tower, None, None if self.inference == "gibbs" else self.sweeps
         return float(np.nan_to_num(scoring.skill(trial, held)))
-
-    # Using the model.
-
-    def _check_inference(self) -> None:
-        if self.inference not in (None, "mean_field", "gibbs"):
-            raise ValueError(f"inference must be 'mean_field', 'gibbs' or None; got {self.inference!r}.")
-        if self.sweeps is not None:
-            positive_integer(self.sweeps, "sweeps")
-
-    def _method(self) -> tuple[bool, int]:
-        """Whether inference is by Gibbs sampling, and its sweeps."""
-        self._check_inference()
-        obstacle = self.inference != "gibbs" and self._tower.obstacle()
-        if obstacle and self.inference:
-            raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
-        if obstacle or self.inference == "gibbs":
-            return True, int(self.sweeps or GIBBS_SWEEPS)
-        return False, int(self.sweeps or (TUNED_SWEEPS if self._tuned else SWEEPS))
-
-    def _means(self, data: Data) -> list[Rows]:
-        gibbs, sweeps = self._method()
-        means, change = tower_rows.means(self._tower, data, sweeps, gibbs=gibbs)
-        if not self._tuned:  # A fine-tuned stack has learned to answer in its number of sweeps.
-            diagnostics.check_convergence(change, sweeps)
-        return means
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        pairs = zip(self._tower.parts, self._means(data), strict=True)
-        means = {name: found[name] for part, found in pairs if not part.level for name in found if name in blocks}
-        binary = [name for name in blocks if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
-        variances = {name: means[name] * (1 - means[name]) for name in binary}
-        if variance and (centres := {name: means[name] for name in blocks if name not in binary}):
-            gibbs, sweeps = self._method()
-            variances |= tower_rows.spreads(self._tower, data, centres, max(sweeps, GIBBS_SWEEPS), trusting=gibbs)
-        return {name: (means[name], variances.get(name)) for name in blocks}
-
-    def _features_by_part(self) -> list[tuple[EnergyModel, int, dict[str, int]]]:
-        """Each model, its level, and the sizes of those of its hidden blocks that don't feed another layer."""
-        models = (model for level in self._levels for model in level)
-        return [
-            (
-                model,
-                part.level,
-                {n: k for n, k in model._feature_sizes().items() if all(n not in x.private for x in part.links)},
-            )
-            for model, part in zip(models, self._tower.parts, strict=True)
-        ]
-
-    def _feature_names(self) -> list[str]:
-        return [
-            f"_layer{level + 1}_".join(name.rsplit("_", 1))
-            for model, level, sizes in self._features_by_part()
-            for name in model.schema_.feature_names(sizes)
-        ]
-
-    def _transform(self, data: Data) -> np.ndarray:
-        if not self._feature_names():
-            self._unsupported("give latent features without hidden units")
-        pairs = zip(self._features_by_part(), self._means(data), strict=True)
-        return np.hstack(
-            [means[name].reshape(-1, size) for (*_, sizes), means in pairs for name, size in sizes.items()]
-        )
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        blocks, (gibbs, sweeps) = self.schema_.blocks, self._method()
-        given = (
-            {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in blocks.items()} if data is None else data
-        )
-        rows = {name: np.concatenate([x] * n) for name, x in given.items()}
-        sweeps = SAMPLING_FACTOR * max(sweeps, GIBBS_SWEEPS)
-        found = tower_rows.draws(jax.random.key(seed), self._tower, rows, sweeps, trusting=gibbs)
-        return found if data is None else {name: x.reshape(n, *data[name].shape) for name, x in found.items()}
 
     # Saving.
 

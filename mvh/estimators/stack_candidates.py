@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mvh.data.containers import Name
-from mvh.estimators import scoring
+from mvh.estimators import limits, scoring
+from mvh.estimators.encoding import Data
 from mvh.inference import tower_rows
 
 if TYPE_CHECKING:
@@ -16,15 +17,17 @@ if TYPE_CHECKING:
 def score_candidates(stack: "Stack", X: Any, view: Name | None) -> Any:
     """See `Stack.score_candidates`."""
     schema = stack._schema
-    blocks, source = schema.groups[stack._wanted(view)], stack._read(X)
+    if (name := stack._wanted(view)) in stack._input_views():
+        raise NotImplementedError(f"The view {name!r} is an input, so this stack has no law for it. An RDBN has.")
+    blocks, source = schema.groups[name], stack._read(X)
     index, part = next((i, p) for i, p in enumerate(stack._tower.parts) if blocks[0] in p.energy.visible)
     clamped = next((link.private for link in part.links if link.view == blocks), ())
     summed = tuple(name for name in part.energy.hidden if name not in clamped)
-    scores = []
-    for data in stack._parts(source):
+
+    def of_chunk(data: Data) -> np.ndarray:
         state = {}
         for name, encoding in schema.views.items():
-            for block in encoding.blocks.keys() & part.energy.visible.keys():
+            for block in encoding.blocks.keys() & part.fill.keys():
                 gaps = np.isnan(data[block]).reshape(len(data[block]), len(encoding.positions[block]), -1)
                 if gaps[:, encoding.modelled[encoding.positions[block]]].any():
                     raise ValueError(f"score_candidates needs complete rows, and view {name!r} has gaps. Impute them.")
@@ -33,8 +36,9 @@ def score_candidates(stack: "Stack", X: Any, view: Name | None) -> Any:
             means = stack._means(scoring.hide(data, blocks))[index]
             state |= {name: means[name] for name in clamped}
         try:
-            scores.append(np.asarray(tower_rows.log_weights(part.energy, summed, state), np.float64))
+            return stack._finite(np.asarray(tower_rows.log_weights(part.energy, summed, state), np.float64))
         except ValueError as error:
             raise ValueError(f"{error} Give the bottom layer Bernoulli hidden units.") from None
-    values = stack._finite(np.concatenate(scores))
+
+    values = limits.gathered(map(of_chunk, stack._parts(source)), source.n_rows)
     return values if source.ids is None else pd.Series(values, source.ids, name="log_weight")

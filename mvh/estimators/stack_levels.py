@@ -1,26 +1,29 @@
 """The levels of a stack: which hidden blocks feed the next one, and greedy training from the bottom."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from sklearn.base import clone
 
 from mvh.data.containers import Name
+from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.arguments import as_seed
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.detection import claim
-from mvh.estimators.encoding import Data, Encoding
+from mvh.estimators.encoding import Data
 from mvh.estimators.energy_model import EnergyModel
+from mvh.estimators.harmonium_model import HarmoniumModel
 from mvh.estimators.recipes import check_settings
 from mvh.estimators.schema import Schema
+from mvh.estimators.stack_rows import upper_rows, upper_schema, with_inputs
 from mvh.families.base import Family
-from mvh.inference import tower_rows
 from mvh.inference.tower import Link, Part, Tower
 
 Level = list[EnergyModel]
@@ -29,14 +32,14 @@ Level = list[EnergyModel]
 Plan = Sequence[EnergyModel | Callable[[Schema], EnergyModel]]
 """For each level, a model of all its views; or a function from one view's schema to a model of that view."""
 
-_SWEEPS = 20
-
 
 def links_of(model: EnergyModel, stems: dict[Name, str]) -> dict[Name, Link]:
     """View -> its hidden blocks that touch no other view. Above, a lone one has the view's name, so none can clash."""
     near, links, taken = structure(model.energy_).neighbours, {}, set(stems.values())
+    # An energy with inputs may have one view only, and then names the blocks that it shares with the inputs.
+    hidden = [name for name in model._feature_sizes() if name not in getattr(model.energy_, "_never_private", ())]
+    touched = {name: near[name].intersection(model.schema_.blocks) for name in hidden}
     for view, blocks in model.schema_.groups.items():
-        touched = {name: near[name].intersection(model.schema_.blocks) for name in model._feature_sizes()}
         if private := tuple(name for name, found in touched.items() if found and found <= set(blocks)):
             names = [stems[view]] if len(private) == 1 else [claim(f"{stems[view]}_{name}", taken) for name in private]
             links[view] = Link(blocks, private, tuple(names))
@@ -54,30 +57,35 @@ def tower_of(levels: Sequence[Level], stems: dict[Name, str], *, open_top: bool 
 
 
 def train_greedily(
-    plan: Plan, schema: Schema, data: Data, seed: int, checkpoint: Checkpoint, progress: bool | None
+    plan: Plan, bottom: Schema, data: Data, seed: int, checkpoint: Checkpoint, progress: bool | None, devices: Any
 ) -> tuple[list[Level], list[tuple[int, str]]]:
     """Fit each level to one draw of the private units below it. Also returns each warning, with its level."""
     levels: list[Level] = []
-    stems, doubts = schema.stems, []
+    doubts: list[tuple[int, str]] = []
+    inputs: tuple[Name, ...] = ()
+    schema, rows = bottom, data
     for i, template in enumerate(plan):
         if i:
-            schema, data = _above(levels[-1], i, schema, stems, data, jax.random.fold_in(jax.random.key(seed), i))
+            schema, rows = _above(levels[-1], i, bottom, rows, jax.random.fold_in(jax.random.key(seed), i))
+            rows |= {block: data[block] for view in inputs for block in bottom.groups[view]}
         levels.append([])
         for j, (model, part) in enumerate(_models(template, schema)):
             own = seed if not i + j else as_seed(np.random.default_rng([seed, i, j]))
             fixed = isinstance(model.random_state, int | np.integer)
-            model.schema_, model.notes_, model.seed_ = part, [], as_seed(model.random_state) if fixed else own
+            model.notes_, model.seed_ = [], as_seed(model.random_state) if fixed else own
             model.progress = progress if model.progress is None else model.progress
-            with warnings.catch_warnings(record=True) as caught, naming_layer(i):
-                warnings.simplefilter("always", FitWarning)
-                check_settings(model)
-                model._train({name: data[name] for name in part.blocks}, checkpoint.within(f"layer {i}.{j}"))
-            for found in caught:
-                if found.category is FitWarning:
-                    doubts.append((i, f"Layer {i + 1}: {found.message}"))
-                else:
-                    warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
+            with naming_layer(i):
+                taken = _inputs_taken(model, part, bottom, inputs)
+                model.schema_ = with_inputs(part, bottom, taken) if taken else part
+                found = _train(model, rows, checkpoint.within(f"layer {i}.{j}"), devices)
+                if i and (strangers := [view for view in model._input_views() if view not in inputs]):
+                    raise ValueError(
+                        f"It takes {strangers[0]!r} as an input, but the layers below model that view, which may"
+                        " therefore be missing. Make it an input of layer 1 too, or of no layer."
+                    )
+            doubts += [(i, f"Layer {i + 1}: {message}") for message in found]
             levels[-1].append(model)
+        inputs = levels[0][0]._input_views()
     return levels, doubts
 
 
@@ -103,37 +111,41 @@ def _models(
         yield template(part), part
 
 
-def _above(
-    level: Level, number: int, schema: Schema, stems: dict[Name, str], data: Data, key: jax.Array
-) -> tuple[Schema, Data]:
-    """The schema and the training rows of the level above this one."""
+def _above(level: Level, number: int, bottom: Schema, data: Data, key: jax.Array) -> tuple[Schema, Data]:
+    """The schema of the private units that the next level models, and their rows beside those of the inputs."""
     views: dict[Name, dict[str, Family]] = {
         view: {upper: model.energy_.hidden[name] for name, upper in zip(link.private, link.upper, strict=True)}
         for model in level
-        for view, link in links_of(model, stems).items()
+        for view, link in links_of(model, bottom.stems).items()
     }
     if not views:
         raise ValueError(
             f"Layer {number} has no private hidden units, so there is nothing for layer {number + 1} to model. A block"
             " is private if it is coupled to exactly one view: set n_private, or make this layer the last."
         )
-    upper = tower_rows.upper_views(key, tower_of([level], stems, open_top=True), data, _SWEEPS)
-    flat = Schema.of_blocks({name: f for blocks in views.values() for name, f in blocks.items()}, upper)
-    encodings = {view: _joined(view, [flat.views[name] for name in blocks]) for view, blocks in views.items()}
-    target = schema.target if schema.target in views else None
-    return Schema(encodings, {view: stems[view] for view in views}, flat.means, target), upper
+    blocks = {name: family for found in views.values() for name, family in found.items()}
+    rows = upper_rows(key, tower_of([level], bottom.stems, open_top=True), blocks, data)
+    return upper_schema(views, rows, bottom), rows
 
 
-def _joined(name: Name, parts: list[Encoding]) -> Encoding:
-    """Encodings of one block each, side by side as one view."""
-    starts = np.cumsum([0, *(math.prod(part.shape) for part in parts)]).tolist()
-    placed = list(zip(parts, starts, strict=False))
-    return Encoding(
-        name,
-        parts[0].shape if len(parts) == 1 else (starts[-1],),
-        None,
-        {block: family for part in parts for block, family in part.blocks.items()},
-        {block: at + start for part, start in placed for block, at in part.positions.items()},
-        {at + start: labels for part, start in placed for at, labels in part.classes.items()},
-        *(np.concatenate([getattr(p, field) for p in parts]) for field in ("offset", "scale", "modelled", "constant")),
-    )
+def _inputs_taken(model: EnergyModel, schema: Schema, bottom: Schema, offered: tuple[Name, ...]) -> tuple[Name, ...]:
+    """Those of the bottom layer's inputs that an upper layer takes as inputs too. It isn't shown the others."""
+    if not offered or isinstance(model, HarmoniumModel):
+        return ()
+    views, options = Blocks(with_inputs(schema, bottom, offered).blocks), vars(model).get("options") or {}
+    energy = model._energy_class()(views, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
+    return tuple(view for view in offered if bottom.groups[view][0] in inputs_of(energy))
+
+
+def _train(model: EnergyModel, data: Data, checkpoint: Checkpoint, devices: Any) -> list[str]:
+    """Fit one model whose schema is set, and return its `FitWarning`s."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FitWarning)
+        check_settings(model)
+        model.devices = devices
+        model._train({name: data[name] for name in model.schema_.blocks}, checkpoint)
+        model.devices = None
+    for found in caught:
+        if found.category is not FitWarning:
+            warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
+    return [str(found.message) for found in caught if found.category is FitWarning]

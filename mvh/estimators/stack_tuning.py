@@ -2,18 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._streams import without
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
-from mvh.estimators.fitting import LEAST_ROWS_TO_VALIDATE, Fitting, History, validation_rows
+from mvh.estimators.fitting import Fitting, History
 from mvh.estimators.recipes import Recipe, decayed_adam
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_levels import Level, tower_of
+from mvh.estimators.validation_rows import held_rows
 from mvh.families import Gaussian
 from mvh.inference.tower import Tower
 from mvh.training.fine_tuning import TowerPrediction
@@ -37,17 +40,18 @@ class FineTuning:
     schema: Schema
     data: Data
     greedy: Callable[[Data, Checkpoint], list[Level]]
+    recipe: Callable[[Tower], Recipe]
     validate: Callable[[Tower, Data], float]
     checkpoint: Checkpoint
+    devices: Any
 
-    def run(
-        self, sweeps: int, epochs: float | None, seed: int, progress: bool | None
-    ) -> tuple[list[Level], Tower, History]:
+    def run(self, stops_early: bool, seed: int, progress: bool | None) -> tuple[list[Level], Tower, History]:
         """The levels, which hold the trained tower's energies; the tower; and its history."""
-        n, trust = len(next(iter(self.data.values()))), TRUSTS[0]
-        stops_early = epochs is None and n >= LEAST_ROWS_TO_VALIDATE
-        held = validation_rows(n, seed, _LONGEST_RUN) if stops_early else np.zeros(0, int)
-        seen = {name: np.delete(x, held, axis=0) for name, x in self.data.items()} if len(held) else self.data
+        trust, held = (
+            TRUSTS[0],
+            held_rows(self.schema, self.data, seed, _LONGEST_RUN) if stops_early else np.zeros(0, int),
+        )
+        seen: Any = {name: without(x, held) for name, x in self.data.items()} if len(held) else self.data
         levels = self.greedy(seen, self.checkpoint.within("first"))
         if obstacle := (first := self._tower(levels, trust)).obstacle():
             raise ValueError(
@@ -64,8 +68,10 @@ class FineTuning:
                 levels = self.greedy(self.data, self.checkpoint.within("again"))
             return self._tower(levels, trust)
 
-        recipe, checkpoint = _recipe(first, sweeps, epochs), self.checkpoint.within("fine-tuning")
-        fitting = Fitting(self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, held=held)
+        recipe, checkpoint = self.recipe(first), self.checkpoint.within("fine-tuning")
+        fitting = Fitting(
+            self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, None, held, self.devices
+        )
         tower, history = fitting.run()
         for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):
             model.energy_ = part.energy
@@ -79,7 +85,7 @@ class FineTuning:
         return tower
 
 
-def _recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
+def tuning_recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
     """Factors that were started from the data need small steps, if any. Other units need noise and weight decay."""
     started = hasattr(tower.parts[0].energy, "factors")
     gaussian = all(isinstance(family, Gaussian) for family in tower.visible.values())

@@ -4,19 +4,22 @@ Each view's private hidden blocks are a view of the level above. Inference goes 
 each view that is wholly missing, what the level above made of its private blocks comes down into the view's field.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from mvh.energies.base import Blocks, Energy, State
-from mvh.energies.staging import stage
+from mvh.energies.base import Blocks, Energy, State, inputs_of
+from mvh.energies.staging import Staged, stage
 from mvh.families import Gaussian
 from mvh.families.base import Natural
+from mvh.families.natural import extra_of
 from mvh.inference.core import Masks
+from mvh.inference.depths import with_gaps
 from mvh.inference.layout import mean_field_holds, outline
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver
@@ -39,7 +42,9 @@ class Part(nnx.Module):
         self, energy: Energy, level: int, links: Sequence[Link], fill: Mapping[str, np.ndarray], *, joint: bool
     ) -> None:
         self.energy, self.level, self.links = energy, level, tuple(links)
-        self.fill = nnx.Dict({name: nnx.Variable(jnp.asarray(fill[name])) for name in energy.visible})
+        self.fill = nnx.Dict(
+            {name: nnx.Variable(jnp.asarray(fill[name])) for name in (*energy.visible, *inputs_of(energy))}
+        )
         # A part with one view has no opinion of its own on a missing view, so there is nothing to learn.
         self.trust = (nnx.Param if joint else nnx.Variable)(jnp.ones(len(links)))
         """For each link, the weight of the level above; the part's own inference has the rest."""
@@ -70,6 +75,11 @@ class Tower(nnx.Module):
     def visible(self) -> Blocks:
         """The views of the bottom level."""
         return Blocks({name: f for part in self.parts if not part.level for name, f in part.energy.visible.items()})
+
+    @property
+    def inputs(self) -> Blocks:
+        """The blocks that the bottom level is conditioned on. An upper level may be conditioned on them too."""
+        return inputs_of(self.parts[0].energy)
 
     @property
     def depth(self) -> int:
@@ -107,18 +117,25 @@ def is_absent(link: Link, free: Masks) -> Array:
     return jnp.all(jnp.array([free[name].all() for name in link.view]))
 
 
+def solvers_of(tower: Tower) -> Callable[[State], list[Solver]]:
+    """One example -> a solver for each part, at that example's inputs. Make and use it inside one `jit`."""
+    staged = [with_gaps(stage(part.energy)) for part in tower.parts]
+    fixed = [None if s.inputs else Solver(s) for s in staged]
+    return lambda values: [solver or Solver(s.given(values)) for solver, s in zip(fixed, staged, strict=True)]
+
+
 class TowerSolver:
     """Make and use it inside one `jit`."""
 
     def __init__(self, tower: Tower) -> None:
-        self.tower, self.solvers = tower, [Solver(stage(part.energy)) for part in tower.parts]
+        self.tower, self.solvers = tower, solvers_of(tower)
 
     def mean_field(self, values: State, free: Masks, sweeps: int, *, calibrated: bool = False) -> Belief:
         """Up and down. Unless it is `calibrated`, the variances of exactly inferred Gaussian views are skipped."""
-        parts = self.tower.parts
+        parts, solvers = self.tower.parts, self.solvers(values)
         levels: list[tuple[State, dict[str, Array]]] = [(values, dict(free))] + [({}, {}) for _ in range(len(parts))]
         means, naturals, masks, changes = [], [], [], []
-        for part, solver in zip(parts, self.solvers, strict=True):
+        for part, solver in zip(parts, solvers, strict=True):
             state, mask = part.start(*levels[part.level])
             state, found, law, change = solver.mean_field(state, mask, sweeps)
             for name, family in part.energy.visible.items():
@@ -137,37 +154,39 @@ class TowerSolver:
             above = {
                 n: means[j][n] for j, p in enumerate(parts) if p.level == parts[i].level + 1 for n in p.energy.visible
             }
-            means[i], naturals[i] = self._hear(i, means[i], naturals[i], masks[i], above)
+            means[i], naturals[i] = _hear(parts[i], solvers[i].staged, means[i], naturals[i], masks[i], above)
         bottom = {n: naturals[i][n] for i, part in enumerate(parts) if not part.level for n in part.energy.visible}
         return Belief(means, bottom, jnp.max(jnp.array(changes)))
 
-    def _hear(
-        self, index: int, state: State, naturals: dict[str, Natural], free: Masks, above: State
-    ) -> tuple[State, dict[str, Natural]]:
-        """Move each absent view towards its conditional under the private values from above.
 
-        The shared units keep what the observed views told them. Inferring them again, with the private units clamped,
-        would take a guess from above for evidence.
-        """
-        part, staged = self.tower.parts[index], self.solvers[index].staged
-        means, naturals = dict(state), dict(naturals)
-        for link, trust in zip(part.links, part.trust[...], strict=True):
-            absent = is_absent(link, free)
-            told = {private: above[upper] for private, upper in zip(link.private, link.upper, strict=True)}
-            for name in link.view:
-                if staged.structure.neighbours[name].isdisjoint(told):
-                    continue
-                family, heard = staged.blocks[name], staged.natural(name, state | told)
-                naturals[name] = _between(naturals[name], heard, trust * absent)
-                means[name] = jnp.where(absent, family.mean(naturals[name]), state[name])
-            means |= {name: state[name] + trust * absent * (x - state[name]) for name, x in told.items()}
-        return means, naturals
+def _hear(
+    part: Part, staged: Staged, state: State, naturals: dict[str, Natural], free: Masks, above: State
+) -> tuple[State, dict[str, Natural]]:
+    """Move each absent view towards its conditional under the private values from above.
+
+    The shared units keep what the observed views told them. Inferring them again, with the private units clamped,
+    would take a guess from above for evidence.
+    """
+    means, naturals = dict(state), dict(naturals)
+    for link, trust in zip(part.links, part.trust[...], strict=True):
+        absent = is_absent(link, free)
+        told = {private: above[upper] for private, upper in zip(link.private, link.upper, strict=True)}
+        for name in link.view:
+            if staged.structure.neighbours[name].isdisjoint(told):
+                continue
+            family, heard = staged.blocks[name], staged.natural(name, state | told)
+            naturals[name] = _between(naturals[name], heard, trust * absent)
+            means[name] = jnp.where(absent, family.mean(naturals[name]), state[name])
+        means |= {name: state[name] + trust * absent * (x - state[name]) for name, x in told.items()}
+    return means, naturals
 
 
 def _between(own: Natural, other: Natural, weight: Array) -> Natural:
     """Interpolate fields; for Gaussian kinds, locations and variances."""
     if own.precision is None or other.precision is None:
-        return Natural(own.field + weight * (other.field - own.field))
+        return own._replace(field=own.field + weight * (other.field - own.field))
+    if extra_of(own):  # A double ReLU has no one location.
+        return jax.tree.map(lambda a, b: a + weight * (b - a), own, other)
     location = (1 - weight) * own.field / own.precision + weight * other.field / other.precision
     variance = (1 - weight) / own.precision + weight / other.precision
     return Natural(location / variance, 1 / variance)

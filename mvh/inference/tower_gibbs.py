@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import State
-from mvh.energies.staging import Staged, stage
+from mvh.energies.staging import Staged
 from mvh.inference.core import Masks
 from mvh.inference.layout import Layout
 from mvh.inference.solver import Solver, settle
-from mvh.inference.tower import Part, Tower, is_absent
+from mvh.inference.tower import Part, Tower, is_absent, solvers_of
 
 Averaged = Literal["all", "bottom", "none"]
 """The levels whose chains are averaged. The others give their last draw."""
@@ -33,13 +33,13 @@ class TowerSampler:
 
     def __init__(self, tower: Tower, sweeps: int, *, whole: bool) -> None:
         self.tower, self.sweeps, self.whole = tower, sweeps, whole
-        self.solvers = [Solver(stage(part.energy)) for part in tower.parts]
+        self.solvers = solvers_of(tower)
 
     def up(self, key: Array, values: State, free: Masks) -> list[tuple[State, dict[str, Array]]]:
         """The views of each level and their gaps. A view's private units are drawn if any of it is observed."""
         levels: list[tuple[State, dict[str, Array]]] = [(values, dict(free))]
         levels += [({}, {}) for _ in range(self.tower.depth)]
-        for i, (part, solver) in enumerate(zip(self.tower.parts, self.solvers, strict=True)):
+        for i, (part, solver) in enumerate(zip(self.tower.parts, self.solvers(values), strict=True)):
             if part.links:
                 state, mask = part.start(*levels[part.level])
                 once = (self.whole or part.level) and _hangs_on_its_view(part, solver.staged)
@@ -56,7 +56,7 @@ class TowerSampler:
         with the probability of the link's trust.
         """
         up_key, key = jax.random.split(key)
-        levels, parts = self.up(up_key, values, free), self.tower.parts
+        levels, parts, solvers = self.up(up_key, values, free), self.tower.parts, self.solvers(values)
         states: list[State] = [{} for _ in parts]
         variances: State = {}
         for i, part in reversed(list(enumerate(parts))):
@@ -70,7 +70,7 @@ class TowerSampler:
                 for private, upper in zip(link.private, link.upper, strict=True):
                     state[private] = jnp.where(told, above[upper], state[private])
                     mask[private] &= ~told
-            solver = self.solvers[i]
+            solver = solvers[i]
             if any(solver.plan.switch in link.private for link in part.links):
                 solver = _plain(solver.staged)
             if averaged == "all" or (averaged == "bottom" and not part.level):

@@ -40,9 +40,12 @@ def draws(key: Array, tower: Tower, data: Rows, sweeps: int, *, trusting: bool) 
     return _each_row(_draw, tower, data, (sweeps, trusting), _keys(key, data))
 
 
-def upper_views(key: Array, tower: Tower, data: Rows, sweeps: int) -> Rows:
-    """One draw of the views of the level above the first, with NaN where the view below is absent."""
-    return _each_row(_upper, tower, data, (sweeps,), _keys(key, data))
+def upper_views(key: Array, tower: Tower, data: Rows, sweeps: int, first: int = 0) -> Rows:
+    """One draw of the views of the level above the first, with NaN where the view below is absent.
+
+    The rows are numbered from `first`, and each one's draw follows from its number.
+    """
+    return _each_row(_upper, tower, data, (sweeps,), _keys(key, data, first))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -113,16 +116,24 @@ def _key_of(values: State) -> Array:
     return jax.random.fold_in(jax.random.key(0), jnp.sum((bits ^ (bits >> 16)) * weights, dtype=jnp.uint32))
 
 
-def _keys(key: Array, data: Rows) -> np.ndarray:
-    return np.asarray(jax.random.key_data(jax.random.split(key, len(next(iter(data.values()))))))
+def _keys(key: Array, data: Rows, first: int = 0) -> np.ndarray:
+    n = len(next(iter(data.values())))
+    return np.concatenate([_some_keys(key, start) for start in range(first, first + n, _CHUNK_ROWS)])[:n]
+
+
+@jax.jit
+def _some_keys(key: Array, first: int) -> Array:
+    return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(_CHUNK_ROWS)))
 
 
 def _each_row(job: Callable[..., Callable], tower: Tower, data: Rows, settings: tuple, extra: Any = None) -> Any:
     """Run `job(tower, whole, *settings)(free, values, extra)` on every row."""
     gaps = {name: gaps_of(family, data[name]) for name, family in tower.visible.items()}
     n, results = len(next(iter(gaps.values()))), None
+    fills = {name: np.asarray(tower.parts[0].fill[name][...], np.float32) for name in tower.inputs}
     for whole, shared, rows in _chunks(tower, gaps):
         values = {name: np.nan_to_num(data[name][rows]).astype(np.float32) for name in gaps}
+        values |= {name: np.where(np.isnan(x := data[name][rows]), fill, x) for name, fill in fills.items()}
         free = {name: mask[rows[0] if shared else rows] for name, mask in gaps.items()}
         own = jax.tree.map(operator.itemgetter(rows), extra)
         part = _run(job, whole and job is not _mean_field, settings, tower, values, free, own)
@@ -145,6 +156,7 @@ def _chunks(tower: Tower, gaps: Rows) -> Iterator[tuple[bool, bool, np.ndarray]]
     """
     energies = [part.energy for part in tower.parts]
     width = sum(family.size for energy in energies for family in energy.blocks.values())
+    width += sum(family.size for family in tower.inputs.values())
     dense = max(sum(energy.blocks[name].size for name in layout(outline(energy)).dense) for energy in energies)
     flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
     views = [link.view for part in tower.parts if not part.level for link in part.links] or [tuple(flat)]

@@ -8,6 +8,7 @@ from jax import Array
 
 from mvh.energies.base import State
 from mvh.families.base import Family, Natural
+from mvh.inference.layout import layout, outline
 from mvh.inference.solver import vmap_masks
 from mvh.inference.tower import TowerSolver
 from mvh.training.batches import Batch
@@ -27,19 +28,25 @@ class TowerPrediction(Trainer):
         task_key, noise_key = jax.random.split(key)
         solver, views = TowerSolver(tower), tower.visible
         # One task for the whole batch lets it share its factorisations.
-        hidden = draw_tasks(task_key, views, batch, self.entries, shared=any(s.plan.dense for s in solver.solvers))
+        shared = any(layout(outline(part.energy)).dense for part in tower.parts)
+        hidden = draw_tasks(task_key, views, batch, self.entries, shared=shared)
         free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
 
         def predict(free: State, values: State) -> dict[str, Natural]:
             return solver.mean_field(values, free, self.sweeps, calibrated=True).naturals
 
-        shown = shown_values(noise_key, views, batch, free, self.noise)
+        clamped = {name: jnp.zeros(family.unit_shape, bool) for name, family in tower.inputs.items()}
+        shown = shown_values(noise_key, views | tower.inputs, batch, free | clamped, self.noise)
         predicted = vmap_masks(predict, views, free, shown)
         losses = [
             _weight(family, batch.variances[name]) * prediction_loss({name: family}, predicted, batch, hidden)
             for name, family in views.items()
         ]
-        return jnp.mean(jnp.array(losses)), carry
+        if (own := sum(name in batch.target for name in views)) in (0, len(views)):
+            return jnp.mean(jnp.array(losses)), carry
+        # The target counts as much as all the other views together.
+        shares = [0.5 / (own if name in batch.target else len(views) - own) for name in views]
+        return jnp.array(shares) @ jnp.array(losses), carry
 
 
 def _weight(family: Family, variances: Array) -> Array | float:

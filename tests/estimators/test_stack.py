@@ -148,8 +148,8 @@ def test_held_out_rows_are_kept_from_greedy_training(monkeypatch):
 def test_upper_views_are_draws_and_absent_where_the_view_is(own):
     views = make_views(400)[0]
     views["y"][:200] = views["x"][:, 1] = np.nan
-    stems, key = own.schema_.stems, jax.random.key(0)
-    data = stack_levels._above(own._levels[0], 1, own.schema_, stems, own._encode(views), key)[1]
+    streams = stack_levels._above(own._levels[0], 1, own.schema_, own._encode(views), jax.random.key(0))[1]
+    data = {name: x[:] for name, x in streams.items()}
     assert np.isnan(data["y_left_y"][:200]).all() and set(data["y_left_y"][200:].ravel()) == {0, 1}
     assert set(data["x_left_x"].ravel()) == {0, 1}
 

@@ -84,10 +84,10 @@ def test_completion_restores_covariances_that_means_would_halve():
 
 def test_calibration_leaves_a_true_model_alone_and_undoes_inflated_noise():
     tables = factor_tables(1000, widths=(30, 30, 30))[0]
-    true = noise_multiples(tables, lambda part: fit_factors(part, RAW, 2, [1, 1, 1], 0))
+    true = noise_multiples(tables, lambda part, _: fit_factors(part, RAW, 2, [1, 1, 1], 0))
     assert np.abs(true[:, 0]).max() < 0.15
 
-    def inflated(part):
+    def inflated(part, _):
         start = fit_factors(part, RAW, 2, [1, 1, 1], 0)
         start.noise[:] = [2 * noise for noise in start.noise]
         return start

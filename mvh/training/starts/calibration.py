@@ -20,15 +20,20 @@ _LEAST, _MOST = -0.95, 10.0
 _MASKS, _ROWS, _LEAST_ROWS = 8, 100, 50
 
 
-def noise_multiples(tables: Sequence[np.ndarray], fit: Callable[[list[np.ndarray]], FactorStart]) -> np.ndarray:
-    """(views, 2): for scattered gaps, and for a view that is missing whole. `tables` are standardised and complete."""
+def noise_multiples(
+    tables: Sequence[np.ndarray], fit: Callable[[list[np.ndarray], np.ndarray], FactorStart]
+) -> np.ndarray:
+    """(views, 2): for scattered gaps, and for a view that is missing whole. `tables` are standardised and complete.
+
+    `fit` is given some of their rows, centred, and the mask of those rows.
+    """
     n, widths = len(tables[0]), [table.shape[1] for table in tables]
     needed: list[list[list[np.ndarray]]] = [[[], []] for _ in tables]
     owner, rng = np.repeat(np.arange(len(tables)), widths), np.random.default_rng(0)
     for fold in range(min(5, -(-5 * _ROWS // n)) if n >= _LEAST_ROWS else 0):
         held = held_out_rows(n, fold)
         means = [table[~held].mean(axis=0) for table in tables]
-        start = fit([table[~held] - mean for table, mean in zip(tables, means, strict=True)])
+        start = fit([table[~held] - mean for table, mean in zip(tables, means, strict=True)], ~held)
         rows = (np.hstack([table[held] for table in tables]) - np.concatenate(means))[:: -(-held.sum() // (2 * _ROWS))]
         for kind, gaps in _gaps(rng, owner):
             multiples = _multiples_to_cover(start, rows, gaps)

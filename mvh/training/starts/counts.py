@@ -13,7 +13,7 @@ from mvh.training.starts.factor_start import FactorStart
 from mvh.training.starts.mixture import Smoothing
 from mvh.training.starts.validation import held_out_rows, row_softmax
 
-_STRENGTHS = (1.0, 0.7, 0.45, 0.25, 0.1, 0.01)
+STRENGTHS = (1.0, 0.7, 0.45, 0.25, 0.1, 0.01)
 _NEIGHBOURS = (16, 40)
 _HELD_ROWS = 200
 
@@ -34,15 +34,24 @@ def prototype_rates(counts: np.ndarray, start: FactorStart) -> tuple[np.ndarray,
     return usual, kept * shifts / np.maximum(usual, centre)
 
 
+def count_evidence(counts: np.ndarray, usual: np.ndarray, departures: np.ndarray) -> dict[float, np.ndarray]:
+    """Strength -> (rows, prototypes): the log-likelihood, plus a constant for each row."""
+    fields = {b: np.log1p((b * departures).astype(np.float32)) for b in STRENGTHS}
+    totals = ~np.isnan(counts) @ (usual * departures).T
+    return {b: np.nan_to_num(counts) @ field.T - b * totals for b, field in fields.items()}
+
+
 def tune_counts(
     tables: Sequence[np.ndarray],
     counts: Mapping[int, np.ndarray],
     smoothing: Smoothing,
     fit: Callable[[list[np.ndarray], Smoothing], FactorStart],
+    judged: slice | list[int] = slice(None),
 ) -> tuple[Smoothing, float]:
     """The smoothing with its `neighbours` and `strengths` set, and the share of held-out variance then predicted.
 
-    `tables` are all the standardised views, and `counts` the raw values of those at these positions.
+    `tables` are all the standardised views, and `counts` the raw values of those at these positions. Only the
+    errors in the `judged` views count.
     """
     n, views = len(tables[0]), len(tables)
     grid = [k for k in _NEIGHBOURS if 3 * k <= n] or [max(n // 3, 1)]
@@ -54,11 +63,11 @@ def tune_counts(
         folds = [_Fold(tables, counts, held_out_rows(n, f), s, fit) for f in range(min(5, -(-5 * _HELD_ROWS // n)))]
 
         def errors(strengths: tuple[float, ...], folds: list[_Fold] = folds) -> np.ndarray:
-            return np.sum([fold.errors(strengths) for fold in folds], axis=0)
+            return np.sum([fold.errors(strengths) for fold in folds], axis=0)[:, judged]
 
-        strengths = tuple(_STRENGTHS[2] if view in counts else 1.0 for view in range(views))
+        strengths = tuple(STRENGTHS[2] if view in counts else 1.0 for view in range(views))
         for view in [*counts] * 2:
-            options = [(*strengths[:view], value, *strengths[view + 1 :]) for value in _STRENGTHS]
+            options = [(*strengths[:view], value, *strengths[view + 1 :]) for value in STRENGTHS]
             strengths = min(options, key=lambda option: _unexplained(errors(option)))
         found.append((_unexplained(errors(strengths)), dataclasses.replace(s, strengths=strengths)))
     unexplained, best = min(found, key=lambda pair: pair[0])
@@ -91,9 +100,7 @@ class _Fold:
                 x, (usual, departures) = counts[view][rows], prototype_rates(counts[view][~held], start)
                 scale = np.sqrt(np.mean((np.where(np.isnan(counts[view]), usual, counts[view]) - usual) ** 2, axis=0))
                 truth, shifts = (x - usual) / scale, usual * departures / scale
-                fields = {b: np.log1p((b * departures).astype(np.float32)) for b in _STRENGTHS}
-                totals = ~np.isnan(x) @ (usual * departures).T
-                self.evidence.append({b: np.nan_to_num(x) @ field.T - b * totals for b, field in fields.items()})
+                self.evidence.append(count_evidence(x, usual, departures))
             else:
                 truth, shifts = table[rows], start.centres @ start.shared[view].T
                 loadings, noise = np.hstack([start.shared[view], start.private[view]]), start.noise[view]

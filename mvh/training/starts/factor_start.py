@@ -15,7 +15,7 @@ from mvh.training.starts.mixture import (
     shared_factors,
     smoothed_mixture,
 )
-from mvh.training.starts.prototypes import find_prototypes
+from mvh.training.starts.prototypes import class_prototypes, find_prototypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,8 @@ class FactorStart:
     centres: np.ndarray
     members: sparse.csr_array | None
     """Which rows each prototype averages."""
+    chances: np.ndarray | None = None
+    """(prototypes, classes), if the rows have labels."""
 
     def joined(self) -> tuple[np.ndarray, np.ndarray]:
         """The loadings of all columns on all factors, shared ones first, and the noise of all columns."""
@@ -36,14 +38,25 @@ class FactorStart:
 
 
 def fit_factors(
-    tables: Sequence[np.ndarray], smoothing: Smoothing, n_shared: int, n_private: Sequence[int], n_prototypes: int
+    tables: Sequence[np.ndarray],
+    smoothing: Smoothing,
+    n_shared: int,
+    n_private: Sequence[int],
+    n_prototypes: int,
+    labels: np.ndarray | None = None,
 ) -> FactorStart:
-    """Fit centred, standardised, complete tables. Factors that the data cannot fill get zero loadings."""
+    """Fit centred, standardised, complete tables. Factors that the data cannot fill get zero loadings.
+
+    With `labels`, each row's chances of some classes, prototypes keep to one class each.
+    """
     weights = column_weights(tables)
     tables = [table * w for table, w in zip(tables, weights, strict=True)]
     components = principal_components(tables)
     near = smoothing.neighbours, smoothing.dimensions
-    prototypes = find_prototypes(components, n_prototypes, *near) if n_prototypes else None
+    if labels is None:
+        prototypes = find_prototypes(components, n_prototypes, *near) if n_prototypes else None
+    else:
+        prototypes = class_prototypes(components, labels, n_prototypes, *near)
     mixture, floor = smoothed_mixture(components, smoothing, prototypes), smoothing.shrinkage / 2
     factors = shared_factors(components, mixture, *shared_directions(components, mixture, n_shared, floor))
 
@@ -70,6 +83,7 @@ def fit_factors(
         factors.weights,
         _padded(np.linalg.solve(upper, turn.T @ factors.centres.T).T, n_shared),
         prototypes.members if prototypes else None,
+        mixture.chances,
     )
 
 

@@ -8,6 +8,8 @@ from scipy import linalg
 from mvh.training.starts.components import Components, leading_eigenpairs, matrix_power
 from mvh.training.starts.prototypes import Prototypes
 
+_LONE_SHARE, _CLASS_PRIORITY = 0.25, 1e4
+
 
 @dataclasses.dataclass(frozen=True)
 class Smoothing:
@@ -25,6 +27,10 @@ class Smoothing:
     """How many of the directions in which views agree decide who is a neighbour."""
     strengths: tuple[float, ...] = ()
     """Per view, if it is Poisson, the share that is kept of its prototypes' departures. Empty for all of them."""
+    temperature: float = 1.0
+    """With labels, what the evidence for a prototype is divided by."""
+    doubt: float = 0.01
+    """With labels, the chance that one has nothing to do with its row's prototype."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Mixture:
     centres: np.ndarray
     within: np.ndarray
     between: np.ndarray
+    chances: np.ndarray | None = None
+    """(centres, classes), if the rows have labels."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +72,8 @@ def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: P
         )
     trust = np.repeat(smoothing.trust, [span.stop - span.start for span in components.spans])
     within = share * components.weaken_across_views(raw - between, trust) + smoothing.shrinkage * np.eye(len(raw))
-    return Mixture(weights, centres * np.sqrt(share), within, share * between)
+    chances = prototypes.chances if prototypes else None
+    return Mixture(weights, centres * np.sqrt(share), within, share * between, chances)
 
 
 def shared_directions(components: Components, mixture: Mixture, rank: int, floor: float) -> tuple[np.ndarray, ...]:
@@ -73,6 +82,8 @@ def shared_directions(components: Components, mixture: Mixture, rank: int, floor
     They are ordered by signal to noise, so the leading columns serve for any smaller rank.
     """
     spans = components.spans
+    if mixture.chances is not None:
+        return _labelled_directions(spans, mixture, mixture.chances, rank, floor)
     linear = _linear_loadings(spans, mixture.within, rank, floor)
     noise = _noise_blocks(spans, mixture.within, linear, floor)
     values, vectors = _relative_eigenpairs(
@@ -104,6 +115,22 @@ def outside_variance(components: Components, smoothing: Smoothing, view: int) ->
     """The smoothed variance of a view that lies outside its components, summed over the columns."""
     columns, count = components.axes[view].shape
     return (1 - smoothing.shrinkage) * components.leftover[view] + smoothing.shrinkage * (columns - count)
+
+
+def _labelled_directions(
+    spans: list[slice], mixture: Mixture, chances: np.ndarray, rank: int, floor: float
+) -> tuple[np.ndarray, ...]:
+    """`shared_directions`, with those that tell the classes apart first, however strong the others are."""
+    if len(spans) == 1:  # A lone view shares only the label. Some of its noise keeps features from being all centre.
+        common, noise = _LONE_SHARE * mixture.within, (1 - _LONE_SHARE) * mixture.within
+    else:
+        linear = _linear_loadings(spans, mixture.within, rank, floor)
+        common, noise = linear @ linear.T, linalg.block_diag(*_noise_blocks(spans, mixture.within, linear, floor))
+    means = (chances.T * mixture.weights) @ mixture.centres / np.sqrt(mixture.weights @ chances + 1e-12)[:, None]
+    signal = common + mixture.between
+    vectors = _relative_eigenpairs(signal + _CLASS_PRIORITY * means.T @ means, noise, rank)[1]
+    root = np.linalg.cholesky(vectors.T @ signal @ vectors + 1e-9 * np.eye(vectors.shape[1]))
+    return noise @ vectors @ root, linalg.solve_triangular(root, vectors.T, lower=True).T
 
 
 def _linear_loadings(spans: list[slice], covariance: np.ndarray, rank: int, floor: float) -> np.ndarray:

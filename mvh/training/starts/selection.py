@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import linalg
@@ -18,6 +18,8 @@ from mvh.training.starts.mixture import (
     shared_factors,
 )
 from mvh.training.starts.validation import Fold, combined_error, held_out_rows
+
+T = TypeVar("T")
 
 SHRINKAGES = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 DAMPINGS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -57,12 +59,17 @@ def choose(tables: Sequence[np.ndarray], max_prototypes: int, n_shared: int | No
 class Search:
     """Cross-validation of starts on standardised tables, whose gaps are NaN."""
 
+    held_out = 300
+    """About how many rows to hold out, over all folds."""
+    judged: slice | list[int] = slice(None)
+    """The views that the score is about."""
+
     def __init__(self, tables: Sequence[np.ndarray], max_prototypes: int) -> None:
         n = self.rows = len(tables[0])
         tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
-        folds = range(min(n, 5, -(-1500 // n))) if n > 2 else []  # enough for about 300 held-out rows
+        folds = range(min(n, 5, -(-5 * self.held_out // n))) if n > 2 else []
         self.n_prototypes = min(max_prototypes, max(400, n // 4))
-        self.folds = [Fold(tables, held_out_rows(n, fold), self.n_prototypes) for fold in folds]
+        self.folds = [self._fold(tables, held_out_rows(n, fold)) for fold in folds]
         self.views, self.columns = len(tables), sum(table.shape[1] for table in tables)
 
     def choose(self, n_shared: int | None) -> Choice:
@@ -79,33 +86,47 @@ class Search:
             ]
 
         @functools.cache
-        def errors(s: Smoothing, shared: int, private: int) -> list[np.ndarray]:
+        def errors(s: Smoothing, shared: int, private: int) -> list[Any]:
             parts = zip(self.folds, reduced(s, n_shared or RANKS[-1]), strict=True)
-            return [_factor_errors(fold, *part, s, shared, private) for fold, part in parts]
+            return [self._errors(fold, _cut_down(fold, *part, s, shared, private), s) for fold, part in parts]
 
-        shared = n_shared or _fewest(lambda rank: combined_error(errors(smoothing, rank, RANKS[-1])))
+        shared = n_shared or _fewest(lambda rank: self._combined(errors(smoothing, rank, RANKS[-1])))
         # Private factors show mostly in how well a view's entries predict each other.
-        private = _fewest(lambda rank: combined_error(errors(smoothing, shared, rank), entries=0.5))
+        private = _fewest(lambda rank: self._combined(errors(smoothing, shared, rank), entries=0.5))
         if shared <= self.rows / 4 and shared < 64:  # Having few factors does some of the work of shrinkage.
-            smoothing = _tune(lambda s: combined_error(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
+            smoothing = _tune(lambda s: self._combined(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
         score = self._score(errors(smoothing, shared, private))
         # In pure noise, the best of so many candidates seems to explain up to about this much.
         if score < min(1 + 40 / self.columns, 4) / self.rows and self.views > 1:
-            smoothing = dataclasses.replace(smoothing, trust=(TRUSTS[0],) * self.views, neighbours=0)
+            smoothing = self._uncoupled(smoothing)
             score = self._score(errors(smoothing, shared, private))
         return Choice(smoothing, shared, private, score)
 
-    def _score(self, errors: list[np.ndarray]) -> float:
-        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2]
-        of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)
+    def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> Any:
+        return Fold(tables, held, self.n_prototypes)
+
+    def _errors(self, fold: Any, mixture: Mixture, s: Smoothing) -> Any:
+        return fold.squared_errors(mixture, s)
+
+    def _combined(self, errors: list[Any], entries: float = 0.1) -> float:
+        return combined_error(errors, entries)
+
+    def _full_rank_error(self, s: Smoothing) -> float:
+        return self._combined([self._errors(fold, fold.mixture(s), s) for fold in self.folds])
+
+    def _uncoupled(self, s: Smoothing) -> Smoothing:
+        weak = np.array(s.trust)
+        weak[self.judged] = TRUSTS[0]
+        return dataclasses.replace(s, trust=tuple(weak.tolist()), neighbours=0)
+
+    def _score(self, errors: list[Any]) -> float:
+        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2][self.judged]
+        of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)[self.judged]
         return float(np.mean(1 - ours[of_mean > 0] / of_mean[of_mean > 0])) if of_mean.any() else np.nan
 
     def _smoothing(self) -> Smoothing:
         """The best for a covariance of full rank, found one setting at a time."""
-
-        @functools.cache
-        def error(s: Smoothing) -> float:
-            return combined_error([fold.squared_errors(fold.mixture(s), s) for fold in self.folds])
+        error = functools.cache(self._full_rank_error)
 
         def shrink(s: Smoothing) -> Smoothing:
             return _tune(error, _tune(error, s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
@@ -123,10 +144,10 @@ class Search:
         return shrink(best)
 
 
-def _factor_errors(
+def _cut_down(
     fold: Fold, mixture: Mixture, directions: tuple[np.ndarray, ...], s: Smoothing, shared: int, private: int
-) -> np.ndarray:
-    """The fold's errors once the mixture is cut down to so many factors."""
+) -> Mixture:
+    """The mixture with only so many factors."""
     components, blocks = fold.components, []
     factors = shared_factors(components, mixture, *(d[:, :shared] for d in directions))
     for view, rest in enumerate(factors.rest):
@@ -135,15 +156,19 @@ def _factor_errors(
         blocks.append(own @ own.T + noise * np.eye(len(rest)))
     within = factors.loadings @ factors.within @ factors.loadings.T + linalg.block_diag(*blocks)
     centres = factors.centres @ factors.loadings.T
-    return fold.squared_errors(dataclasses.replace(mixture, centres=centres, within=within), s)
+    return dataclasses.replace(mixture, centres=centres, within=within)
 
 
 def _tune(error: Callable[[Smoothing], float], s: Smoothing, name: str, grid: Sequence[Any]) -> Smoothing:
     """Walk one setting along its grid for as long as the error falls."""
     options = [dataclasses.replace(s, **{name: value}) for value in grid]
-    at = options.index(s)
+    return walk(error, options, options.index(s), 1e-4)
+
+
+def walk(error: Callable[[T], float], options: Sequence[T], at: int, tolerance: float) -> T:
+    """Go along the options from one of them, up and then down, while each step lowers the error by this share."""
     for step in (1, -1):
-        while 0 <= at + step < len(options) and error(options[at + step]) < (1 - 1e-4) * error(options[at]):
+        while 0 <= at + step < len(options) and error(options[at + step]) < (1 - tolerance) * error(options[at]):
             at += step
     return options[at]
 

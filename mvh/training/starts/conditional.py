@@ -1,0 +1,55 @@
+"""Start a `Conditioning` term from the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mvh._threads import one_blas_thread
+from mvh.energies.conditioning import Conditioning
+from mvh.energies.networks import Standardised, is_heavy_tailed
+from mvh.families import Gaussian
+from mvh.training.starts.kernels import start_radial
+from mvh.training.starts.loadings import LEAST_DISCRETE_SCALE, as_parameter
+from mvh.training.starts.marginals import marginals
+
+
+@one_blas_thread()
+def start_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    """Set the term from rows whose gaps are NaN, and the `own` terms of Gaussian views, which see their errors."""
+    data = {name: np.asarray(x) for name, x in data.items()}
+    means, variances = marginals(data)
+    inputs = {name: np.where(np.isnan(data[name]), means[name], data[name]) for name in term.given}
+    x = _start_standardised(term.flat, inputs)
+    for _, node in nnx.iter_graph(term.network):
+        if isinstance(node, Standardised):
+            _start_standardised(node, inputs)
+    if hasattr(term.network, "initialize"):
+        term.network.initialize(inputs)
+    for name in (name for name in data if name in term.drives):
+        drive, y, variance = term.drives[name], (data[name] - means[name]).reshape(len(x), -1), variances[name]
+        known = np.flatnonzero(~np.isnan(y).all(axis=1))
+        if name in term.radial and len(known) > 1:
+            layer = term.radial[name]
+            rows = known[np.linspace(0, len(known) - 1, min(len(known), layer.in_use.size)).astype(int)]
+            errors = start_radial(layer, x[rows], np.nan_to_num(y[rows]).astype(float))
+            seen = ~np.isnan(y[rows])
+            left = (np.sum(errors**2 * seen, axis=0) + variance.ravel()) / (seen.sum(axis=0) + 1)
+            variance = left.reshape(variance.shape)
+        drive.mean[...] = as_parameter(means[name])
+        if isinstance(family := drive.family, Gaussian):
+            drive.scale[...] = as_parameter(np.sqrt(variance) if family.learn_variance else np.ones(family.shape))
+            own[name]._start(family.match(jnp.zeros(family.shape), jnp.ones(family.shape)))
+
+
+def _start_standardised(layer: Standardised, data: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns what the layer then makes of the rows."""
+    blocks = layer.blocks.items()
+    x = np.hstack([(np.log1p(data[n]) if is_heavy_tailed(f) else data[n]).reshape(-1, f.size) for n, f in blocks])
+    floor = np.concatenate([np.full(f.size, LEAST_DISCRETE_SCALE * f.discrete) for _, f in blocks])
+    (offset,), (variance,) = (moment.values() for moment in marginals({"x": x}))
+    scale = np.maximum(np.sqrt(variance), floor)
+    layer.offset[...], layer.scale[...] = as_parameter(offset), as_parameter(scale)
+    return (x - offset) / scale

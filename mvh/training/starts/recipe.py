@@ -1,0 +1,60 @@
+"""The whole start of a harmonium with Gaussian hidden units: a sample of rows, a plan, and then the parameters."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mvh.families import Family
+from mvh.training.starts.factor_plan import FactorPlan, plan_factors, plan_labelled_factors
+from mvh.training.starts.factor_terms import calibrate_factors, start_factors, widen_factors
+from mvh.training.starts.marginals import sample_size, spaced_rows
+from mvh.training.starts.targets import Completed, complete_target, labelled_count, target_sample
+
+
+@dataclasses.dataclass(frozen=True)
+class FactorRecipe:
+    """How to start an energy that has a `factors` term."""
+
+    plan: FactorPlan
+    sample: Completed
+    target: tuple[str, ...]
+    keeps_sample: bool
+    """Whether there are so many rows that another sample might lose the labelled ones."""
+
+    def from_sample(self, energy: Any, *, calibrate: bool = False) -> dict[str, np.ndarray]:
+        """Start from the rows that the plan saw. If asked, return the corrections of `calibrate_factors`."""
+        term, (data, variances, _), smoothing = energy.factors, self.sample, self.plan.smoothing
+        start_factors(term, data, smoothing)
+        corrections = calibrate_factors(term, data, smoothing) if calibrate else {}
+        widen_factors(term, variances)
+        return corrections
+
+    def from_rows(self, energy: Any, data: dict[str, np.ndarray]) -> None:
+        """Start from these rows, whose gaps are NaN."""
+        if self.keeps_sample or (self.target and not labelled_count(data, self.target)):
+            self.from_sample(energy)
+        else:
+            dataclasses.replace(self, sample=complete_target(energy.visible, data, self.target)).from_sample(energy)
+
+
+def recipe_for(
+    views: Mapping[str, Family],
+    data: Mapping[str, Any],
+    n_shared: int | None,
+    n_private: Mapping[str, int],
+    prototypes: bool,
+    target: tuple[str, ...],
+    label: str | None,
+) -> FactorRecipe:
+    """Plan a start around the sizes that are given. `label` is the target's block, if prototypes are to carry it."""
+    sample = complete_target(views, target_sample(views, data, target) if target else spaced_rows(data), target)
+    if label:
+        others = {name: family for name, family in views.items() if name != label}
+        plan = plan_labelled_factors(others, sample.data, sample.data[label], n_shared, n_private)
+    else:
+        plan = plan_factors(views, sample.data, n_shared, prototypes, target)
+    many = bool(target) and sample_size(data) < len(data[target[0]])
+    # Filled-in labels are a function of the other views, so predicting those is too easy to count.
+    return FactorRecipe(plan._replace(score=plan.score if sample.score is None else sample.score), sample, target, many)
