@@ -29,6 +29,10 @@ class Hooks:
     def _check_inputs(self, given: Collection[Name]) -> None:
         """Refuse a call that is given only these views, if the model needs others."""
 
+    def _for_task(self, given: Data, task: object) -> Data:
+        """A chunk as `score` will show it to `_infer` for one of its tasks. Each task is given every chunk in turn."""
+        return given
+
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""
         self._unsupported("predict or impute views")

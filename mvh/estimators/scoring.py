@@ -39,8 +39,8 @@ def squared_errors(model: "Estimator", parts: Iterable[Data]) -> np.ndarray:
     errors = np.zeros((len(views), 2))
     for data in parts:
         for i, view in enumerate(views):
-            for given in _tasks(schema, data, view):
-                errors[i] += _task_errors(model, data, given, schema.groups[view])
+            for half, given in enumerate(_tasks(schema, data, view)):
+                errors[i] += _task_errors(model, data, model._for_task(given, (view, half)), schema.groups[view])
     return errors[errors[:, 1] > 0]
 
 

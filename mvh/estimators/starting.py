@@ -1,7 +1,9 @@
 """An energy's parameters before training, from the data."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,6 +28,10 @@ class InfersGaps:
 
     def __call__(self, energy: Energy, data: Data) -> None:
         self.initialize(energy, data)
+
+    def __get__(self, energy: Energy | None, _: type | None = None) -> Any:
+        """As a decorator, it leaves `initialize` a method."""
+        return self if energy is None else functools.partial(self, energy)
 
 
 class Starter:
