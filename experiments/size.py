@@ -1,0 +1,135 @@
+"""How time and memory grow with the rows and the columns, for memory-mapped and for sparse data.
+
+Each case runs in a new process: `fit`, then `transform`, `predict` and `score_samples` on all the rows. The fit
+includes compilation; the other calls first run once on a few rows. Memory is the peak of the process's anonymous
+resident pages during the call, sampled every 5 ms, less what it held with the data loaded, and less the call's result.
+Pages of a mapped file are not anonymous: they are the system's cache, which it drops at need. It needs Linux.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import re
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import common
+import numpy as np
+from scipy import sparse
+
+import mvh
+from mvh import zoo
+
+TALL, WIDE = [(100_000, 50), (1_000_000, 50)], [(1500, 2000), (1500, 20_000)]
+QUICK_SIZES = [(200, 30)]
+MODELS: dict[str, Callable[[int], Any]] = {
+    "rbm": lambda seed: zoo.RBM(12, trainer=mvh.CD(), epochs=1, random_state=seed),
+    "multi-view-harmonium": lambda seed: zoo.MultiViewHarmonium(random_state=seed),
+}
+FACTORS, PREDICTED_COLUMNS = 5, 10
+STATUS = Path("/proc/self/status")
+
+
+def write_data(folder: Path, rows: int, columns: int, seed: int) -> None:
+    """Two views of the same factors, of which a tenth of the values aren't zero: as .npy, and the same as CSR."""
+    rng = np.random.default_rng(seed)
+    factors = rng.standard_normal((rows, FACTORS), np.float32)
+    for name, width in {"x": columns - PREDICTED_COLUMNS, "y": PREDICTED_COLUMNS}.items():
+        loadings = rng.standard_normal((FACTORS, width), np.float32)
+        loadings *= 0.9 / np.linalg.norm(loadings, axis=0)
+        x, parts = np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, (rows, width)), []
+        for start in range(0, rows, step := max(2**22 // width, 1)):
+            signal = factors[start : start + step] @ loadings
+            x[start : start + step] = np.maximum(
+                signal + 0.44 * rng.standard_normal(signal.shape, np.float32) - 1.28, 0
+            )
+            parts.append(sparse.csr_array(x[start : start + step]))
+        x.flush()
+        sparse.save_npz(folder / f"{name}.npz", sparse.vstack(parts, "csr"), compressed=False)
+
+
+def anonymous_mib() -> float:
+    """The memory that this process has allocated and touched."""
+    return int(re.findall(r"RssAnon:\s*(\d+)", STATUS.read_text())[0]) / 1024
+
+
+@contextlib.contextmanager
+def watching_memory() -> Iterator[list[float]]:
+    """A list of one number, which is the peak so far."""
+    peak, done = [anonymous_mib()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], anonymous_mib())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[str, float], list[str]]:
+    """One case's figures, and its warnings."""
+    load: Any = functools.partial(np.load, mmap_mode="r") if kind == "memmap" else sparse.load_npz
+    views = mvh.Views({name: load(folder / f"{name}.{'npy' if kind == 'memmap' else 'npz'}") for name in "xy"})
+    model, figures = MODELS[model_name](seed), {}
+    calls = {
+        "fit": model.fit,
+        "transform": model.transform,
+        "predict": functools.partial(model.predict, view="y"),
+        "score_samples": model.score_samples,
+    }
+    loaded = anonymous_mib()
+    with warnings.catch_warnings(record=True) as caught:
+        for name, call in calls.items():
+            if name != "fit":
+                call(views[:64])
+            wall, processor = time.perf_counter(), time.process_time()
+            with watching_memory() as peak:
+                result = call(views)
+            figures[f"{name}_seconds"] = time.perf_counter() - wall
+            figures[f"{name}_cpu_seconds"] = time.process_time() - processor
+            figures[f"{name}_mib"] = peak[0] - loaded - getattr(result, "nbytes", 0) / 2**20
+            del result
+        figures["score"] = model.score(views[:1000])
+    return figures, [str(warning.message) for warning in caught]
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = common.parser("size", __doc__)
+    options.add_argument("--all", action="store_true", help="give the harmonium both kinds of data at every size")
+    args = common.parse(options, argv)
+    if not STATUS.exists():
+        common.stop(f"This experiment reads {STATUS}, which only Linux has.")
+    results = common.Results(args)
+
+    def case(model: str, kind: str, folder: Path, size: tuple[int, int], seed: int) -> common.Outcome:
+        if not any(folder.iterdir()):
+            write_data(folder, *size, seed)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            figures, doubts = process.submit(measure, model, kind, folder, seed).result()
+        for doubt in doubts:
+            warnings.warn(doubt, mvh.FitWarning, stacklevel=1)
+        return figures
+
+    for seed in args.seeds:
+        for rows, columns in QUICK_SIZES if args.quick else TALL + WIDE:
+            with tempfile.TemporaryDirectory(dir=results.out) as folder:
+                for model in MODELS:
+                    usual = "sparse" if (rows, columns) in WIDE else "memmap"
+                    for kind in ("memmap", "sparse") if args.all or model == "rbm" else (usual,):
+                        run = functools.partial(case, model, kind, Path(folder), (rows, columns), seed)
+                        results.run(run, model=model, data=kind, rows=rows, columns=columns, seed=seed)
+    print(results.summary("model", "data", "rows", "columns"))
+
+
+if __name__ == "__main__":
+    main()
