@@ -43,7 +43,8 @@ def likelihood_per_entry(energy: Energy, held: Data) -> float:
             rows = posterior.exact_log_likelihood(energy, held, moments.means)
         elif (complete := _complete(held)).any():
             held = {name: x[complete] for name, x in held.items()}
-            log_z = ais.estimate(_log_weights(energy, moments, len(complete))).value
+            with jax.default_matmul_precision("highest"):
+                log_z = ais.estimate(_log_weights(energy, moments, len(complete))).value
             rows = -np.asarray(free_energy(energy, held), float) - log_z
         else:
             return -math.inf

@@ -1,0 +1,94 @@
+"""What a fitted model of sequences answers. Each hook continues a filter from where the last chunk left it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from mvh.energies.windows import Doubting
+from mvh.estimators import diagnostics
+from mvh.estimators.base import Data
+from mvh.estimators.energy_queries import EnergyQueries
+from mvh.estimators.sequences import Trail
+from mvh.families.base import positive_integer
+from mvh.inference.filtering import CHAINS, Filter
+from mvh.inference.frames import Job
+from mvh.inference.partition import log_evidence, log_partition
+from mvh.inference.posterior import Moments, gaps_of
+
+TRAIL = ".trail"
+"""The key of a chunk's `Trail`. Rows without one are a sequence of their own."""
+
+
+class SequenceQueries(EnergyQueries):
+    """The hooks of an estimator whose `energy_` has `windows` of earlier frames."""
+
+    def _parts(self, source: Any, copies: int = 1) -> Iterator[Data]:
+        filters: dict[Any, Any] = {}
+        stop = 0
+        for data in super()._parts(source, copies):
+            start, stop = stop, stop + len(next(iter(data.values())))
+            first = np.zeros(stop - start, bool)
+            first[source.starts[slice(*np.searchsorted(source.starts, [start, stop]))] - start] = True
+            yield _with_trail(data, Trail(first, filters))
+
+    def _filtered(self, data: Data, job: Job, **options: Any) -> dict[str, Any]:
+        trail = _trail(data)
+        if job not in trail.filters:
+            sweeps = positive_integer(self.sweeps, "sweeps")
+            trail.filters[job] = Filter(self.energy_, job, self.schema_.means, sweeps=sweeps, **options)
+        if job not in trail.found:
+            trail.found[job] = trail.filters[job].run(data, trail.first)
+        return trail.found[job]
+
+    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> Moments:
+        found = self._filtered(data, "means")
+        diagnostics.check_convergence(found["change"][:, 0], self.sweeps)
+        means, variances = {name: found["values"][name][:, 0] for name in names}, {}
+        if variance:  # Chains that feed back their own draws carry the past's uncertainty into each frame.
+            chains = self._filtered(data, "spread", chains=CHAINS)
+            for name, mean in means.items():
+                variances[name] = np.mean(chains["variances"][name] + (chains["means"][name] - mean[:, None]) ** 2, 1)
+        return Moments(means, variances, found["change"][:, 0])
+
+    def _draws(self, data: Data | None, n: int, seed: int) -> Data:
+        drawn = self._filtered(self._nothing_observed() if data is None else data, "draws", chains=n, seed=seed)
+        return {name: x.swapaxes(0, 1) for name, x in drawn["values"].items()}
+
+    def _log_likelihood(self, data: Data) -> np.ndarray:
+        found = self._filtered(data, "likelihood")
+        if "likelihood" in found:
+            return found["likelihood"][:, 0]
+        energy, key = Doubting(self.energy_), jax.random.key(self.seed_)
+        inputs = {name: x[:, 0] for name, x in found["inputs"].items()}
+        observed = {name: ~gaps_of(family, data[name]) for name, family in energy.visible.items()}
+        evidence = log_evidence(key, energy, {name: data[name] for name in observed} | inputs, observed)
+        return evidence - log_partition(key, energy, inputs=inputs).value
+
+    def _for_task(self, given: Data, task: object) -> Data:
+        trail = _trail(given)
+        given = _with_trail(given, Trail(trail.first, trail.filters.setdefault(task, {})))
+        self._filtered(given, "means")  # It must see even a chunk that has nothing to score.
+        return given
+
+    def _forecasts(self, source: Any, steps: int, variance: bool) -> Iterator[dict[str, tuple[Any, Any]]]:
+        """For each sequence, what `_infer` gives for the frames after its last."""
+        blocks, ends, stop = tuple(self.schema_.blocks), np.append(source.starts[1:], source.n_rows), 0
+        blank = {name: np.repeat(x, steps, axis=0) for name, x in self._nothing_observed().items()}
+        for data in self._parts(source):
+            trail = _trail(data)
+            for rows in np.split(np.arange(len(trail.first)), np.flatnonzero(trail.first[1:]) + 1):
+                piece = {name: data[name][rows] for name in blocks}
+                self._infer(_with_trail(piece, Trail(trail.first[rows], trail.filters)), blocks, variance)
+                stop += len(rows)
+                if ends[np.searchsorted(ends, stop)] == stop:
+                    yield self._infer(_with_trail(blank, Trail(np.zeros(steps, bool), trail.filters)), blocks, variance)
+
+
+def _trail(data: Any) -> Trail:
+    return data.get(TRAIL) or Trail(np.arange(len(next(iter(data.values())))) == 0, {})
+
+
+def _with_trail(data: Data, trail: Any) -> Data:
+    return data | {TRAIL: trail}
