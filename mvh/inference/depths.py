@@ -12,6 +12,12 @@ from mvh.energies.staging import Staged
 from mvh.families import Family, Multinomial, Natural
 from mvh.families.gapped import Gapped
 
+SHORT = 16
+"""The most tokens with which a view that is wholly missing is inferred.
+
+Imagined tokens vote for the hidden state that drew them. Thousands would outvote all that the other views have seen.
+"""
+
 
 def with_gaps(staged: Staged) -> Staged:
     """The same energy for inference on data. A clamp leaves the total as it is, but a gap leaves it unknown."""
@@ -28,6 +34,30 @@ def refilled(staged: Staged, state: State, free: Mapping[str, Array], names: Col
             mean = family.mean(family._given(Natural(field), state[name], free[name]))
             state[name] = jnp.where(free[name] & ~free[name].all(), mean, state[name])
     return state
+
+
+def shortened(staged: Staged, state: State, free: Mapping[str, Array]) -> State:
+    """One example with each wholly missing view cut down to `SHORT` tokens."""
+    return state | {name: state[name] / ratio for name, ratio in _ratios(staged, state, free).items()}
+
+
+def lengthened(
+    staged: Staged, state: State, free: Mapping[str, Array], means: State, variances: State
+) -> tuple[State, State]:
+    """Moments that were found from the `shortened` example, at the totals that it had before."""
+    means, variances = dict(means), dict(variances)
+    for name, ratio in _ratios(staged, state, free).items():
+        if name in variances:  # Counts of total t have the variance t p (1 - p) + t (t - 1) var(p).
+            chance = means[name] * (1 - means[name] / SHORT)
+            of_shares = jnp.maximum(variances[name] - chance, 0) * (ratio * SHORT - 1) / (SHORT - 1)
+            variances[name] = jnp.where(ratio > 1, ratio * (chance + of_shares), variances[name])
+        means[name] = means[name] * ratio
+    return means, variances
+
+
+def _ratios(staged: Staged, state: State, free: Mapping[str, Array]) -> State:
+    views = [name for name, family in staged.visible.items() if family._conserved]
+    return {name: jnp.where(free[name].all(), jnp.maximum(state[name].sum() / SHORT, 1), 1) for name in views}
 
 
 def following(views: Mapping[str, Family], chains: State, data: State) -> State:
