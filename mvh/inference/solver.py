@@ -1,7 +1,7 @@
 """Inference for one example: the core exactly, and the other blocks by mean field or Gibbs sweeps."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,14 @@ from jax import Array
 
 from mvh.energies.base import State
 from mvh.energies.batching import bounded_map
-from mvh.energies.pairs import PairLaw, with_covariance
 from mvh.energies.staging import Staged
-from mvh.families.base import Family, Natural
+from mvh.families.base import Family
 from mvh.inference.core import Core, Masks, Pattern
 from mvh.inference.core_law import CoreLaw
 from mvh.inference.depths import refilled
 from mvh.inference.layout import Layout, layout
+from mvh.inference.mean_field import Fixpoint, MeanField
 from mvh.inference.sweeps import sweep
-
-
-class Fixpoint(NamedTuple):
-    """Where mean field ended."""
-
-    means: State
-    naturals: dict[str, Natural]
-    """The factors of the blocks outside the core."""
-    law: CoreLaw | None
-    change: Array
-    """The root-mean-square change in the last sweep, of the block that moved most."""
 
 
 class Solver:
@@ -45,13 +34,6 @@ class Solver:
         self.moving = tuple(name for name in staged.blocks if name not in held)
         groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
         self.order = [group for group in groups if group]
-        near, loose = staged.structure.neighbours, {name for group in self.order for name in group}
-        self.pairs = {
-            spike: slab
-            for spike, slab in staged.structure.pairs
-            if {spike, slab} <= loose and (near[spike] | near[slab]).isdisjoint(self.plan.core)
-        }
-        """Spikes -> the slabs that share their factors in mean field."""
 
     @property
     def exact(self) -> bool:
@@ -85,53 +67,8 @@ class Solver:
         return jax.tree.map(lambda x: x[0], batch)
 
     def mean_field(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
-        """Coordinate ascent from `state`, on a posterior with a factor for the core, each pair and each other unit."""
-        pattern, blocks, near = self.pattern(free), self.staged.blocks, self.staged.structure.neighbours
-        names = [name for group in self.order for name in group if name not in self.pairs.values()]
-
-        def update(state: State, covariances: State) -> tuple[State, State, dict[str, Natural]]:
-            law, naturals, covariances = self.law(pattern, state), {}, dict(covariances)
-            state = {**state, **(law.means() if law else {})}
-            for name in names:
-                expected = self._expected(name, covariances)
-                if name in self.pairs:
-                    pair = PairLaw(expected, (name, self.pairs[name]), state, free)
-                    (means, covariances[name]), naturals[name] = pair.moments(), pair.natural
-                    state |= means
-                    continue
-                family = blocks[name]
-                natural = family._given(expected.natural(name, state), state[name], free[name])
-                if law and name in law.core.reacting:
-                    natural = Natural(law.without_echo(name, natural.field))
-                    mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # undamped, parallel updates may oscillate
-                else:
-                    mean = family.mean(natural)
-                state[name], naturals[name] = jnp.where(family.per_element(free[name]), mean, state[name]), natural
-            return state, covariances, naturals
-
-        naturals: dict[str, Natural] = {}
-        change = jnp.zeros(())
-        if not self.exact:
-            # Blocks whose neighbours are all held are right after one update.
-            factors = [{name, self.pairs.get(name, name)} for name in names]
-            alone = all(near[name].intersection(self.moving) <= factor for factor in factors for name in factor)
-            covariances = {spike: jnp.zeros(blocks[spike].shape) for spike in self.pairs}
-            start, length = (refilled(self.staged, state, free, names), covariances), 1 if alone else sweeps - 1
-            (before, covariances), _ = jax.lax.scan(lambda now, _: (update(*now)[:2], None), start, length=length)
-            state, _, naturals = update(before, covariances)
-            moved = (*names, *self.pairs.values())
-            moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in moved]
-            change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the root would have no gradient.
-        law = self.law(pattern, state)
-        return Fixpoint({**state, **(law.means() if law else {})}, naturals, law, change)
-
-    def _expected(self, name: str, covariances: State) -> Staged:
-        """The energy that a block sees at the means of the others, given that spikes vary with their slabs."""
-        staged, near = self.staged, self.staged.structure.neighbours
-        for spike, slab in self.pairs.items():
-            if spike != name and not near[slab].isdisjoint({name, self.pairs.get(name)}):
-                staged = with_covariance(staged, (spike, slab), covariances[spike])
-        return staged
+        """Coordinate ascent from `state`."""
+        return MeanField(self).run(state, free, sweeps)
 
     def averages(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
         """Means and variances from one Gibbs chain, after a quarter as many sweeps again to settle.
