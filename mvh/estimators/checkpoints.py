@@ -18,12 +18,15 @@ from mvh.estimators.archive import read_archive, write_archive
 from mvh.estimators.base import Estimator
 from mvh.estimators.encoding import Data
 from mvh.estimators.fingerprints import describe_settings
+from mvh.estimators.first_digest import first_digest
 from mvh.estimators.packing import pack, unpack
 from mvh.training import peers
 from mvh.training.sharding import key_data, keyed_like
 from mvh.training.starts.marginals import spaced_rows
 
 SECONDS_BETWEEN_WRITES = 5.0
+_SAMPLED = "sampled "
+"""Tells a digest from those of the first release, which read every row."""
 _REMEDY = "To start afresh, delete it or give another path."
 
 
@@ -59,7 +62,13 @@ class Checkpoint:
         identity = {"settings": describe_settings(model), "data": _digest(model, data)}
         self._file |= {"checkpoint": identity, "seed": model.seed_}
         if found := self._store.read():
-            self._file = _opened(path, *found, identity)
+            self._file = _opened(path, *found, identity["settings"])
+            digest = self._file["checkpoint"]["data"]
+            ours = identity["data"] if digest.startswith(_SAMPLED) else first_digest(model.schema_, data, model.scale)
+            if digest != ours:
+                split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
+                raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
+            self._file["checkpoint"] = identity
             model.seed_ = self._file["seed"]
 
     def within(self, name: str) -> "Checkpoint":
@@ -74,7 +83,10 @@ class Checkpoint:
         if leaves is None:
             return like
         old, tree = jax.tree.flatten(like)
-        if len(old) != len(leaves):
+        # A log has no rows at first; any other array keeps its shape.
+        if len(old) != len(leaves) or any(
+            np.size(x) and np.shape(key_data(x)) != np.shape(y) for x, y in zip(old, leaves, strict=True)
+        ):
             raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other code. {_REMEDY}")
         return jax.tree.unflatten(tree, map(keyed_like, old, leaves))
 
@@ -104,17 +116,14 @@ def _store(path: str | os.PathLike[str]) -> Any:
     return SharedFolder(path)
 
 
-def _opened(path: Any, content: Any, arrays: dict[str, np.ndarray], identity: dict[str, Any]) -> dict[str, Any]:
+def _opened(path: Any, content: Any, arrays: dict[str, np.ndarray], new: dict[str, str]) -> dict[str, Any]:
     if not isinstance(content, dict) or "dict" not in content:
         raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
     found = unpack(content, arrays)
-    old, new = found["checkpoint"]["settings"], identity["settings"]
+    old = found["checkpoint"]["settings"]
     if changed := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
         what = "; ".join(f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in changed)
         raise ValueError(f"The checkpoint {str(path)!r} is from a fit with other settings: {what}. {_REMEDY}")
-    if found["checkpoint"]["data"] != identity["data"]:
-        split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
-        raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
     return found
 
 
@@ -125,4 +134,4 @@ def _digest(model: Estimator, data: Data) -> str:
     statistics = [x for block in data.values() for x in (np.array(len(block)), *summary(block).arrays())]
     for x in (*arrays.values(), *statistics, *spaced_rows(data).values()):
         digest.update(np.ascontiguousarray(x).data)
-    return digest.hexdigest()
+    return _SAMPLED + digest.hexdigest()

@@ -13,7 +13,7 @@ from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe
 from mvh.estimators.schema import Schema
-from mvh.estimators.validation_rows import LEAST_ROWS_TO_VALIDATE, held_rows, validation_rows  # noqa: F401
+from mvh.estimators.validation_rows import held_rows
 from mvh.training import peers
 from mvh.training.batches import Feed
 from mvh.training.devices import chosen_devices, spans_processes
