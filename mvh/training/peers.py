@@ -39,7 +39,7 @@ def alone() -> bool:
 @contextlib.contextmanager
 def together(shared: bool) -> Iterator[None]:
     """Work with all the other processes if `shared`, and else alone. An error in one is raised in all."""
-    token = _job.set(job := _Job() if shared else None)
+    token = _job.set(job := (_job.get() or _Job()) if shared else None)
     try:
         yield
         gather(None, "the end of the fit")

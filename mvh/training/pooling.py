@@ -33,6 +33,13 @@ def pooled(data: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def share(n: int) -> tuple[range, int]:
+    """The rows that fall to this process when work on `n` rows is divided, and the most that fall to any."""
+    process, processes = (0, 1) if peers.alone() else (jax.process_index(), jax.process_count())
+    most = -(-n // processes)
+    return range(n)[process * most : (process + 1) * most], most
+
+
 def _fetch(name: str, own: Stream, starts: np.ndarray, rows: Rows) -> np.ndarray:
     wanted, places = np.unique(as_array(rows), return_inverse=True)
     by_owner = np.split(wanted, np.searchsorted(wanted, starts[1:-1]))
