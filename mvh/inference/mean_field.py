@@ -12,7 +12,7 @@ from mvh.energies.staging import Staged
 from mvh.families.base import Natural
 from mvh.inference.core import Masks, Pattern
 from mvh.inference.core_law import CoreLaw
-from mvh.inference.depths import refilled
+from mvh.inference.depths import lengthened, refilled, shortened
 
 if TYPE_CHECKING:
     from mvh.inference.solver import Solver
@@ -48,6 +48,7 @@ class MeanField:
     def run(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
         """Sweep one example from `state`."""
         pattern, naturals, change = self.solver.pattern(free), {}, jnp.zeros(())
+        given, state = state, shortened(self.staged, state, free)
 
         def step(carry: tuple[State, State, State], _: None) -> tuple[tuple[State, State, State], dict[str, Natural]]:
             state, covariances, naturals = self._sweep(pattern, carry[1], carry[2], free)
@@ -65,7 +66,9 @@ class MeanField:
             moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in self.loose]
             change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the root would have no gradient.
         law = self.solver.law(pattern, state)
-        return Fixpoint({**state, **(law.means() if law else {})}, naturals, law, change)
+        means, _ = lengthened(self.staged, given, free, {**state, **(law.means() if law else {})}, {})
+        naturals = {name: self.staged.blocks[name]._given(x, means[name], free[name]) for name, x in naturals.items()}
+        return Fixpoint(means, naturals, law, change)
 
     def _sweep(
         self, pattern: Pattern | None, state: State, covariances: State, free: Masks

@@ -12,7 +12,7 @@ from mvh.energies.marginals import summed_out
 from mvh.energies.staging import Staged
 from mvh.families import NoisyReLU
 from mvh.inference.ais import Moments, fit_base
-from mvh.inference.depths import with_gaps
+from mvh.inference.depths import shortened, with_gaps
 from mvh.inference.layout import Outline, layout
 from mvh.inference.per_row import solve_rows
 from mvh.inference.posterior import with_hidden
@@ -57,7 +57,9 @@ def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:
     if not batch.gaps and sums_out(staged):
         return state
     free = {n: batch.gaps.get(n, jnp.full(f.unit_shape, n in staged.hidden)) for n, f in staged.blocks.items()}
-    state = vmap_masks(lambda free, state: settle(staged, state, free), staged.blocks, free, state)
+    state = vmap_masks(
+        lambda free, state: settle(staged, shortened(staged, state, free), free), staged.blocks, free, state
+    )
     return run_chains(key, with_gaps(staged), state, max(sweeps, SETTLING_SWEEPS), batch)
 
 
