@@ -17,7 +17,7 @@ from mvh.estimators.energy_model import EnergyModel
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
-from mvh.evaluation.tasks import Task, input_views, plan
+from mvh.evaluation.tasks import Task, plan, without_sequences
 
 COLUMNS = ["model", "task", "metric", "value", "fit_seconds", "note"]
 FAILURES = (
@@ -61,12 +61,13 @@ def fit_and_compare(
     rows, fitted = [], {}
     for name, model in models.items():
         notes: list[str] = []
+        seen, unseen = (without_sequences(views, models.values(), but=model) for views in (train, test))
         start = perf_counter()
         with _noting(notes, name):
-            fitted[name] = clone(model).fit(train)
-        rows += score_model(name, fitted.get(name), test, planned, perf_counter() - start, notes)
+            fitted[name] = clone(model).fit(seen)
+        rows += score_model(name, fitted.get(name), unseen, planned, perf_counter() - start, notes)
     table = tabulate(rows, models)
-    table.attrs["inputs"] = {n: [t.name for t in planned if t.target in input_views(m)] for n, m in fitted.items()}
+    table.attrs["inputs"] = {n: [t.name for t in planned if t.target in m.inputs_] for n, m in fitted.items()}
     return table, fitted
 
 

@@ -19,7 +19,7 @@ from mvh.evaluation.comparison import COLUMNS, FAILURES, title_of
 from mvh.evaluation.factor_plots import align_labels
 from mvh.evaluation.image_plots import Shape, picture_shape
 from mvh.evaluation.page import Markup, document, tag
-from mvh.evaluation.tasks import is_sequential
+from mvh.evaluation.tasks import is_sequential, without_sequences
 from mvh.evaluation.trial import beside_baselines, refit_without_some
 from mvh.evaluation.verdict import Verdict, find, judge
 
@@ -79,7 +79,8 @@ def write_report(
     else:
         verdict = judge(comparison, None if model is None else find(comparison, title_of(model)))
 
-    summary = f"{count(len(train), 'view')} of {count(train.shape[0], 'training row')}"
+    measured = without_sequences(train, [model])
+    summary = f"{count(len(measured), 'view')} of {count(train.shape[0], 'training row')}"
     body = [
         tag("h1", title),
         tag("p", summary if model is None else f"{title_of(model)}, fitted on {summary}", kind="quiet"),
@@ -100,7 +101,7 @@ def write_report(
         }
         for heading, figures in plots.items():
             body += [tag("h2", heading), tag("div", figures, kind="grid")] if figures else []
-    body += [tag("h2", "The data"), *sections.data(schema, train, notes)]
+    body += [tag("h2", "The data"), *sections.data(schema, measured, notes)]
     with atomic_write(path) as temporary:
         temporary.write_text(document(title, body), encoding="utf-8", errors="replace")
 

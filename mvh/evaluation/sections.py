@@ -19,7 +19,6 @@ from mvh.evaluation.image_plots import Shape
 from mvh.evaluation.page import Markup, bullets, figure, table, tag
 from mvh.evaluation.scorers import SCORERS
 from mvh.evaluation.sheets import Layout, read_view
-from mvh.evaluation.tasks import input_views
 from mvh.evaluation.verdict import number, pivot, pretty, sign
 
 MAX_VIEWS = 8
@@ -110,7 +109,7 @@ def findings(model: Estimator, rows: Views, labels: Any, shapes: Mapping[Name, S
 def predictions(model: Estimator, rows: Views, shapes: Mapping[Name, Shape]) -> list[Markup]:
     """Plots of each view, or of the target, as predicted from the others."""
     target, plots = model.schema_.target, []
-    modelled = [name for name in rows if str(name) not in map(str, input_views(model))]
+    modelled = [name for name in rows if str(name) not in map(str, model.inputs_)]
     for view in [name for name in modelled if target is None or str(name) == str(target)][:MAX_VIEWS]:
         layout, source, truth = read_view(model, rows, view)
         if (kind := fit_plots.leading_kind(layout, truth)) is None:

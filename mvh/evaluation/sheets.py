@@ -88,6 +88,8 @@ class Layout:
         If the view is among those given, its even columns are predicted from its odd ones and the reverse.
         """
         name = self.view.name
+        if name in model.inputs_:
+            raise NotImplementedError(f"{name!r} is an input of this model: it is always given, never predicted.")
         tables = {view: table for view, table in source.tables.items() if view in given}
         if name not in tables:
             return self._fill(model, source._replace(tables=tables), std)

@@ -10,6 +10,7 @@ from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.schema import Schema, learn_schema, requests, resolve
+from mvh.estimators.sequences import split_sequences
 from mvh.estimators.survey import looks_like_classes
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
 from mvh.evaluation.sheets import Layout
@@ -42,20 +43,22 @@ class Task:
         return f"{given or 'nothing'}{ARROW}{target}"
 
 
-def input_views(model: Any) -> tuple[Name, ...]:
-    """The views that a fitted model conditions on, and never predicts."""
-    return tuple(getattr(model, "inputs_", ()))
-
-
 def is_sequential(model: Any) -> bool:
     """Whether a row's results depend on the rows before it."""
     return getattr(model, "_sequential", False)
 
 
+def without_sequences(views: Views, models: Iterable[Any], but: Any = None) -> Views:
+    """The views less those that only say which sequence a row is in, for any of these models `but` one."""
+    for name in {getattr(model, "sequences", None) for model in models} - {None, getattr(but, "sequences", None)}:
+        views = split_sequences(views, name)[0]
+    return views
+
+
 def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
     """Check the input, and turn `compare`'s tasks and metrics into `Task`s."""
     scorers = None if metrics is None else chosen_scorers(metrics)
-    schema = common_schema(models, train)
+    schema, test = common_schema(models, train), without_sequences(test, models)
     tables, _ = schema.match(test)
     layouts = {name: Layout.of(view) for name, view in schema.views.items()}
     truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
@@ -70,7 +73,7 @@ def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, m
 
 def common_schema(models: Collection[Estimator], train: Views) -> Schema:
     """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
-    classes = set()
+    classes, train = set(), without_sequences(train, models)
     for model in models:
         asked = requests(model.families, train)
         classes |= {name for name, r in asked.items() if r == "categorical" or isinstance(r, Categorical)}

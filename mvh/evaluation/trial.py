@@ -10,9 +10,10 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
 from mvh.estimators.schema import requests
+from mvh.estimators.sequences import in_time_order
 from mvh.evaluation.comparison import compare, score_model, tabulate, title_of
 from mvh.evaluation.sheets import Layout
-from mvh.evaluation.tasks import common_schema, input_views, is_sequential, plan
+from mvh.evaluation.tasks import common_schema, is_sequential, plan, without_sequences
 
 BASELINES = ("KernelRidgeBaseline", "NeighborsBaseline", "RidgeBaseline", "MeanBaseline")
 HELD_OUT = 0.2
@@ -28,7 +29,9 @@ def hold_out(models: Collection[Estimator], views: Views, seed: int = 0) -> np.n
     n = views.shape[0]
     if n < MIN_ROWS:
         raise ValueError(f"Held-out scores need at least {MIN_ROWS} rows; there are {n}.")
-    order = np.arange(n)[::-1] if any(map(is_sequential, models)) else np.random.default_rng(seed).permutation(n)
+    order = np.random.default_rng(seed).permutation(n)
+    if any(map(is_sequential, models)):
+        order = (np.arange(n) if views.index is None else views.index.get_indexer(in_time_order(views).index))[::-1]
     held = np.isin(np.arange(n), order[: round(HELD_OUT * n)])
     binomial = {
         name for model in models for name, asked in requests(model.families, views).items() if asked == "binomial"
@@ -63,12 +66,13 @@ def beside_baselines(model: Estimator, train: Views, test: Views) -> pd.DataFram
     name, target = title_of(model), model.schema_.target
     options = {"families": model.families, "target": model.target, "random_state": 0, "progress": model.progress}
     baselines = {other: model_class(other)(**options) for other in BASELINES if other != name}
+    seen, unseen = (without_sequences(views, [model]) for views in (train, test))
     tasks = None
-    if target is not None and len(train) > 1:
-        tasks = [([view for view in test if str(view) != str(target)], target)]
-    elif input_views(model):
-        asked = [task for task in plan([model], train, test, None, None) if task.target not in input_views(model)]
+    if target is not None and len(seen) > 1:
+        tasks = [([view for view in unseen if str(view) != str(target)], target)]
+    elif model.inputs_:
+        asked = [task for task in plan([model], train, test, None, None) if task.target not in model.inputs_]
         tasks = [(task.given, task.target) for task in asked]
     rows = score_model(name, model, test, plan([model], train, test, tasks, None), np.nan)
-    rows += compare(baselines, train, test, tasks=tasks).itertuples(index=False, name=None)
+    rows += compare(baselines, seen, unseen, tasks=tasks).itertuples(index=False, name=None)
     return tabulate(rows, {name: model} | baselines)

@@ -74,9 +74,10 @@ def log_partition(s: Specimen) -> None:
     if len(_window(s)) < len(units_of(s, list(s.blocks))):
         raise Inconclusive
     grid = _joint(s)
-    options = {"inputs": {name: grid.base[name][0] for name in s.inputs}} if s.inputs else {}
+    inputs = {name: grid.base[name][0] for name in s.inputs} or None
+    totals = {name: grid.base[name].sum() for name, family in s.energy.visible.items() if family._conserved} or None
     try:
-        found = partition.log_partition(jax.random.key(0), s.energy, method="exact", **options).value  # type: ignore[arg-type]
+        found = partition.log_partition(jax.random.key(0), s.energy, method="exact", inputs=inputs, totals=totals).value
     except ValueError:
         raise Inconclusive from None
     _compare("log Z", np.array([found]), np.array([grid.log_sum]), 5e-3 + _rounding(s.log_mass(grid.base)))

@@ -93,18 +93,16 @@ def sample(t: Trial) -> None:
         first, again = (t.ask("sample", t.model.sample, 8, **options, random_state=0) for _ in range(2))
         varies = False
         for name in t.modelled:
-            wanted, draws = (*batch, *np.shape(t.train[name])[1:]), pd.DataFrame(cells(first[name]))
+            wanted = (*batch, *np.shape(t.train[name])[1:])
             require(np.shape(first[name]) == wanted, f"draws of {name!r} have shape {np.shape(first[name])}", _UNITS)
             same = identical(first[name], again[name])
             require(same, f"the same random_state gives other draws of {name!r}", "Draw from that seed alone.")
-            varies |= bool((draws.nunique() > 1).any())
+            varies |= bool((pd.DataFrame(cells(first[name])).nunique() > 1).any())
             if conditional and name == fullest and name in given:
                 for draw in first[name]:
                     _require_kept(given[name], cells(draw), f"sample changes the given entries of {name!r}")
-            elif name in t.of_family("categorical") or name in t.of_family("bernoulli"):
-                known = {0, 1} if name in t.of_family("bernoulli") else _classes(t, name)
-                strange = set(draws.stack().dropna()) - known
-                require(not strange, f"draws of {name!r} include {list(strange)[:3]}", "Give draws, not their means.")
+            elif "bernoulli" in t.model.families_[name]:
+                _require_binary(t, name, np.reshape(np.asarray(first[name]), (-1, *wanted[len(batch) :])))
         certain = conditional or not set(t.modelled) & set(t.of_family("gaussian"))
         require(varies or certain, "every draw is the same", "Give each draw its own random numbers.")
 
@@ -144,10 +142,11 @@ def unobserved(t: Trial, views: Tables) -> Tables:
     return {name: x if name in t.inputs else blanked(x, slice(None)) for name, x in rows(views, [0]).items()}
 
 
-def _classes(t: Trial, name: Name) -> set[Any]:
-    x = t.train[name]
-    declared = [c for dtype in getattr(x, "dtypes", ()) for c in getattr(dtype, "categories", ())]
-    return {*cells(x).ravel(), *declared, *range(len(x))}  # A family may number classes that no row shows.
+def _require_binary(t: Trial, name: Name, draws: np.ndarray) -> None:
+    seen = as_numbers(t.train[name])
+    binary = (np.isin(seen, (0, 1)) | np.isnan(seen)).all(axis=0) & np.isfinite(seen).any(axis=0)
+    strange = np.setdiff1d(as_numbers(draws)[:, binary], (0, 1))
+    require(not strange.size, f"draws of 0/1 columns of {name!r} include {strange[:3]}", "Give draws, not means.")
 
 
 def _require_like(t: Trial, name: Name, found: Any, call: str) -> None:

@@ -84,7 +84,7 @@ def gaps(t: Trial) -> None:
     for call, x in t.answers(t.model, calls.unobserved(t, t.test)).items():
         finite = np.isfinite(x) == np.isfinite(t.usual[call][0])
         require(finite.all(), f"{call} is not finite where nothing is observed", "Fall back on the model's marginals.")
-    if len(t.scored(t.test)) - len(t.inputs) > 1:
+    if len(t.scored(t.test)) - len(t.inputs) > 1:  # Otherwise there might be nothing left to pass.
         name = next(name for name in t.scored(t.test) if name in t.modelled)
         blank = t.answers(t.model, t.test | {name: calls.blanked(t.test[name], slice(None))})
         found = difference(blank, t.answers(t.model, {n: x for n, x in t.test.items() if n != name}), 1e-3)

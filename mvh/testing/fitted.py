@@ -12,7 +12,6 @@ from sklearn.base import clone
 
 from mvh.data.containers import Name
 from mvh.data.views import Views
-from mvh.evaluation.tasks import input_views
 from mvh.evaluation.trial import hold_out
 from mvh.testing.checklist import Fault, Inconclusive, summary
 from mvh.testing.guessing import attempts
@@ -69,7 +68,7 @@ class Trial:
     @property
     def inputs(self) -> Tables:
         """The test rows of the views that the model conditions on, and never predicts."""
-        return {name: self.test[name] for name in input_views(self.model)}
+        return {name: self.test[name] for name in getattr(self.model, "inputs_", ())}
 
     @property
     def modelled(self) -> list[Name]:

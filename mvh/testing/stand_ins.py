@@ -26,6 +26,12 @@ _WIDTH = (4,)
 
 def stand_ins(estimator: Any, seed: int, wanted: Sequence[Name]) -> Iterator[dict[Name, Any]]:
     """Views that the estimator might take. `wanted` are the names of views that it was seen to ask for."""
+    name = estimator.get_params(deep=False).get("sequences")
+    for views in _measurements(estimator, seed, wanted):
+        yield ({} if name is None else {name: np.arange(ROWS) // 25}) | views
+
+
+def _measurements(estimator: Any, seed: int, wanted: Sequence[Name]) -> Iterator[dict[Name, Any]]:
     params, tags = estimator.get_params(deep=False), get_tags(estimator).input_tags
     families, target = params.get("families"), params.get("target")
     if not wanted and not families and tags.two_d_array:
