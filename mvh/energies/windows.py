@@ -1,9 +1,9 @@
 """A frame and the frames before it, as the values that a `Factors` term models.
 
 A Gaussian column's window `(x_t, x_t-1, ..., x_t-L)` is whitened, newest frame first: coordinate l is what frame t - l
-adds to the later ones, in units of its deviation. Independent noise on those coordinates is an autoregression in each
-column, so hidden units are left to explain only what columns have in common. And leaving out the last coordinates sums
-out the oldest frames exactly. A view of another family keeps its current frame, and its past is a Gaussian table apart.
+adds to the later ones. Independent noise on those coordinates is an autoregression in each column, so hidden units are
+left to explain only what columns have in common. And leaving out the last coordinates sums out the oldest frames
+exactly. A view of another family keeps its current frame, and its past is a Gaussian table apart.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,11 @@ from jax import Array
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.factors import is_counts
 from mvh.families import Family, Gaussian
+
+
+@jax.tree_util.register_static
+class Coordinates(Gaussian):
+    """Gaussian values whose scale says how much each matters, so that a start must not standardise them."""
 
 
 def past_of(name: str) -> str:
@@ -90,7 +95,7 @@ class Windows(nnx.Module):
         """The views that `Factors` sees."""
         found: dict[str, Family] = {}
         for w in self.each:
-            found |= {w.name: w.family} | {w.block: Gaussian((self.lags + w.joint, w.family.size))}
+            found |= {w.name: w.family} | {w.block: Coordinates((self.lags + w.joint, w.family.size))}
         return found
 
     def __call__(self, s: State) -> State:

@@ -117,4 +117,4 @@ class EnergyQueries(Estimator):
 
     def _note_input_gaps(self, data: Data) -> None:
         if not self._quiet:
-            input_views.check_gaps(self.schema_, self._input_views(), data)
+            input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs_of(self.energy_)), data)

@@ -20,7 +20,7 @@ from mvh.inference.posterior import Rows, gaps_of
 CHAINS = 64
 """Draws are made in groups of this many, so that another number of them compiles nothing."""
 
-DOUBT = 0.1
+DOUBT = 0.25
 """The variance put on an inferred value whose column has long been missing, as a share of that column's."""
 
 _ABSENT = 1e8

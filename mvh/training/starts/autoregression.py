@@ -18,6 +18,9 @@ LEAST_LAGS, MOST_LAGS = 2, 8
 """The range of the default. Two frames show a velocity."""
 _WORTH_A_LAG = 0.02
 """The fall in the mean log variance of the innovations that longer windows must bring."""
+_EMPHASIS = 0.25
+"""A coordinate's deviation is this power of its natural one. At 0, accelerations would count as much as positions in
+choosing the hidden units; at 1, shrinkage would drown them."""
 _JITTER = 1e-6
 """Every value is taken to have an error of this share of its column's variance, or a noiseless series would give
 precisions beyond float32."""
@@ -61,7 +64,8 @@ def start_windows(windows: Windows, frames: Mapping[str, np.ndarray]) -> None:
         window.persistence[...] = as_parameter(roots[:, 1, 0] / np.linalg.norm(roots[:, 1], axis=1))
         window.reach[...] = as_parameter(np.abs(np.nan_to_num(standard)).max(axis=(0, 1)).clip(1))
         if window.joint:
-            window.filters[...] = as_parameter(np.tril(np.linalg.inv(roots)).transpose(1, 2, 0))
+            filters = np.tril(np.linalg.inv(roots)) * roots.diagonal(0, 1, 2)[..., None] ** _EMPHASIS
+            window.filters[...] = as_parameter(filters.transpose(1, 2, 0))
 
 
 def coordinates(window: Window, frames: np.ndarray) -> np.ndarray:
