@@ -121,11 +121,3 @@ def _placed(program: Program, names: Iterable[str], state: State) -> dict[int, A
         if x.shape != program.shapes[slot]:
             raise ValueError(f"One example of {name!r} has shape {program.shapes[slot]}; got {x.shape}.")
     return values
-
-
-def is_proper(natural: Natural) -> Array:
-    """For each element, whether these parameters define a distribution."""
-    finite = jnp.isfinite(natural.field)
-    if natural.precision is None:
-        return finite
-    return finite & jnp.isfinite(natural.precision) & (natural.precision > 0)

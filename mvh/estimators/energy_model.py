@@ -190,7 +190,7 @@ class EnergyModel(EnergyQueries):
         def build() -> BaseEnergy:
             return cls(views, rngs=nnx.Rngs(self.seed_), **self.options_)  # type: ignore[call-arg]
 
-        check_model_size(cls.__name__, build)
+        check_model_size(cls.__name__, build, (cls, views, repr(self.options_)))
         energy = build()
         input_views.check_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
         structure(energy)

@@ -1,7 +1,7 @@
 """A Flax module's arrays: their size before they exist, and their names in a saved file."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,18 @@ from mvh.estimators.limits import check_memory
 
 _COPIES_IN_TRAINING = 8
 """The parameters, their gradient, Adam's two moments, their average, the best so far, and room to work."""
+_last_size: dict[Hashable, int] = {}
+"""Tracing a constructor takes as long as hundreds of small steps, and searches fit one design many times."""
 
 
-def check_model_size(title: str, build: Callable[[], nnx.Module]) -> None:
-    """Refuse a model that can't be trained in memory, without making it."""
-    shapes = []
-    with contextlib.suppress(jax.errors.JAXTypeError):  # A constructor that needs real values can't be sized.
-        shapes = jax.eval_shape(lambda: jax.tree.leaves(build()))
-    size = sum(x.size * x.dtype.itemsize for x in shapes)
+def check_model_size(title: str, build: Callable[[], nnx.Module], key: Hashable) -> None:
+    """Refuse a model that can't be trained in memory, without making it. Models with equal keys are equally large."""
+    if (size := _last_size.get(key)) is None:
+        shapes = []
+        with contextlib.suppress(jax.errors.JAXTypeError):  # A constructor that needs real values can't be sized.
+            shapes = jax.eval_shape(lambda: jax.tree.leaves(build()))
+        _last_size.clear()
+        _last_size[key] = size = sum(x.size * x.dtype.itemsize for x in shapes)
     check_memory(_COPIES_IN_TRAINING * size, f"Training this {title}", "Use fewer hidden units or columns.")
 
 

@@ -12,6 +12,7 @@ from flax import nnx
 
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
+from mvh.energies.totals import counted
 from mvh.estimators.unsaved import unsaved_arguments
 from mvh.families import NoisyReLU
 from mvh.families.base import positive_integer
@@ -61,7 +62,9 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
     """What suits this energy. One that was `started` from the data needs only small steps, and may need none."""
     exact = is_exact(energy)
     trainer: Trainer
-    if not mean_field_holds(outline(energy), tuple(energy.blocks)) or not (views > 1 or started):
+    if counted(energy) and not started:  # Deep counts saturate hidden units: chains stick, and errors have no slope.
+        trainer = CD()
+    elif not mean_field_holds(outline(energy), tuple(energy.blocks)) or not (views > 1 or started):
         trainer = _likelihood_trainer(energy)
     else:
         trainer = MultiPrediction(likelihood=None if started else PCD())
@@ -71,6 +74,8 @@ def default_recipe(energy: Energy, views: int, *, started: bool) -> Recipe:
     rate = min(0.2 / math.sqrt(columns), 0.02)
     if layout(outline(energy)).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
         rate /= 8
+    elif counted(energy):  # A step moves a hidden unit's field once for each token.
+        rate /= 4
     prior = 100.0 if isinstance(trainer, MultiPrediction) else 0.2 * columns
     return Recipe(
         trainer,

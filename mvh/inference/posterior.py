@@ -20,7 +20,7 @@ from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.staging import stage
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Masks
-from mvh.inference.depths import with_gaps
+from mvh.inference.depths import lengthened, shortened, with_gaps
 from mvh.inference.layout import Outline, layout, mean_field_holds, outline
 from mvh.inference.per_row import solve_rows
 from mvh.inference.solver import Solver, settle
@@ -119,14 +119,16 @@ def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
 
 def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
     key, chain = jax.random.key(0), 16 * sweeps
+    full, state = functools.partial(lengthened, solver.staged, state, free), shortened(solver.staged, state, free)
     if not mean_field_holds(solver.staged, solver.moving):
-        means, variances = solver.averages(key, settle(solver.staged, state, free), free, 4 * chain)
+        means, variances = full(*solver.averages(key, settle(solver.staged, state, free), free, 4 * chain))
         return means, {name: variances[name] for name in spread}, jnp.zeros(())
     means, _naturals, law, change = solver.mean_field(state, free, sweeps)
     if solver.exact or not spread:
-        exact = law.variances(spread) if law else {}
+        means, exact = full(means, law.variances(spread) if law else {})
         return means, {name: exact.get(name, jnp.zeros_like(means[name])) for name in spread}, change
-    sampled, variances = solver.averages(key, settle(solver.staged, means, free), free, chain)
+    sampled, variances = full(*solver.averages(key, settle(solver.staged, means, free), free, chain))
+    means, _ = full(means, {})
     # The spread about the mean that is reported, which is mean field's.
     return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in spread}, change
 
