@@ -14,6 +14,7 @@ from mvh.data.messages import suggest
 from mvh.energies.base import Energy
 from mvh.energies.factors import PROTOTYPE, is_counts, suits_factors
 from mvh.energies.labels import n_classes
+from mvh.energies.windows import Coordinates
 from mvh.estimators import diagnostics
 from mvh.estimators.base import Data
 from mvh.estimators.checkpoints import Checkpoint
@@ -107,7 +108,10 @@ class HarmoniumModel(EnergyModel):
         return blocks[0] if 0 < n_classes(self.schema_.blocks[blocks[0]]) <= MAX_PROTOTYPES and not own_units else None
 
     def _design(self, data: Data) -> Design:
-        return self._plan(data)[0]
+        design, start = self._plan(data)
+        if start and start.target and self.epochs == 0:  # No held-out rows will have a say later.
+            diagnostics.check_skill(start.plan.score)
+        return design
 
     def _family(self) -> str:
         family, private = self._sizes().family, self._private_sizes(self._sizes().n_private)
@@ -199,7 +203,7 @@ class HarmoniumModel(EnergyModel):
     def _starts_well(self) -> bool:
         """Whether the start was made for all of this model's families."""
         return self._family() == "gaussian" and all(
-            f == Gaussian(f.shape) or is_counts(f) or isinstance(f, Bernoulli | Spin | Categorical)
+            f == Gaussian(f.shape) or is_counts(f) or isinstance(f, Bernoulli | Spin | Categorical | Coordinates)
             for f in self.schema_.blocks.values()
         )
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvh.energies.factors import LEAST_NOISE, Loadings, is_counts
+from mvh.energies.windows import Coordinates
 from mvh.families import Categorical, Family
 from mvh.training.starts.depths import at_mean_depth
 from mvh.training.starts.factor_start import FactorStart
@@ -25,6 +26,7 @@ def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) ->
         (offset,), (variance,) = (moment.values() for moment in marginals({name: table}))
         step = 1 if family._midpoint is None else family.bounds[1] - family.bounds[0]
         scale = np.maximum(np.sqrt(variance), LEAST_DISCRETE_SCALE * step if family.discrete else 0)
+        scale = np.ones_like(scale) if isinstance(family, Coordinates) else scale
         found.append(((table - offset.astype(float)) / scale, offset, scale))
     return found
 
