@@ -7,14 +7,25 @@ import jax
 import numpy as np
 import pytest
 
-from mvh.families import Bernoulli, Binomial, Categorical, Gaussian, Poisson, TruncatedGaussian
+from mvh.families import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    DoubleReLU,
+    Gaussian,
+    Multinomial,
+    Poisson,
+    Spin,
+    TruncatedGaussian,
+)
 from mvh.families.enumeration import n_states, states
 from mvh.families.names import FAMILIES, from_json, to_json
 from tests.families.helpers import TABLE, every_family
 
 
 def test_the_table_covers_every_family():
-    assert {type(row[0]) for row in TABLE} == set(FAMILIES.values())
+    with_own_files = {DoubleReLU, Multinomial, Spin}
+    assert {type(row[0]) for row in TABLE} | with_own_files == set(FAMILIES.values())
 
 
 @every_family
@@ -29,6 +40,7 @@ def test_a_family_is_an_immutable_value(family):
 def test_families_differ_by_kind_shape_and_options():
     families = [Gaussian(2), Gaussian((2, 1)), Gaussian(2, learn_variance=False), TruncatedGaussian(2)]
     families += [Bernoulli(2), Poisson(2), Binomial(2, trials=1), Binomial(2, trials=2)]
+    families += [Spin(2), DoubleReLU(2), DoubleReLU(2, learn_variance=False), Multinomial(2), Multinomial(2, total=2)]
     assert len(set(families)) == len(families)
     assert [from_json(to_json(family)) for family in families] == families
     assert repr(Categorical((2, 3), classes=4)) == "Categorical((2, 3), classes=4)"
@@ -41,6 +53,7 @@ def test_families_differ_by_kind_shape_and_options():
         (lambda: Gaussian(2.5), "positive number of units"),
         (lambda: Binomial(2, trials=0), "trials must be a positive integer"),
         (lambda: Categorical(2, classes=2.0), "classes must be a positive integer"),
+        (lambda: Multinomial(2, total=0), "total must be a positive integer"),
         (lambda: from_json({"family": "gamma", "shape": [2]}), "does not describe a family"),
         (lambda: from_json({"family": "binomial", "shape": [2]}), "does not describe a family"),
         (lambda: states(Poisson(1), np.arange(2)), "too many states"),
