@@ -10,8 +10,8 @@ import numpy as np
 from mvh.energies import conditionals as closed_forms
 from mvh.energies import marginals
 from mvh.energies.base import Energy, State
+from mvh.errors import DivergenceError
 from mvh.families import NoisyReLU
-from mvh.inference import partition
 from mvh.testing.checklist import Inconclusive, require
 from mvh.testing.grids import Grid, Unit, length, units_of
 from mvh.testing.specimen import Rows, Specimen, pick
@@ -53,7 +53,7 @@ def free_energy(s: Specimen) -> None:
     state, densities, _ = _log_densities(s)
     try:
         found = np.asarray(marginals.free_energy(s.energy, {n: state[n] for n in s.inputs | s.energy.visible}), float)
-    except ValueError:
+    except (ValueError, DivergenceError):  # The latter can come of the noise that was added to the parameters.
         raise Inconclusive from None
     hidden, log_mass = list(s.energy.hidden), s.log_mass(state)
     apart = all(s.structure.neighbours[name].isdisjoint(hidden) and name in densities for name in hidden)
@@ -74,12 +74,8 @@ def log_partition(s: Specimen) -> None:
     if len(_window(s)) < len(units_of(s, list(s.blocks))):
         raise Inconclusive
     grid = _joint(s)
-    inputs = {name: grid.base[name][0] for name in s.inputs} or None
-    totals = {name: grid.base[name].sum() for name, family in s.energy.visible.items() if family._conserved} or None
-    try:
-        found = partition.log_partition(jax.random.key(0), s.energy, method="exact", inputs=inputs, totals=totals).value
-    except ValueError:
-        raise Inconclusive from None
+    if (found := s.exact_log_partition(grid.base)) is None:
+        raise Inconclusive
     _compare("log Z", np.array([found]), np.array([grid.log_sum]), 5e-3 + _rounding(s.log_mass(grid.base)))
 
 

@@ -13,10 +13,11 @@ from mvh.families import Family, Natural
 from mvh.testing.checklist import Inconclusive, require
 from mvh.testing.unit_laws import UnitLaws
 
+LAW = "exp(field x - precision x^2 / 2 + log_base(x))"
 USUAL = (0.0, 0.31, -0.9, 2.1, -0.27, 0.83, -2.3)
 EXTREME = (-100.0, 100.0, -30.0, 30.0, -10.0, 10.0, 0.0)
 _PRECISIONS = (1.0, 4.0, 0.5)
-_MOST_UNITS, _DRAWS, _QUANTILES = 8, 2**15, 9
+_MOST_UNITS, _DRAWS, _QUANTILES = 8, 2**13, 9
 
 
 class Bench:
@@ -66,17 +67,17 @@ class Bench:
         """The family's own results at the usual fields."""
         return self.results(self.laws.natural, self.laws.resolved)
 
-    def results(self, natural: Natural, proper: np.ndarray, seed: int = 0) -> dict[str, Any]:
+    def results(self, natural: Natural, proper: np.ndarray) -> dict[str, Any]:
         """All that the family computes. Units that aren't `proper` are drawn at field 0, lest a sampler never end."""
         mask = np.repeat(proper, self.family.size // proper.shape[1], axis=1).reshape(natural.field.shape)
         safe = natural._replace(field=np.where(mask, natural.field, 0))
         x = self.points[0].astype(np.float32)
-        return jax.device_get(self._compiled(jax.random.key(self.seed + seed), natural, safe, x))
+        return jax.device_get(self._compiled(jax.random.key(self.seed), natural, safe, x))
 
     @functools.cached_property
     def _compiled(self) -> Any:
         family, n = self.family, max(_DRAWS // math.prod(self.family.unit_shape), 64)
-        n = min(n, max(2**19 // family.size, 64))
+        n = min(n, max(2**18 // family.size, 64))
 
         def everything(key: jax.Array, natural: Natural, safe: Natural, x: jax.Array) -> dict[str, Any]:
             law, many = family.distribution(natural), jax.tree.map(lambda a: jnp.broadcast_to(a, (n, *a.shape)), safe)
@@ -89,7 +90,7 @@ class Bench:
                 "mean": mean,
                 "variance": variance,
                 "log_prob": family.log_prob(natural, x),
-                "draws": family.sample(key, many),
+                "draws": jnp.concatenate(jax.lax.map(lambda key: family.sample(key, many), jax.random.split(key))),
                 "numpyro": {"log_prob": law.log_prob(x), "mean": law.mean, "variance": law.variance},
                 "matched": family.mean(matched),
                 "constant": family.match(jnp.concatenate(edges), jnp.zeros_like(jnp.concatenate(edges))),

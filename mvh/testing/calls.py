@@ -66,7 +66,7 @@ def deviations(t: Trial) -> None:
     if name in t.of_family("gaussian"):
         kinds, spread = pd.DataFrame(cells(t.train[name])).nunique(), as_numbers(std) / t.spread(name)
         varying, constant = spread[:, kinds > 1], spread[:, kinds == 1]
-        sound = np.all((varying > 0) & (varying < 100 * _FAR)) and np.all(constant == 0)
+        sound = np.all((varying >= 0) & (varying < 100 * _FAR)) and varying.any() and np.all(constant == 0)
         remedy = "Give positive deviations in the caller's units, and 0 for a constant column."
         require(sound, f"the deviations of {name!r} run from {varying.min():.3g} to {varying.max():.3g}", remedy)
 

@@ -1,34 +1,22 @@
 """Whether an energy defines a distribution, and whether what mvh derives from it is right."""
 
 import functools
-import inspect
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from mvh.energies.base import Blocks, Energy
+from mvh.energies.base import Energy
 from mvh.energies.structure import structure
-from mvh.families import Bernoulli, Family, Gaussian, Poisson
 from mvh.families.names import FAMILIES
 from mvh.testing import agreement, formula, soundness
-from mvh.testing.checklist import Checklist, Fault, Inconclusive, require, summary
+from mvh.testing.building import build
+from mvh.testing.checklist import Checklist, Fault, Inconclusive, require
 from mvh.testing.families import check_family
-from mvh.testing.guessing import IMAGE, attempts, view_names
 from mvh.testing.specimen import Specimen
 from mvh.training.loop import _refuse_shared_parameters
-
-_VIEWS = [
-    (Gaussian(2), Bernoulli(2)),
-    (Gaussian(2), Gaussian(2)),
-    (Bernoulli(3), Bernoulli(3)),
-    (Gaussian(IMAGE), Gaussian(IMAGE)),
-    (Bernoulli(IMAGE), Bernoulli(IMAGE)),
-    (Poisson(2), Poisson(2)),
-]
 
 
 def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> None:
@@ -76,7 +64,7 @@ class Examination:
 def declaration(e: Examination) -> None:
     """An energy declares its blocks, holds each parameter once, and gives one example's energy as a real scalar."""
     if isinstance(e.energy, type):
-        e.energy = _build(e.energy, e.seed)
+        e.energy = build(e.energy, e.seed)
     try:
         structure(e.energy)
         _refuse_shared_parameters(e.energy)
@@ -126,37 +114,6 @@ def _constrained(energy: Energy) -> Energy:
     energy = nnx.clone(energy)
     energy.constrain()
     return energy
-
-
-def _build(cls: Any, seed: int) -> Energy:
-    """An instance for the first views that suit the class or, failing that, the first that it accepts."""
-    if (arguments := list(inspect.signature(cls.__init__).parameters)[1:]) in ([], ["rngs"]):
-        return cls(**dict.fromkeys(arguments, nnx.Rngs(seed)))
-    errors: list[Exception] = []
-    accepted = []
-    for views in attempts(_views, errors):
-        try:
-            energy = cls(Blocks(views), rngs=nnx.Rngs(seed))
-            found = structure(energy)
-        except Exception as error:
-            errors.append(error)
-            continue
-        accepted.append(energy)
-        # A class with no quadratic term for a view is meant for discrete ones.
-        linear = any(f.quadratic and found.degree([name]) < 2 for name, f in energy.visible.items())
-        if not linear and views.keys().isdisjoint(formula.unread_blocks(energy)):
-            return energy
-    if not accepted:
-        raise Fault(
-            f"{cls.__name__}(views, rngs=rngs) failed for every set of views that was tried, first with"
-            f" {summary(errors[0])} If it needs other arguments or particular views, pass an instance."
-        ) from errors[0]
-    return accepted[0]
-
-
-def _views(wanted: list[str]) -> Iterator[dict[str, Family]]:
-    for (first, other), names in itertools.product(_VIEWS, view_names(wanted)):
-        yield dict.fromkeys(names, other) | {names[0]: first}
 
 
 def _on(which: str, check: Callable[[Specimen], None]) -> Callable[[Examination], None]:

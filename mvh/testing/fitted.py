@@ -12,6 +12,7 @@ from sklearn.base import clone
 
 from mvh.data.containers import Name
 from mvh.data.views import Views
+from mvh.errors import DivergenceError
 from mvh.evaluation.trial import hold_out
 from mvh.testing.checklist import Fault, Inconclusive, summary
 from mvh.testing.guessing import attempts
@@ -20,6 +21,8 @@ from mvh.testing.stand_ins import LABEL, stand_ins
 Tables = dict[Name, Any]
 Answers = dict[str, np.ndarray]
 _MOST_TEST_ROWS = 24
+_MOST_DIVERGENCES = 4
+"""Each costs a whole fit, and by then 0/1 data has been tried."""
 
 
 class Trial:
@@ -55,8 +58,12 @@ class Trial:
             self.model, self.passed = clone(self.estimator), copy.deepcopy(self.train)
             try:
                 return self.model.fit(self.passed)
+            except Warning:  # The caller has made it an error, and it says nothing of what data would do.
+                raise
             except Exception as error:
                 errors.append(error)
+            if sum(isinstance(error, DivergenceError) for error in errors) == _MOST_DIVERGENCES:
+                break
         found = " Then ".join(list(dict.fromkeys(map(summary, errors)))[:3])
         if self.X is not None:
             raise Fault(f"fitting on most of X raised {found} Mend that, or pass other views.") from errors[0]

@@ -27,7 +27,7 @@ def finite_values(s: Specimen) -> None:
     for keys, x in jax.tree.leaves_with_path(nnx.state(s.energy, nnx.Param)):
         path = jax.tree_util.keystr(keys[:-1], simple=True, separator=".")
         require(np.isfinite(x).all(), f"the parameter {path} holds NaN or infinity", "Start it at finite values.")
-    found = s.energies(_plain_first(s, pick(s.draws, slice(256))))
+    found = s.energies(_extremes(s))
     wrong = ~(found > -np.inf)
     words = f"the energy is {found[np.argmax(wrong)]} at {wrong.sum()} of {len(found)} random states"
     require(not wrong.any(), words, _BOTH_BRANCHES)
@@ -45,7 +45,9 @@ def normaliser(s: Specimen) -> None:
         require(not flat.any(), f"it has no finite normaliser: it doesn't rise far out in the blocks {names}", remedy)
     try:
         if not all(family._bounded for family in s.blocks.values()):
-            check_couplings(s.energy, pick(s.draws, slice(4)))
+            for state in _extremes(s), s.typical:
+                check_couplings(s.energy, pick(state, slice(4)))
+            s.exact_log_partition(pick(s.draws, slice(1)))
         check_chains(s.typical)
     except DivergenceError as error:
         raise Fault(str(error)) from None
@@ -76,18 +78,17 @@ def finite_gradients(s: Specimen) -> None:
 def true_gradients(s: Specimen) -> None:
     """The gradient in each parameter that is trained agrees with differences of the energy."""
     state = _probe(s)
-    rounding = 1e-6 * np.abs(s.energies(state)).sum()
+    usual = s.energies(state)
     leaves = jax.tree.leaves_with_path(jax.device_get(_gradient(s.energy, state)))
     if not leaves:
         raise Inconclusive
     for i, (keys, x) in enumerate(leaves[:64]):
         slope = np.sum(x * s.noise(i, x), dtype=float)
-        coarse, fine = (
-            (s.shaken(step, i).energies(state) - s.shaken(-step, i).energies(state)).sum() / (2 * step)
-            for step in (0.02, 0.005)
-        )
-        # Only if the differences agree with each other is the energy smooth enough here for them to be believed.
-        wrong = x.any() and abs(fine - slope) > 20 * abs(fine - coarse) + 0.2 * abs(fine) + rounding / 0.005
+        sides = [(s.shaken(step, i).energies(state) - usual).sum() / step for step in (0.005, -0.005, 0.02, -0.02)]
+        fine, coarse = np.mean(sides[:2]), np.mean(sides[2:])
+        # Differences are believed only as far as they agree with each other: the energy may have a kink nearby.
+        doubt = 20 * abs(fine - coarse) + 2 * abs(sides[0] - sides[1]) + 1e-6 * np.abs(usual).sum() / 0.005
+        wrong = x.any() and abs(fine - slope) > doubt + 0.2 * abs(fine)
         path = jax.tree_util.keystr(keys[:-1], simple=True, separator=".")
         found = f"along {path} the gradient gives a slope of {slope:.4g}, and differences give {fine:.4g}"
         require(not wrong, found, "Mend its custom derivative, or its stop_gradient: training follows the gradient.")
@@ -103,17 +104,19 @@ def fault_of(s: Specimen) -> Fault | None:
     return None
 
 
-def _plain_first(s: Specimen, state: Rows) -> Rows:
-    """With the first row's discrete units at their first values, which random draws of a large block never are."""
-    state = {name: x.copy() for name, x in state.items()}
+def _extremes(s: Specimen) -> Rows:
+    """Random states, after two with all discrete units at their first or last value, as in a large block none is."""
+    state = {name: x[:256].copy() for name, x in s.draws.items()}
     for name, family in s.blocks.items():
-        if family.discrete and not family._conserved:
-            state[name][0] = np.asarray(family.values())[0] if family.n_values else family.bounds[0]
+        if family.n_values:
+            state[name][0], state[name][1] = np.asarray(family.values())[[0, -1]]
+        elif family.discrete and not family._conserved:
+            state[name][0] = family.bounds[0]
     return state
 
 
 def _probe(s: Specimen) -> Rows:
-    state = s.allowed(_plain_first(s, pick(s.draws, slice(256))), _ROWS)
+    state = s.allowed(_extremes(s), _ROWS)
     return state if len(next(iter(state.values()))) else s.allowed(s.typical, _ROWS)
 
 

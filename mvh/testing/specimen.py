@@ -12,6 +12,8 @@ from flax import nnx
 
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.structure import structure
+from mvh.inference.exact import cheapest_plan
+from mvh.inference.partition import log_partition
 from mvh.inference.sampling import gibbs, init_state
 
 Rows = dict[str, np.ndarray]
@@ -78,6 +80,18 @@ class Specimen:
     def typical(self) -> Rows:
         """Where chains go from the draws."""
         return self.sweep(pick(self.draws, slice(self.chains)), _SWEEPS)
+
+    def exact_log_partition(self, row: Rows) -> float | None:
+        """mvh's log Z at this row's inputs and totals, if it is exact and quick."""
+        plan = cheapest_plan(self.blocks, self.structure, self.structure.names, self.points)
+        if plan is None or plan.work > _WORK:
+            return None
+        inputs = {name: row[name][0] for name in self.inputs} or None
+        totals = {name: row[name].sum() for name, family in self.energy.visible.items() if family._conserved} or None
+        try:
+            return log_partition(jax.random.key(0), self.energy, method="exact", inputs=inputs, totals=totals).value
+        except ValueError:
+            return None
 
     def allowed(self, state: Rows, n: int) -> Rows:
         """`n` rows of a state whose energy is finite, repeated if there are fewer. There may be none."""

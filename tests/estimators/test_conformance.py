@@ -1,5 +1,6 @@
 """Every registered model, at a tiny size, through `mvh.testing`; and every energy of the zoo."""
 
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_a_model_keeps_the_contract(name):
 
     assert "größe/a" in test, "It fell back on easier data."
     assert {"families", "scale", "target", "random_state", "progress"} <= model.get_params().keys()
+    assert repr(pickle.loads(pickle.dumps(model))) == repr(model)
     refused = set(EVERYTHING) - set(case.answers)
     assert set(estimators.CHECKS) - set(passed) == {CHECK_OF[call] for call in refused}
     assert trial.refusals.keys() == refused and all(words.endswith(" can.") for words in trial.refusals.values())
