@@ -24,6 +24,8 @@ import mvh
 from mvh import zoo
 
 MOVES = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1)]
+COPIES = 5
+"""How many pairs of pictures are made from each digit."""
 PER_TASK = zoo.MeanBaseline(), zoo.RidgeBaseline(), zoo.NeighborsBaseline(), zoo.KernelRidgeBaseline()
 
 
@@ -57,7 +59,7 @@ def moves(args: argparse.Namespace) -> Task:
         after = np.stack([np.roll(x, MOVES[i], (0, 1)) for x, i in zip(before, chosen, strict=True)])
         return {"before": before, "after": after, "move": np.array([f"{d:+}{r:+}" for d, r in MOVES])[chosen]}
 
-    train, test = (np.tile(part["digit"], (2, 1, 1)) for part in benchmark.quarter({"digit": digits}, 3))
+    train, test = (np.tile(part["digit"], (COPIES, 1, 1)) for part in benchmark.quarter({"digit": digits}, 3))
     return Task(pairs(train), pairs(test), accuracy, "move")
 
 
@@ -84,9 +86,9 @@ def digits(args: argparse.Namespace) -> Task:
 
 MODELS = {
     tags: (zoo.MultimodalDBM(), *PER_TASK),
-    moves: (zoo.GatedHarmonium(), zoo.RBM(), *PER_TASK),
+    moves: (zoo.GatedHarmonium(), *PER_TASK),
     gaps: (zoo.SpikeSlabHarmonium(), zoo.MeanBaseline(), zoo.LinearGaussian(), zoo.NeighborsBaseline()),
-    digits: (zoo.ConvolutionalHarmonium(), zoo.RBM(), *PER_TASK),
+    digits: (zoo.ConvolutionalHarmonium(), *PER_TASK),
 }
 
 

@@ -1,5 +1,6 @@
 """The multimodal deep Boltzmann machine of Srivastava and Salakhutdinov (2012)."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.base import Data
 from mvh.estimators.energy_model import SWEEPS, Design
 from mvh.estimators.predictive_model import PredictiveModel, usual_width
+from mvh.estimators.recipes import Recipe
 from mvh.families import Bernoulli, Family
 from mvh.families.base import positive_integer
 
@@ -86,6 +88,11 @@ class MultimodalDBM(PredictiveModel):
         n_private = vars(self)["n_private"]
         widths = usual_width(data) if n_private is None else n_private
         return Design(self._sizes(n_shared=usual_width(data)) | {"n_private": widths}, None)
+
+    def _recipe(self, energy: Energy, data: Data) -> Recipe:
+        # Longer steps between wide layers lock them to each other. And a deep model gains slowly, so it is given time.
+        recipe, widest = super()._recipe(energy, data), max(family.size for family in energy.hidden.values())
+        return dataclasses.replace(recipe, rate=min(recipe.rate, 0.64 / widest), least_steps=1000)
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"shared": self.energy_.hidden["shared"].size}

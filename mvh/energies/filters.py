@@ -11,8 +11,8 @@ from mvh.energies.base import Blocks, State
 from mvh.energies.factors import whiten
 from mvh.families.base import Family
 
-MARGIN = 1e-3
-"""The share of the views' own curvature that the filters leave alone."""
+MARGIN = 0.01
+"""The share of the views' own curvature that the filters leave alone. With less, Gibbs chains would crawl."""
 _ROUNDING = 1e-6
 """Covers the rounding of a Gram matrix in float32, relative to its trace."""
 

@@ -11,11 +11,12 @@ from mvh.families.base import positive_integer
 from mvh.training.contrastive import PCD
 from mvh.training.prediction import MultiPrediction
 
+MOST_STEPS = 3000
+
 
 def usual_width(data: Data) -> int:
-    """How many binary hidden units this many rows can train."""
-    rows = len(next(iter(data.values())))
-    return 32 if rows < 300 else 128 if rows < 3000 else 256
+    """How many binary hidden units this many rows can train, in a few minutes at most."""
+    return 32 if len(next(iter(data.values()))) < 300 else 128
 
 
 class PredictiveModel(EnergyModel):
@@ -28,4 +29,5 @@ class PredictiveModel(EnergyModel):
 
     def _recipe(self, energy: Energy, data: Data) -> Recipe:
         recipe = default_recipe(energy, len(self.schema_.groups), started=False)
-        return dataclasses.replace(recipe, trainer=MultiPrediction(likelihood=PCD()), prior=100.0)
+        trainer, steps = MultiPrediction(likelihood=PCD()), min(recipe.most_steps, MOST_STEPS)
+        return dataclasses.replace(recipe, trainer=trainer, prior=100.0, most_steps=steps)
