@@ -24,8 +24,8 @@ from mvh.training.devices import Devices
 T = TypeVar("T")
 
 _AXIS = "rows"
-_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-"""Of each traced program's text."""
+_agreed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The traced programs that every process is known to have."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,14 +83,15 @@ class Spread:
         """A jitted function that first makes sure that every process is about to run it. Otherwise they would hang."""
 
         def run(*arguments: Any) -> Any:
-            if (traced := program.trace(*arguments)).jaxpr not in _digests:
-                _digests[traced.jaxpr] = _digest(traced.lower().as_text().encode())
+            traced = program.trace(*arguments)
+            if not all(peers.gather(traced.jaxpr in _agreed, "a training step")):
+                lowered = traced.lower()
+                peers.agree({"the training step": _digest(lowered.as_text().encode())}, _SAME_PROGRAM)
+                lowered.compile()  # Before the next meeting, so that none is left waiting in the program.
+                _agreed.add(traced.jaxpr)
             given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, ArrayLike) and not self._holds(x)]
             numbers = _digest(b"".join(np.asarray(x).tobytes() for x in given))
-            peers.agree(
-                {"the training step": _digests[traced.jaxpr], "the training step's key, rate or number": numbers},
-                _SAME_PROGRAM,
-            )
+            peers.agree({"the training step's key, rate or number": numbers}, _SAME_PROGRAM)
             return program(*arguments)
 
         return program if peers.alone() else run

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 _FIRST_BYTES = 2**12
 """Most messages fit in this, and take one round."""
 _MOST_BYTES = 2**26
 """What a device sends in one round."""
+_PATIENCE_MS = 24 * 3600 * 1000
 
 
 def all_to_all(messages: Sequence[bytes]) -> list[bytes]:
@@ -40,7 +41,11 @@ def _round(messages: Sequence[bytes], start: int, width: int) -> np.ndarray:
 @functools.cache
 def _swap() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     """The layout of a table of sender by receiver, on one device of each process; and its transposition."""
-    mesh = Mesh([jax.local_devices(process)[0] for process in range(jax.process_count())], "processes")
-    spec = PartitionSpec("processes")
+    from orbax.checkpoint.multihost import get_barrier_sync_fn  # Orbax is slow to import.
+
+    # A first collective waits only 30 seconds, and one process may take far longer than another to load its rows.
+    get_barrier_sync_fn()(key="mvh's first meeting", timeout_ms=_PATIENCE_MS)
+    devices = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh, spec = Mesh(devices, "processes", axis_types=(AxisType.Auto,)), PartitionSpec("processes")
     swap = jax.shard_map(lambda x: jax.lax.all_to_all(x, "processes", 1, 1), mesh=mesh, in_specs=spec, out_specs=spec)
     return NamedSharding(mesh, spec), jax.jit(swap)
