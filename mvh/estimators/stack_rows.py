@@ -15,6 +15,7 @@ from mvh.estimators.schema import Schema
 from mvh.families import Family
 from mvh.inference import tower_rows
 from mvh.inference.tower import Tower
+from mvh.training.pooling import pooled, share
 
 _SWEEPS = 20
 _MOST_CELLS_IN_MEMORY = 2**23
@@ -24,12 +25,16 @@ def upper_rows(key: jax.Array, level: Tower, blocks: Mapping[str, Family], data:
     """These blocks of the level above, drawn a chunk at a time. Large ones are kept in a file that has no name."""
     names = [*level.visible, *level.inputs]
     n, size = len(data[names[0]]), sum(family.size for family in blocks.values())
-    tables = {name: _table((n, *f.shape), mapped=n * size > _MOST_CELLS_IN_MEMORY) for name, f in blocks.items()}
-    for rows in limits.chunks(n, size + sum(math.prod(data[name].shape[1:]) for name in names)):
-        drawn = tower_rows.upper_views(key, level, {name: data[name][rows] for name in names}, _SWEEPS, rows.start)
-        for name, table in tables.items():
-            table[rows] = drawn[name]
-    return {name: as_stream(table) for name, table in tables.items()}  # type: ignore[misc]
+    own, most = share(n)  # Across processes, each draws and keeps a part. All must read equally often.
+    mapped = len(own) * size > _MOST_CELLS_IN_MEMORY
+    tables = {name: _table((len(own), *f.shape), mapped=mapped) for name, f in blocks.items()}
+    for rows in limits.chunks(most, size + sum(math.prod(data[name].shape[1:]) for name in names)):
+        part = own[rows]
+        below = {name: data[name][part.start : part.stop] for name in names}
+        for name, x in (tower_rows.upper_views(key, level, below, _SWEEPS, part.start) if part else {}).items():
+            if name in tables:
+                tables[name][rows] = x
+    return pooled({name: as_stream(table) for name, table in tables.items()})
 
 
 def upper_schema(views: Mapping[Name, Mapping[str, Family]], rows: Data, bottom: Schema) -> Schema:

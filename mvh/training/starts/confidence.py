@@ -20,7 +20,7 @@ from mvh.training.starts.validation import held_out_rows, row_softmax
 
 _DOUBTS = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3])
 _TEMPERATURES = 2 ** np.r_[-1.5:4:0.25, 4:11]
-_HELD_ROWS = 600
+_HELD_ROWS, _ENOUGH_LABELS = 600, 200
 
 
 class Evidence(NamedTuple):
@@ -35,6 +35,12 @@ class Evidence(NamedTuple):
     def predicted(self) -> np.ndarray:
         """Each row's chances of the classes."""
         return row_softmax(self.logits + np.log(self.weights, dtype=np.float32)) @ self.chances.astype(np.float32)
+
+
+def judges(labels: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Which `held` rows to judge a start on: those with real labels if these are many, and otherwise all."""
+    real = labels.max(axis=1) == 1
+    return held & real if real.sum() >= _ENOUGH_LABELS and real[held].mean() > 1 / 8 else held
 
 
 def doubted(chances: np.ndarray, usual: np.ndarray, doubt: float) -> np.ndarray:
@@ -117,7 +123,8 @@ class _Fold:
     ) -> None:
         means = [np.nan_to_num(table[~held]).mean(axis=0) for table in tables]
         self.start = fit([np.nan_to_num(t[~held]) - mean for t, mean in zip(tables, means, strict=True)], labels[~held])
-        rows = np.flatnonzero(held)[:: -(-held.sum() // (2 * _HELD_ROWS))]
+        rows = np.flatnonzero(judges(labels, held))
+        rows = rows[:: -(-len(rows) // (2 * _HELD_ROWS))]
         self.labels, self.views = labels[rows], [view for view in range(len(tables)) if view not in counts]
         self.rows = {view: np.nan_to_num(tables[view][rows] - means[view]) for view in self.views}
         self.present = np.transpose([~np.isnan(table[rows]).all(axis=1) for table in tables])

@@ -57,7 +57,8 @@ def class_prototypes(
     if neighbours:
         within = components.covariance - centres.T * (weights * ~empty) @ centres
         centres = centres + _less_noise(members @ components.scores - centres, weights, within)
-    chances = np.where(empty[:, None], np.eye(classes)[owner], members @ labels)
+    # Doubt about guessed labels is kept where it is local. Averaged over a class, it would blur even clear rows.
+    chances = np.where(empty[:, None] | (not neighbours), np.eye(classes)[owner], members @ labels)
     return Prototypes(weights / weights.sum(), centres, centres.T * weights @ centres, members, chances)
 
 

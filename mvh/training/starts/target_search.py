@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, optimize
 
-from mvh.training.starts.confidence import Evidence, label_loss, label_skill
+from mvh.training.starts.confidence import Evidence, judges, label_loss, label_skill
 from mvh.training.starts.mixture import Mixture, Smoothing, smoothed_mixture
 from mvh.training.starts.prototypes import class_prototypes
 from mvh.training.starts.selection import Search
@@ -36,7 +36,8 @@ class ClassFold(Fold):
 
     def __init__(self, tables: Sequence[np.ndarray], held: np.ndarray, max_prototypes: int, labels: np.ndarray) -> None:
         super().__init__(tables, held, max_prototypes)
-        self.seen, self.unseen = labels[~held], labels[held]
+        judged = judges(labels, held)
+        self.seen, self.unseen, self.judged = labels[~held], labels[judged], self.scores[judged[held]]
 
     def mixture(self, smoothing: Smoothing) -> Mixture:
         near, classes = (smoothing.neighbours, smoothing.dimensions), self.seen.shape[1]
@@ -49,7 +50,7 @@ class ClassFold(Fold):
         """What the held-out rows say for each prototype."""
         assert mixture.chances is not None
         fields = linalg.cho_solve(linalg.cho_factor(mixture.within), mixture.centres.T)
-        logits = self.scores @ fields - 0.5 * np.sum(fields.T * mixture.centres, axis=1)
+        logits = self.judged @ fields - 0.5 * np.sum(fields.T * mixture.centres, axis=1)
         return Evidence(logits.astype(np.float32), mixture.weights, mixture.chances, self.unseen)
 
 
