@@ -11,6 +11,7 @@ Choose among them with --only. docs/models.md has the figures.
 import argparse
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import annotation
@@ -92,10 +93,11 @@ MODELS = {
 }
 
 
-def outcome(model: Any, task: Task, seed: int, quick: bool) -> common.Outcome:
+def outcome(model: Any, task: Task, seed: int, quick: bool, checkpoint: Path) -> common.Outcome:
     model = clone(model).set_params(target=task.target, random_state=seed)
-    if quick and isinstance(model, mvh.EnergyModel):
-        model.set_params(trainer=mvh.MultiPrediction(sweeps=4), epochs=100)
+    if isinstance(model, mvh.EnergyModel):
+        brief = {"trainer": mvh.MultiPrediction(sweeps=4), "epochs": 60} if quick else {}
+        model.set_params(checkpoint=checkpoint, **brief)
     return task.measure(model.fit(task.train), task.test)
 
 
@@ -106,8 +108,9 @@ def main(argv: list[str] | None = None) -> None:
     for seed in args.seeds:
         for make, task in tasks.items():
             for model in MODELS[make]:
-                measure = functools.partial(outcome, model, task, seed, args.quick)
-                results.run(measure, task=make.__name__, model=type(model).__name__, seed=seed)
+                key = {"task": make.__name__, "model": type(model).__name__, "seed": seed}
+                checkpoint = results.file(".checkpoint", **key)
+                results.run(functools.partial(outcome, model, task, seed, args.quick, checkpoint), **key)
     print(results.summary("task", "model"))
 
 

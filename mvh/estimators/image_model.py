@@ -1,14 +1,17 @@
 """Between pixels that are standardised one by one, and filters that are the same everywhere."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from sklearn.utils import Tags
 
+from mvh.energies.base import Energy
 from mvh.energies.conditionals import conditional
 from mvh.estimators.base import Data
 from mvh.estimators.predictive_model import PredictiveModel
+from mvh.estimators.recipes import Recipe
 
 
 class ImageModel(PredictiveModel):
@@ -22,6 +25,10 @@ class ImageModel(PredictiveModel):
                 spread = (view.scale * view.modelled)[view.positions[name]].reshape(family.unit_shape)
                 usual = np.sqrt(np.sum(spread**2, axis=(0, 1)) / np.maximum(np.count_nonzero(spread, axis=(0, 1)), 1))
                 energy.gain[name][...] = family.per_element(jnp.asarray(spread / np.where(usual > 0, usual, 1), float))
+
+    def _recipe(self, energy: Energy, data: Data) -> Recipe:
+        recipe = super()._recipe(energy, data)
+        return dataclasses.replace(recipe, rate=recipe.rate / 3)  # A step in a filter acts at every position at once.
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
         """Constant borders are filled, and their density taken off. As gaps they would send every row to annealing."""
