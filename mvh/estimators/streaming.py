@@ -17,6 +17,13 @@ from mvh.estimators.encoding import Data, Encoding
 from mvh.families import Categorical
 
 
+class ViewStream(Stream):
+    """A block of one of the caller's views."""
+
+    table: Table
+    """Where it comes from."""
+
+
 def streams_of(view: Encoding, table: Table, found: Summary, *, keep: bool) -> dict[str, Stream]:
     """A training view's blocks, checked against the summary of its numbers.
 
@@ -48,10 +55,10 @@ def _stream(view: Encoding, block: str, table: Table, found: Summary, keep: bool
     known = None if isinstance(family, Categorical) else summarise
     if known:
         view.check(block, table, found.low[columns], found.high[columns], found.whole[columns])
-    if not keep:
-        return Stream(read, shape, known)
     kept = functools.cache(lambda: as_stream(_whole(Stream(read, shape))))
-    return Stream(lambda rows: kept()[rows], shape, known)
+    stream = ViewStream((lambda rows: kept()[rows]) if keep else read, shape, known)
+    stream.table = table
+    return stream
 
 
 def _whole(x: Stream) -> np.ndarray:
