@@ -21,6 +21,7 @@ from mvh.estimators.sequences import in_time_order, split_sequences
 from mvh.families.base import positive_integer
 from mvh.inference.layout import MAX_DENSE_UNITS, mean_field_holds, outline
 from mvh.training import peers
+from mvh.training.devices import chosen_devices, spans_processes
 from mvh.training.starts import autoregression
 
 _PASSED_ON = ("trainer", "epochs", "batch_size", "learning_rate", "optimizer", "sweeps", "devices", "checkpoint")
@@ -36,21 +37,20 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from the views `X`, whose rows are in time order. `y` is as for any model."""
-        views = in_time_order(join(X, y, self.target))
-        if self.sequences is not None:
-            resolve(self.sequences, views, " as sequences: pass it in X")
-        views, starts = split_sequences(views, self.sequences)
-        self._starts = np.zeros(1, int) if starts is None else starts
-        try:
-            return super().fit(views)
-        finally:
-            del self._starts
+        with peers.together(spans_processes(chosen_devices(self.devices))):
+            views = in_time_order(join(X, y, self.target))
+            if self.sequences is not None:
+                resolve(self.sequences, views, " as sequences: pass it in X")
+            views, starts = split_sequences(views, self.sequences)
+            self._starts = _pooled_starts(starts, *views.shape)
+            try:
+                return super().fit(views)
+            finally:
+                del self._starts
 
     def _fit(self, data: Data) -> None:
         check_settings(self)
         starts, title = vars(self).get("_starts", np.zeros(1, int)), type(self).__name__
-        if not peers.alone():
-            raise ValueError(f"{title} can't be fitted across processes. Pass devices=jax.local_devices().")
         if len(starts) == len(next(iter(data.values()))):
             raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
         lags = autoregression.choose_lags(data, starts) if self.lags is None else positive_integer(self.lags, "lags")
@@ -90,3 +90,12 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
     def _feature_sizes(self) -> dict[str, int]:
         of_the_past = {f"private_{past_of(name)}" for name in self.schema_.blocks}
         return {name: size for name, size in super()._feature_sizes().items() if name not in of_the_past}
+
+
+def _pooled_starts(starts: np.ndarray | None, n_rows: int) -> np.ndarray:
+    """Where sequences start among the rows of all the processes. A named sequence ends with its process's rows."""
+    found, offset = [np.zeros(1, int)], 0
+    for theirs, count in peers.gather((starts, n_rows), "the sequences"):
+        found += [] if theirs is None or not count else [offset + theirs]
+        offset += count
+    return np.unique(np.concatenate(found))
