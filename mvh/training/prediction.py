@@ -133,7 +133,7 @@ def prediction_loss(
         weight: Array | float = 1.0
         if natural.precision is not None:
             weight = jax.lax.stop_gradient(1 / (natural.precision * batch.variances[name]))
-        elif family.n_values is None:
+        elif family.discrete and family.n_values is None:
             weight = jnp.minimum(batch.means[name] / batch.variances[name], 1)
         scored = jnp.broadcast_to(hidden[name], (batch.size, *family.unit_shape))
         scored &= ~batch.gaps[name] if name in batch.gaps else True
