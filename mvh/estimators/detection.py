@@ -11,19 +11,17 @@ from flax import nnx
 
 from mvh.data.containers import Name, Table
 from mvh.data.messages import count, listing, suggest
+from mvh.estimators.column_kinds import Part, check_bag, check_resolution, parts_of
 from mvh.estimators.encoding import Encoding, family_name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.survey import Survey, looks_like_classes, ordered, survey
-from mvh.families import Binomial, Categorical, Family, Gaussian, Multinomial
+from mvh.families import Categorical, Family, Gaussian, Multinomial
 from mvh.families.names import FAMILIES
 
 _HIDDEN_PREFIXES = ("shared", "hidden", "private_", "prototype")
 
 Request = str | Family | type[Family] | None
 """A built-in family's name, a block, a user's own class, or nothing."""
-
-Part = tuple[Family, np.ndarray]
-"""A family, and the flat column of each of its units."""
 
 
 def is_safe(name: Name) -> bool:
@@ -86,7 +84,7 @@ def detect(
     else:
         if request == "categorical" and table.columns is None and table.values.dtype.kind in "biuf":
             found = _with_classes(found, ordered({label for labels in found.classes.values() for label in labels}))
-        parts = _parts(table, found, request, supported)
+        parts = parts_of(table, found, request, supported)
     for family, _ in parts:
         if supported is not None and family_name(family) not in supported:
             raise UnsuitableDataError(
@@ -99,7 +97,7 @@ def detect(
     blocks, positions, constant = {}, {}, found.constant
     for family, units in parts:
         if isinstance(family, Multinomial):
-            _check_bag(table, found, units)
+            check_bag(table, found, units)
             constant[units] = False  # A word that training never met still has a share of the total.
         is_categorical = isinstance(family, Categorical)
         # A constant has no density, but among discrete values it has an ordinary probability.
@@ -108,7 +106,7 @@ def detect(
         if scale and type(family) is Gaussian:
             offset[varying], spread[varying] = found.mean[varying], found.std[varying]
         elif not is_categorical:
-            _check_resolution(table, found, varying)
+            check_resolution(table, found, varying)
         kind = f"{family_name(family)}{family.shape[-1] if is_categorical else ''}"
         name = stem if len(parts) == 1 else claim(f"{stem}_{kind}", taken)
         blocks[name], positions[name] = family, units
@@ -131,30 +129,6 @@ def refuse_labels(table: Table, classes: dict[int, list], request: object) -> No
         f"Column {table.column(position)!r} of view {table.name!r} holds labels, such as {listing(labels, 3)}, so its"
         f" family can't be {request!r}. Convert it to numbers, or leave the view out of families."
     )
-
-
-def _check_resolution(table: Table, found: Survey, columns: np.ndarray) -> None:
-    """Refuse unscaled columns whose variation float32 would round away."""
-    for position in columns[found.std[columns] < 1e-6 * np.abs(found.mean[columns])]:
-        raise ValueError(
-            f"Column {table.column(position)!r} of view {table.name!r} varies by only {found.std[position]:.3g} around"
-            f" {found.mean[position]:.3g}, which float32 can't resolve. Subtract the offset, or fit it as Gaussian with"
-            " scale=True."
-        )
-
-
-def _check_bag(table: Table, found: Survey, columns: np.ndarray) -> None:
-    """Refuse a multinomial view whose shares or totals could never be known."""
-    if len(columns) < 2:
-        raise ValueError(
-            f"View {table.name!r} has one column of counts, and the multinomial family shares a total among several."
-            f" Use families={{{table.name!r}: 'poisson'}}."
-        )
-    for position in columns[found.empty[columns]]:
-        raise ValueError(
-            f"Column {table.column(position)!r} of view {table.name!r} is empty, so no row of this multinomial view"
-            " has a known total. Leave the column out, or fill it with 0."
-        )
 
 
 def _of_class(table: Table, cls: type[Family]) -> Family:
@@ -195,50 +169,3 @@ def _given_part(table: Table, found: Survey, family: Family) -> tuple[Survey, li
     elif found.classes:
         refuse_labels(table, found.classes, family)
     return found, [(family, np.arange(table.width))]
-
-
-def _parts(table: Table, found: Survey, request: str | None, supported: Sequence[str] | None) -> list[Part]:
-    """Group a view's columns by kind."""
-    is_label = found.is_label
-    numeric = ~is_label & ~found.empty
-    varying = ~found.constant & ~found.empty
-    kinds = np.full(table.width, "", object)
-    if request is not None:
-        kinds[numeric] = request
-    elif found.binary[numeric].all():
-        kinds[numeric] = "bernoulli"
-    else:
-        kinds[numeric] = "gaussian"
-        is_table = table.is_frame
-        are_counts = not is_label.any() and np.all((found.whole & (found.low >= 0))[numeric])
-        flags = np.array([dtype.kind == "b" for dtype in table.dtypes])
-        if found.binary[numeric & varying].all() and (numeric & varying).any():
-            kinds[numeric] = np.where(found.binary[numeric], "bernoulli", "")
-        elif (is_table or is_label.any()) and (flags.any() or not are_counts):
-            kinds[numeric & varying & found.binary] = "bernoulli"
-    if request is None and supported is not None:
-        fallback = "gaussian" if "gaussian" in supported else next((s for s in supported if s != "categorical"), "")
-        if fallback:
-            kinds[[kind not in ("", *supported) for kind in kinds]] = fallback
-    for position, labels in found.classes.items():
-        kinds[position] = len(labels) if len(labels) > 1 else ""
-
-    # Columns without information are left out where that costs the view nothing: not its shape, and not its last block.
-    discrete = np.array([kind != "" and (isinstance(kind, int) or FAMILIES[kind].discrete) for kind in kinds])
-    kinds[~varying & ~discrete] = ""
-    distinct = list(dict.fromkeys(kinds[kinds != ""]))
-    if not distinct or (len(distinct) == 1 and len(table.shape) > 1):
-        kind = distinct[0] if distinct else (supported or ["gaussian"])[0]
-        stray = (kinds != kind) & ~found.empty & (is_label | isinstance(kind, int) | (kind == "bernoulli"))
-        if not distinct or not stray.any():
-            return [(_family(kind, table.shape or (1,), found, kinds != ""), np.arange(table.width))]
-    return [(_family(k, (int(np.sum(kinds == k)),), found, kinds == k), np.flatnonzero(kinds == k)) for k in distinct]
-
-
-def _family(kind: str | int, shape: tuple[int, ...], found: Survey, columns: np.ndarray) -> Family:
-    """`kind` is a family's name, or a number of classes."""
-    if isinstance(kind, int):
-        return Categorical(shape, classes=kind)
-    if kind == "binomial":
-        return Binomial(shape, trials=int(found.high[columns].max(initial=1)))
-    return FAMILIES[kind](shape)

@@ -30,7 +30,7 @@ class DoubleReLU(QuadraticFamily):
     def _halves(self, natural: Natural) -> tuple[TruncatedGaussian, Natural]:
         """The law of |x| given its sign, along a new first axis: positive, then negative."""
         below = extra_of(natural) or natural
-        if natural.precision is None:
+        if natural.precision is None or below.precision is None:
             raise ValueError("DoubleReLU units need a precision beside their field.")
         halves = Natural(jnp.stack([natural.field, -below.field]), jnp.stack([natural.precision, below.precision]))
         return TruncatedGaussian(self.shape), halves
