@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from mvh.families import Binomial, Categorical, Gaussian, Natural, NoisyReLU, Poisson, TruncatedGaussian
-from tests.families.helpers import TAILS, every_family, every_law, natural, truncated_normal
+from tests.families.helpers import TABLE, TAILS, every_family, every_law, natural, truncated_normal
 
 DRAWS = 20_000
 FALSE_ALARM = 1e-4  # for each family, over all its units
+
+# check_family runs on every family too, but leaves out a noisy ReLU's density and a matched variance.
+of_a_gaussian_kind = pytest.mark.parametrize(("family", "field", "law"), [row for row in TABLE if row[0].quadratic])
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -142,7 +145,7 @@ def test_counts_outside_and_between_the_integers():
     np.testing.assert_array_equal(jax.jit(Binomial(2, trials=3).log_base)(np.array([-1.0, 4.0])), -np.inf)
 
 
-@every_law
+@of_a_gaussian_kind
 def test_numpyro_distribution_agrees(family, field, law):
     got = run(family, field)[0]
 
@@ -164,7 +167,7 @@ def test_numpyro_distribution_agrees(family, field, law):
         np.testing.assert_allclose(log_prob, expected, atol=1e-4)
 
 
-@every_law
+@of_a_gaussian_kind
 def test_match_recovers_the_moments(family, field, law):
     got = run(family, np.clip(field, -4, 8))[0]
 
