@@ -1,12 +1,16 @@
 """How time and memory grow with the rows and the columns, for memory-mapped and for sparse data.
 
-Each case runs in a new process: `fit`, then `transform`, `predict` and `score_samples` on all the rows. The fit
-includes compilation; the other calls first run once on a few rows. Memory is the peak of the process's anonymous
-resident pages during the call, sampled every 5 ms, less what it held with the data loaded, and less the call's result.
-Pages of a mapped file are not anonymous: they are the system's cache, which it drops at need. It needs Linux.
+Each case runs in a new process: `fit`, then `transform`, `predict` and `score_samples` on all the rows. Each of the
+last three first runs on a few rows. So does the RBM's fit, of one epoch, so that its figures are free of compilation.
+The default harmonium takes its sizes from the data, so its fit includes compilation, with no cache.
+
+Memory is the peak of the process's anonymous resident pages during the call, sampled every 5 ms, less what it held with
+the data loaded before the fit, and less the call's result. Pages of a mapped file are not anonymous: they are the
+system's cache, which it drops at need. It needs Linux.
 """
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import re
@@ -20,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import common
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -29,7 +34,7 @@ from mvh import zoo
 TALL, WIDE = [(100_000, 50), (1_000_000, 50)], [(1500, 2000), (1500, 20_000)]
 QUICK_SIZES = [(200, 30)]
 MODELS: dict[str, Callable[[int], Any]] = {
-    "rbm": lambda seed: zoo.RBM(12, trainer=mvh.CD(), epochs=1, random_state=seed),
+    "rbm": lambda seed: zoo.RBM(12, trainer=mvh.CD(), epochs=1, optimizer="adam", random_state=seed),
     "multi-view-harmonium": lambda seed: zoo.MultiViewHarmonium(random_state=seed),
 }
 FACTORS, PREDICTED_COLUMNS = 5, 10
@@ -57,6 +62,12 @@ def write_data(folder: Path, rows: int, columns: int, seed: int) -> None:
 def anonymous_mib() -> float:
     """The memory that this process has allocated and touched."""
     return int(re.findall(r"RssAnon:\s*(\d+)", STATUS.read_text())[0]) / 1024
+
+
+def settled_mib() -> float:
+    """The same, once freed memory has gone back to the system. Kept for reuse, it would blur one call into the next."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return anonymous_mib()
 
 
 @contextlib.contextmanager
@@ -87,11 +98,16 @@ def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[s
         "predict": functools.partial(model.predict, view="y"),
         "score_samples": model.score_samples,
     }
-    loaded = anonymous_mib()
+    if model_name == "rbm":
+        with warnings.catch_warnings(action="ignore"):
+            for call in calls.values():
+                call(views[:256])
+    loaded = settled_mib()
     with warnings.catch_warnings(record=True) as caught:
         for name, call in calls.items():
             if name != "fit":
                 call(views[:64])
+                settled_mib()
             wall, processor = time.perf_counter(), time.process_time()
             with watching_memory() as peak:
                 result = call(views)
@@ -101,6 +117,12 @@ def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[s
             del result
         figures["score"] = model.score(views[:1000])
     return figures, [str(warning.message) for warning in caught]
+
+
+def set_cache(folder: Path | None) -> None:
+    """Keep compiled code in this folder, or nowhere."""
+    jax.config.update("jax_compilation_cache_dir", folder and str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -114,7 +136,8 @@ def main(argv: list[str] | None = None) -> None:
     def case(model: str, kind: str, folder: Path, size: tuple[int, int], seed: int) -> common.Outcome:
         if not any(folder.iterdir()):
             write_data(folder, *size, seed)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        cache = results.file("", cache="compiled") if model == "rbm" else None  # It only shortens the unmeasured runs.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_cache, (cache,)) as process:
             figures, doubts = process.submit(measure, model, kind, folder, seed).result()
         for doubt in doubts:
             warnings.warn(doubt, mvh.FitWarning, stacklevel=1)
