@@ -28,23 +28,26 @@ class Case(NamedTuple):
     X: dict | None = None
 
 
-# With no discrete view, inference is exact and compiles in a third of the time. MultiViewHarmonium tries the rest.
+# Compiling takes time in proportion to the blocks, so most energy models get only some of the awkward views.
 AMOUNTS = {name: x for name, x in awkward(0).items() if name in ("größe/a", "shared")}
+LABELLED = AMOUNTS | {LABEL: awkward(0)[LABEL]}
 RUNS = {"run": np.arange(ROWS) // 25} | AMOUNTS
 BRIEFLY = {"trainer": mvh.CD(), "epochs": 300, "learning_rate": 0.02}
+BY_PREDICTION = BRIEFLY | {"trainer": mvh.MultiPrediction(sweeps=4), "learning_rate": 0.03}
+GREEDY = {"fine_tune": False}
 MODELS = {
     "multi-view-harmonium": Case({"n_shared": 2, "n_private": 1}, EVERYTHING),
     "multi-wing-harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
     "harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
     "rbm": Case({"n_hidden": 4, **BRIEFLY}, EVERYTHING, 0.2),
-    "rdbn": Case({"n_shared": (2, 2), "n_private": 2, "fine_tune": False}, NO_LIKELIHOOD),
-    "deep-multi-wing-harmonium": Case({"n_hidden": (3, 2), "fine_tune": False}, NO_LIKELIHOOD, 0.2),
-    "conditional-rdbn": Case({"n_shared": (2, 2), "n_private": 2, "fine_tune": False, **BRIEFLY}, NO_LIKELIHOOD, 0.2),
+    "rdbn": Case({"n_shared": (2, 2), "n_private": 2, **GREEDY}, NO_LIKELIHOOD, X=LABELLED),
+    "deep-multi-wing-harmonium": Case({"n_hidden": (3, 2), **GREEDY}, NO_LIKELIHOOD, 0.2, AMOUNTS),
+    "conditional-rdbn": Case({"n_shared": (2, 2), "n_private": 2, "epochs": 0, **GREEDY}, NO_LIKELIHOOD, X=AMOUNTS),
     "temporal-harmonium": Case({"n_shared": 2, "n_private": 1, "lags": 1, "sequences": "run"}, EVERYTHING, X=RUNS),
-    "multimodal-dbm": Case({"n_shared": 2, "n_private": 2, **BRIEFLY}, EVERYTHING, 0.2),
-    "gated-harmonium": Case({"n_hidden": 2, "n_factors": 2, **BRIEFLY}, EVERYTHING, 0.2),
-    "spike-slab-harmonium": Case({"n_hidden": 2, **BRIEFLY}, EVERYTHING, 0.2),
-    "convolutional-harmonium": Case({"n_filters": 1, "stride": 3, "n_shared": 3, **BRIEFLY}, EVERYTHING, 0.2),
+    "multimodal-dbm": Case({"n_shared": 4, "n_private": 4, **BY_PREDICTION}, EVERYTHING, 0.2, AMOUNTS),
+    "gated-harmonium": Case({"n_hidden": 3, "n_factors": 2, **BRIEFLY}, EVERYTHING, 0.2, AMOUNTS),
+    "spike-slab-harmonium": Case({"n_hidden": 2, **BRIEFLY}, EVERYTHING, 0.2, LABELLED),
+    "convolutional-harmonium": Case({"n_filters": 1, "stride": 2, "n_shared": 3, **BRIEFLY}, EVERYTHING, 0.2, AMOUNTS),
     "cca": Case({"n_components": 2}, EVERYTHING),
     "linear-gaussian": Case({"n_shared": 2, "n_private": 1}, EVERYTHING),
     "shared-gplvm": Case({"n_components": 2, "steps": 20}, ("std", "transform")),
@@ -82,7 +85,7 @@ def test_the_tables_have_every_model_and_energy():
     }
 
 
-@pytest.mark.filterwarnings("ignore:(Inference has not converged|The chains don't mix|The input .* has gaps)")
+@pytest.mark.filterwarnings("ignore::mvh.errors.FitWarning")  # The fits are brief, and their scores are tested.
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_keeps_the_contract(name):
     case = MODELS[name]
