@@ -14,7 +14,7 @@ import numpy as np
 from mvh._threads import one_blas_thread
 from mvh.energies.base import Energy
 from mvh.energies.windows import Doubting, doubt_of, past_of
-from mvh.inference.frames import Job, advance
+from mvh.inference.frames import Algebra, Job, advance, prepare
 from mvh.inference.posterior import Rows, gaps_of
 
 CHAINS = 64
@@ -26,7 +26,9 @@ DOUBT = 0.25
 _ABSENT = 1e8
 """The doubt of a frame before the start of its sequence."""
 _LONG_AGO = 2**10
-_BUFFER_ELEMENTS, _BUFFER_FRAMES = 2**21, 256
+_BUFFER_ELEMENTS, _BUFFER_FRAMES = 2**21, 64
+_KEPT_PATTERNS = 12
+"""Enough for the first frames of a sequence, which recur in the next."""
 
 
 class Doubts:
@@ -71,6 +73,7 @@ class Filter:
         self.group = 1 if job in ("means", "likelihood") else CHAINS
         width = sum(family.size for family in energy.visible.values())
         self.length = int(np.clip(_BUFFER_ELEMENTS // (self.group * width), 1, _BUFFER_FRAMES))
+        self._prepared: dict[bytes, Algebra] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -109,11 +112,21 @@ class Filter:
             doubts[doubt_of(name)] = doubt[:, column : (column := column + family.size)].reshape(-1, *family.shape)
             free[name], values[name] = gaps_of(family, x[:1])[0], np.zeros((self.length, *family.shape), np.float32)
             values[name][:count] = np.where(np.isnan(x), self.fill[name], x)
-        pasts, groups = [], []
+        algebra, pasts, groups = self._algebra(doubts, free), [], []
+        blank = self._algebra(doubts, jax.tree.map(np.ones_like, free))[2] if self.job == "likelihood" else None
         for group, past in enumerate(self.pasts):
             seed = np.array([*((0, 0) if self.seed is None else (self.seed, self.sequence)), group, self.time], "int32")
-            past, found = advance(self.job, self.sweeps, self.energy, past, doubts, free, values, count, seed)
+            past, found = advance(
+                self.job, self.sweeps, self.energy, algebra, blank, past, doubts, free, values, count, seed
+            )
             pasts.append(jax.device_get(past))
             groups.append(jax.tree.map(lambda x: np.asarray(x)[:count], found))
         self.pasts, self.time = pasts, self.time + count
         return jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=1)[:, : self.chains], *groups)
+
+    def _algebra(self, doubts: Rows, free: Rows) -> Algebra:
+        key = b"".join(x.tobytes() for x in (*doubts.values(), *free.values()))
+        self._prepared[key] = found = self._prepared.pop(key, None) or prepare(self.energy, doubts, free)
+        if len(self._prepared) > _KEPT_PATTERNS:
+            del self._prepared[next(iter(self._prepared))]
+        return found

@@ -1,6 +1,5 @@
 """Inference on consecutive frames that have the same gaps, each given the frames before it, in one compiled loop."""
 
-import copy
 import functools
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from mvh.energies.base import State
 from mvh.energies.factors import PROTOTYPE
 from mvh.energies.staging import Staged, stage
 from mvh.energies.windows import Doubting, Window, past_of
-from mvh.inference.core import Masks, Pattern
+from mvh.inference.core import Core, Masks, Pattern
 from mvh.inference.posterior import with_hidden
 from mvh.inference.solver import Solver
 
@@ -24,17 +23,41 @@ _SWEEPS_PER_DRAW = 5
 _HEADROOM = 2.0
 
 
+@jax.tree_util.register_static
+class _Outline:
+    """All of a solver but its arrays. One compiled `prepare` always gives the same one, so it compares by identity."""
+
+    def __init__(self, tree: Any, leaves: list[Any]) -> None:
+        self.tree, self.leaves = tree, [None if isinstance(x, Array) else x for x in leaves]
+
+
+Algebra = tuple[_Outline, list[Array], Pattern | None]
+
+
 class _Moved(Solver):
     """A solver at other earlier frames. They only shift fields, so its matrices and its factorisation still hold."""
 
-    def __init__(self, solver: Solver, pattern: Pattern | None, staged: Staged) -> None:
-        vars(self).update(vars(solver))
-        self.staged, self.core, self._pattern = staged, copy.copy(solver.core), pattern
+    def __init__(self, algebra: Algebra, staged: Staged) -> None:
+        outline, arrays, self._pattern = algebra[0], iter(algebra[1]), algebra[2]
+        own, core = outline.tree.unflatten([next(arrays) if x is None else x for x in outline.leaves])
+        vars(self).update(own, staged=staged, core=object.__new__(Core) if core else None)
         if self.core:
-            self.core.staged = staged
+            vars(self.core).update(core, staged=staged)
 
     def pattern(self, free: Masks) -> Pattern | None:
         return self._pattern
+
+
+@jax.jit
+def prepare(energy: Doubting, doubts: State, free: Masks) -> Algebra:
+    """What frames with these doubts and gaps have in common. It costs as much as a hundred frames."""
+    with jax.default_matmul_precision("highest"):
+        staged = stage(energy)
+        solver = Solver(staged.given({name: jnp.zeros(f.shape) for name, f in staged.inputs.items()} | doubts))
+        pattern = solver.pattern(with_hidden(energy.hidden, {}, free)[1])
+    parts = [vars(solver), vars(solver.core) if solver.core else {}]
+    leaves, tree = jax.tree.flatten([{k: x for k, x in part.items() if k not in ("staged", "core")} for part in parts])
+    return _Outline(tree, leaves), [x for x in leaves if isinstance(x, Array)], pattern
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -42,6 +65,8 @@ def advance(
     job: Job,
     sweeps: int,
     energy: Doubting,
+    algebra: Algebra,
+    unobserved: Pattern | None,
     past: State,
     doubts: State,
     free: Masks,
@@ -52,21 +77,18 @@ def advance(
     """Take a batch of chains through the first `count` of some frames. Returns their new past, and the job's results.
 
     `past` is (chains, lags, *shape) and the results are (frames, chains, ...). `seed` is some whole numbers, of which
-    the last counts frames.
+    the last counts frames. The likelihood needs the pattern of a frame that is wholly `unobserved`.
     """
     with jax.default_matmul_precision("highest"):
         staged, windows = stage(energy), energy.model.windows.each
-        solver = Solver(staged.given(doubts | {name: jnp.zeros(x.shape[1:]) for name, x in past.items()}))
         free = with_hidden(energy.hidden, {}, free)[1]
-        pattern = solver.pattern(free)
-        nothing_seen = solver.pattern(jax.tree.map(jnp.ones_like, free)) if job == "likelihood" else None
 
         def step(frame: State, key: Array, past: State) -> tuple[State, dict[str, Any]]:
-            here = _Moved(solver, pattern, staged.given(doubts | past))
+            here = _Moved(algebra, staged.given(doubts | past))
             state = with_hidden(energy.hidden, frame, {})[0]
             found = (_means if job in ("means", "likelihood") else _draw)(job, here, state, free, key, sweeps)
             if job == "likelihood" and here.exact:
-                seen, anything = here.law(pattern, state), here.law(nothing_seen, state)
+                seen, anything = here.law(here.pattern(free), state), here.law(unobserved, state)
                 assert seen and anything
                 found["likelihood"] = seen.log_evidence() - anything.log_evidence()
             elif job == "likelihood":
