@@ -10,7 +10,7 @@ import pandas as pd
 
 from mvh.cli.console import note, say
 from mvh.cli.models import load_model
-from mvh.cli.paths import check_outputs, make_folder, read_inputs, view_paths
+from mvh.cli.paths import check_outputs, encoding_of, make_folder, read_inputs, view_paths
 from mvh.data.messages import count, listing
 from mvh.data.views import Views
 from mvh.data.writers import check_table_path, write_table, write_text
@@ -22,7 +22,7 @@ def predict(args: Namespace) -> None:
     check_table_output(args.output, [args.saved, *paths.values()])
     view = _wanted(model, args.view, paths)
     views = read_inputs(args, paths, model)
-    _note_blank_rows(views, unread=view)
+    _note_blank_rows(model, views, unread=view)
     if args.probabilities:
         result = _frame(model.predict_proba(views, view), views.index)
     elif args.std:
@@ -41,7 +41,7 @@ def transform(args: Namespace) -> None:
     model, paths = _open(args)
     check_table_output(args.output, [args.saved, *paths.values()])
     views = read_inputs(args, paths, model)
-    _note_blank_rows(views, unread=model.schema_.target)
+    _note_blank_rows(model, views, unread=model.schema_.target)
     emit(model.transform(views), args.output)
 
 
@@ -83,7 +83,7 @@ def _open(args: Namespace) -> tuple[Any, dict[str, str]]:
     model = load_model(args.saved, args.model)
     paths = view_paths(args, [str(view) for view in model.schema_.views if view != model.schema_.target])
     for view in paths:
-        model.schema_.view_name(view)
+        encoding_of(model, view)
     return model, paths
 
 
@@ -100,7 +100,9 @@ def _wanted(model: Any, view: str | None, paths: dict[str, str]) -> Any:
     return wanted
 
 
-def _note_blank_rows(views: Views, unread: object) -> None:
+def _note_blank_rows(model: Any, views: Views, unread: object) -> None:
+    if getattr(model, "_sequential", False):  # A blank frame is forecast from those before it.
+        return
     blank = views._blank_rows(ignore=str(unread))
     if blank.any() and views.index is not None:
         which = listing(views.index[blank] + 1 if isinstance(views.index, pd.RangeIndex) else views.index[blank], 3)

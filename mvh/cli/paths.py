@@ -49,8 +49,7 @@ def read_inputs(args: Namespace, paths: dict[str, str], model: Any = None) -> Vi
         text=_per_view(args.text, paths, "text"),
     )
     for view, reading in readings.items() if model is not None else ():
-        fitted = model.schema_.views[model.schema_.view_name(view)]
-        if fitted.columns is not None:
+        if (fitted := encoding_of(model, view)) and fitted.columns is not None:
             reading.features = [str(name) for name in fitted.columns]
             labelled = [j for j, labels in fitted.classes.items() if any(isinstance(x, str) for x in labels)]
             reading.text = [*reading.text, *(reading.features[j] for j in labelled)]
@@ -59,6 +58,14 @@ def read_inputs(args: Namespace, paths: dict[str, str], model: Any = None) -> Vi
     for sentence in views._notes:
         note(sentence)
     return views
+
+
+def encoding_of(model: Any, view: str) -> Any:
+    """How a fitted model encodes a view; None for one that only names sequences. An unknown view is a ValueError."""
+    schema = model.schema_
+    if view in {str(name) for name in model.inputs_ if name not in schema.views}:
+        return None
+    return schema.views[schema.view_name(view)]
 
 
 def _per_view(values: list[str], paths: dict[str, str], flag: str) -> dict[str, list[str]]:
