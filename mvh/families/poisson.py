@@ -12,7 +12,7 @@ from mvh.families.gaussian import LOG_SQRT_2PI
 MAX_LOG_RATE = 30.0
 """Rates stop growing at exp(30), about 1e13, so that they and their squares stay finite in float32."""
 
-_LOW_RATE, _LOW_COUNTS = 15, 44
+LOW_RATE, _LOW_COUNTS = 15, 44
 """Below this rate, a count of this size or more has a chance under 1e-9."""
 
 LARGE_RATE = 1000.0
@@ -43,9 +43,9 @@ class Poisson(Family):
 
     def sample(self, key: Array, natural: Natural) -> Array:
         rate = jax.lax.stop_gradient(self.mean(natural))
-        is_low = rate < _LOW_RATE
+        is_low = rate < LOW_RATE
         low_key, high_key = jax.random.split(key)
-        low = _by_inversion(low_key, jnp.where(is_low, rate, 0))
+        low = by_inversion(low_key, jnp.where(is_low, rate, 0))
         draw = jax.lax.cond(is_low.all(), lambda: low, lambda: jnp.where(is_low, low, _by_rejection(high_key, rate)))
         return keep_nan(draw, rate)
 
@@ -58,7 +58,7 @@ class Poisson(Family):
 
 
 @jax.jit
-def _by_inversion(key: Array, rate: Array) -> Array:
+def by_inversion(key: Array, rate: Array) -> Array:
     """One uniform for each unit, and no loop, so that it is all one pass over the array."""
     count, mass = jnp.zeros_like(rate), jnp.exp(-rate)
     rest = jax.random.uniform(key, rate.shape, rate.dtype)
@@ -72,8 +72,8 @@ def _by_inversion(key: Array, rate: Array) -> Array:
 @jax.jit
 def _by_rejection(key: Array, rate: Array) -> Array:
     """Hörmann's (1993) transformed rejection. Unlike JAX's, it takes any key, and waits only for its own units."""
-    wanted = (rate >= _LOW_RATE) & (rate < LARGE_RATE)
-    middle = jnp.where(wanted, rate, _LOW_RATE)
+    wanted = (rate >= LOW_RATE) & (rate < LARGE_RATE)
+    middle = jnp.where(wanted, rate, LOW_RATE)
     b = 0.931 + 2.53 * jnp.sqrt(middle)
     a = 0.02483 * b - 0.059
 

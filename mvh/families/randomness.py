@@ -53,7 +53,7 @@ def _children(key: Array, numbers: Array) -> Array:
     # Both words come from one expression, which keeps a new key to one kernel.
     is_first = jnp.arange(2) == 0
     first, second = jnp.where(is_first, key[0], key[1]), jnp.where(is_first, key[1], key[0])
-    return _hash(first ^ jnp.where(is_first, *np.uint32([0x9E3779B9, 0xBB67AE85])), ~second, numbers[..., None])
+    return _hash(first ^ np.array([0x9E3779B9, 0xBB67AE85], np.uint32), ~second, numbers[..., None])
 
 
 def _bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:

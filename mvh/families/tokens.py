@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from mvh.families.poisson import _LOW_RATE, _by_inversion
+from mvh.families.poisson import LOW_RATE, by_inversion
 
 _MARGIN = 3.0
 """How many deviations short a round aims."""
@@ -46,9 +46,9 @@ def deal(key: Array, shares: Array, totals: Array) -> Array:
 
 def poisson(key: Array, rate: Array) -> Array:
     """Poisson counts with no loop, to run inside one."""
-    is_low = rate < _LOW_RATE
+    is_low = rate < LOW_RATE
     level = jax.random.uniform(key, rate.shape, rate.dtype)  # Each unit uses one of the two, so they may share the key.
-    return jnp.where(is_low, _by_inversion(key, is_low * rate), quantile(level, jnp.maximum(rate, _LOW_RATE)))
+    return jnp.where(is_low, by_inversion(key, is_low * rate), quantile(level, jnp.maximum(rate, LOW_RATE)))
 
 
 def quantile(level: Array, rate: Array) -> Array:
