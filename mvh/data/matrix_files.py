@@ -55,7 +55,7 @@ def _numbered(array: Any, reading: Reading) -> Frame:
         reading.notes.append(f"each row's {array.shape[1:]} values were flattened.")
     array = array if array.ndim == 2 else array.reshape(shape)
     array = array.T if reading.transpose else array
-    check_sparse_size(*array.shape, 0)
+    check_sparse_size(array.shape[0], array.shape[1], 0)
     reading.numbered = True
     reading.notes.append("an array has no ids, so rows are paired by position.")
     return _frame(array, None, [str(j) for j in range(array.shape[1])], reading)
@@ -77,7 +77,8 @@ def read_annotated(path: Path, part: str | None, reading: Reading) -> Frame:
         if hasattr(matrix, "shape"):
             check_cells(*matrix.shape)
         else:
-            check_sparse_size(*map(int, matrix.attrs["shape"]), len(matrix["data"]))  # type: ignore[call-arg]
+            rows, columns = map(int, matrix.attrs["shape"])
+            check_sparse_size(rows, columns, len(matrix["data"]))
         values, samples, features = read(matrix), read(group["obs"]), read(group["var"])
     if reading.transpose:
         values, samples, features = values.T, features, samples

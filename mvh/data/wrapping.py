@@ -36,6 +36,7 @@ Frame = pd.DataFrame | SparseFrame
 def as_table(name: Name, data: Any) -> Table:
     """Wrap one view."""
     ids = columns = attrs = None
+    shape: tuple[int, ...]
     if hasattr(data, "to_pandas") and not isinstance(data, pd.DataFrame | pd.Series):
         data = data.to_pandas()
     if isinstance(data, pd.Series):
