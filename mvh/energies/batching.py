@@ -21,7 +21,15 @@ def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) ->
     chunks = -(-n // max(1, MOST_ELEMENTS // elements))
     if chunks <= 1:
         return jax.vmap(function)(items)
-    # Repeating the last item to fill the last chunk spares a second compilation of the function.
-    index = jnp.minimum(jnp.arange(chunks * -(-n // chunks)), n - 1).reshape(chunks, -1)
-    results = jax.lax.map(lambda rows: jax.vmap(function)(jax.tree.map(lambda x: jnp.asarray(x)[rows], items)), index)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], results)
+    # Items are dealt to the chunks in turn, so that if they are sharded over devices, each chunk is too.
+    size = -(-n // chunks)
+    if jax.device_count() > 1:  # Up to a quarter more, to divide evenly among them.
+        size += -size % (1 << max(size.bit_length() - 3, 0))
+
+    def dealt(x: Any) -> Any:
+        # Repeating the last item to fill the chunks spares a second compilation of the function.
+        x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size * chunks - n, *x.shape[1:]))])
+        return x.reshape(size, chunks, *x.shape[1:]).swapaxes(0, 1)
+
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(dealt, items))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:n], results)
