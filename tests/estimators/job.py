@@ -61,7 +61,7 @@ def chained(**changes):
 
 
 def harmonium(**changes):
-    return mvh.zoo.MultiViewHarmonium(n_shared=2, n_private=1, **changes)
+    return mvh.zoo.MultiViewHarmonium(**changes)
 
 
 def outcome(model):
@@ -118,12 +118,13 @@ def first_run(process, own, folder):
     with mock.patch.object(pooling, "_fetch", wraps=pooling._fetch) as fetch:
         results["train"] = train(points()[SHARES[process]], devices="all")
     results["fetched"] = max(len(call.args[-1]) for call in fetch.call_args_list)
+    results["harmonium"] = outcome(harmonium(devices="all").fit(own))
+    seed = results["harmonium"]["seed"]
     results["no rows"] = outcome(
-        harmonium(devices=4, random_state=0).fit({name: x[: 120 * process] for name, x in views().items()})
+        harmonium(devices=4, random_state=seed).fit({name: x[: 120 * process] for name, x in views().items()})
     )
     with mock.patch.object(transport, "_MOST_BYTES", 2**13):
         results["long"] = transport.all_to_all([bytes([process]) * 9001, b""])
-    results["harmonium"] = outcome(harmonium(devices="all").fit(own))
     results["chained"] = outcome(chained(devices="all", random_state=0).fit(own))
     (folder / f"first {process}").write_bytes(pickle.dumps(results))
     watch(lambda steps: process == 1 and steps > 0 and os.kill(os.getpid(), signal.SIGKILL))

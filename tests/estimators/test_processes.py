@@ -1,13 +1,10 @@
 """A fit across two real processes on this machine, each with two CPU devices and its own rows."""
 
-import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,38 +15,14 @@ from tests.estimators import job
 
 pytestmark = pytest.mark.filterwarnings("ignore::mvh.FitWarning")
 
-SCRIPT = """
-import sys, jax
-from mvh.zoo import MultiViewHarmonium  # Importing must not start JAX, or it could no longer join a job.
 
-_, address, process, *rest = sys.argv
-jax.distributed.initialize(
-    address, 2, int(process), cluster_detection_method="deactivate", coordinator_bind_address=address
-)
-from tests.estimators.job import main
-main(*rest)
-"""
-
-
-def launch(folder, part):
-    """Run the job until a process fails, and then end the other, as a scheduler would. Returns results and statuses."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    with contextlib.ExitStack() as stack:
-        log, processes = stack.enter_context((folder / "log").open("w")), []
-        for i in (0, 1):
-            command = [sys.executable, "-c", SCRIPT, f"127.0.0.1:{port}", str(i), part, str(folder)]
-            env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONHASHSEED": str(i + 1)}
-            process = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=env, stdout=log, stderr=log)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        deadline = time.monotonic() + 900
-        while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:
-            time.sleep(0.1)
-    files = [folder / f"{part} {i}" for i in (0, 1)]
-    assert all(file.exists() for file in files), (folder / "log").read_text()
-    return [pickle.loads(file.read_bytes()) for file in files], [process.returncode for process in processes]
+def results(folder):
+    """Each process's, from the run that is killed and from the run that resumes."""
+    command = [sys.executable, "-m", "tests.estimators.launcher", folder]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.endswith(f", {-signal.SIGKILL}], [0, 0]]\n"), done.stderr
+    return [[pickle.loads((folder / f"{part} {i}").read_bytes()) for i in (0, 1)] for part in ("first", "second")]
 
 
 def assert_close(found, expected):
@@ -62,14 +35,13 @@ def assert_close(found, expected):
 
 def test_two_processes_fit_one_model_survive_mistakes_and_resume_after_a_kill(tmp_path):
     """One test, because a fixture would start the job again in each worker."""
-    (ours, theirs), codes = launch(tmp_path, "first")
-    assert codes[1] == -signal.SIGKILL, (tmp_path / "log").read_text()
+    (ours, theirs), resumed = results(tmp_path)
     for name in ("train", "no rows", "harmonium", "chained"):
         assert_equal(ours[name], theirs[name])
     assert_close(ours["chained"], job.outcome(job.chained(random_state=0).fit(job.views())))
     alone = job.harmonium(random_state=ours["harmonium"]["seed"]).fit(job.views())
     assert_close(ours["harmonium"], job.outcome(alone))
-    assert_close(ours["no rows"], job.outcome(job.harmonium(random_state=0).fit(job.views())))
+    assert_close(ours["no rows"], job.outcome(alone))
     assert_allclose(ours["train"], job.train(job.points()), atol=1e-5)
     assert ours["fetched"] == theirs["fetched"] == 100 * 2 * 3  # Steps in a chunk, devices, and a quarter of 9 rows.
     assert (ours["long"], theirs["long"]) == ([b"\0" * 9001, b"\1" * 9001], [b"", b""])
@@ -89,8 +61,6 @@ def test_two_processes_fit_one_model_survive_mistakes_and_resume_after_a_kill(tm
     assert ours["mistakes"]["reading"] == "OSError: In process 1: The disk is gone."
 
     assert list((tmp_path / "fit").glob("mvh-fit*/_CHECKPOINT_METADATA"))
-    resumed, codes = launch(tmp_path, "second")
-    assert codes == [0, 0]
     for result in resumed:
         assert_equal(result["chained"], ours["chained"])
         assert result["starts"][0] == 25

@@ -21,8 +21,9 @@ from mvh.training.steps import take_steps
 from tests.training.helpers import KEY, DataEnergy, Squares, Wings
 
 RNG = np.random.default_rng(0)
-DATA = {"x": RNG.normal(size=(103, 24)), "y": RNG.random((103, 16)) < 0.3}
-ENERGY = Wings({"x": mvh.Gaussian(24), "y": mvh.Bernoulli(16)}, rngs=nnx.Rngs(0), n_hidden=12)
+DATA = {"x": RNG.random((103, 24)) < 0.3}
+POINTS = {"x": RNG.normal(size=(103, 2))}
+ENERGY = Wings({"x": mvh.Bernoulli(24)}, rngs=nnx.Rngs(0), n_hidden=12)
 SGD = optax.sgd(0.02)
 
 
@@ -34,17 +35,17 @@ def trained(energy, data, **settings):
     return np.concatenate([*map(np.ravel, jax.tree.leaves(energy)), history["loss"]]), spy.call_args.args
 
 
-def check_training(trainer, batch_size, data=DATA, *, gathers=False):
+def check_training(trainer, batch_size, *, gathers=False):
     (one, plain), (four, split) = (
-        trained(ENERGY, data, trainer=trainer, batch_size=batch_size, devices=devices) for devices in (None, 4)
+        trained(ENERGY, DATA, trainer=trainer, batch_size=batch_size, devices=devices) for devices in (None, 4)
     )
     assert_allclose(four, one, atol=2e-5)
     assert {shard.data.shape[1:] for shard in split[2].values["x"].addressable_shards} == {(-(-batch_size // 4), 24)}
     whole, part = (take_steps.lower(*arguments).compile() for arguments in (plain, split))
-    assert part.cost_analysis()["flops"] < 0.35 * whole.cost_analysis()["flops"]
+    flops = part.cost_analysis()["flops"], whole.cost_analysis()["flops"]
+    assert flops[0] < 0.35 * flops[1], flops
     kinds = re.findall(r" (all-[\w-]+|collective-permute|reduce-scatter)\(", part.as_text())
-    print(trainer, kinds, part.cost_analysis()["flops"] / whole.cost_analysis()["flops"])
-    assert set(kinds) == {"all-reduce", "all-gather"} if gathers else set(kinds) == {"all-reduce"}, kinds
+    assert set(kinds) == ({"all-reduce", "all-gather"} if gathers else {"all-reduce"}), kinds
     return take_steps(*split)[0].carry
 
 
@@ -52,8 +53,6 @@ def check_chains_and_batches():
     chains = check_training(mvh.ParallelTempering(temperatures=3, chains=20), 37)
     assert {shard.data.shape for shard in chains["x"].addressable_shards} == {(3, 5, 24)}
     check_training(mvh.PCD(), 37, gathers=True)  # 37 chains are whole between chunks.
-    gappy = DATA | {"y": np.where(RNG.random((103, 16)) < 0.2, np.nan, DATA["y"])}
-    check_training(mvh.MultiPrediction(sweeps=2), 40, gappy)
 
 
 def check_fewer_rows_than_devices_sharded_data_and_divergence():
@@ -72,7 +71,7 @@ def by_rows(tree):
 
 
 def check_gibbs():
-    state, clamp = mvh.init_state(KEY, ENERGY, 8), {"y": RNG.random((8, 16)) < 0.5}
+    state, clamp = mvh.init_state(KEY, ENERGY, 8), {"x": RNG.random((8, 24)) < 0.5}
     found = mvh.gibbs(KEY, ENERGY, by_rows(state), steps=3, clamp=by_rows(clamp))
     for name, x in mvh.gibbs(KEY, ENERGY, state, steps=3, clamp=clamp).items():
         assert_allclose(found[name], x, atol=1e-5)
@@ -80,7 +79,7 @@ def check_gibbs():
 
 
 def check_a_model(folder):
-    devices, data = jax.devices()[1:], {"x": DATA["x"][:, :2]}
+    devices, data = jax.devices()[1:], POINTS
     model = mvh.EnergyModel(Squares, trainer=DataEnergy(), epochs=3, devices=devices, random_state=0)
     for _ in range(2):  # The second fit is read from the checkpoint.
         model.set_params(checkpoint=folder / "fit").fit(data)

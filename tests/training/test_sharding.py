@@ -14,7 +14,7 @@ import mvh
 from mvh.estimators.validation_rows import MOST_VALIDATION_ROWS, validation_rows
 from mvh.training.devices import chosen_devices
 from mvh.training.starts.validation import held_out_rows
-from tests.training.four_devices import DATA
+from tests.training.four_devices import POINTS
 from tests.training.helpers import DataEnergy, Squares
 
 pytestmark = pytest.mark.filterwarnings("ignore::mvh.FitWarning")
@@ -25,7 +25,7 @@ def test_four_devices_share_the_work_and_give_the_model_of_one(tmp_path):
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[2], env=env, check=True)
 
-    data = {"x": DATA["x"][:, :2]}
+    data = POINTS
     expected = mvh.EnergyModel(Squares, trainer=DataEnergy(), epochs=3, random_state=0).fit(data)
     for model in (mvh.load(tmp_path / "model", energy=Squares), pickle.loads((tmp_path / "pickle").read_bytes())):
         np.testing.assert_allclose(model.energy_.mean[...], expected.energy_.mean[...], atol=1e-5)

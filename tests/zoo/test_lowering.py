@@ -50,6 +50,7 @@ def test_a_models_own_step(name, monkeypatch):
     model = model_class(name)(**MODELS[name].arguments if name in MODELS else {})
     changes = {"fine_tune": 1, "epochs": 0} if isinstance(model, mvh.Stack) else {"epochs": 1}
     changes |= {"trainer": None, "target": "tags" if name.startswith("conditional") else None}
+    changes |= {"sequences": None} if hasattr(model, "sequences") else {}
     text = lowered(model.set_params(**changes), monkeypatch)
     assert "stablehlo.while" in text and "stablehlo.dot_general" in text
 
