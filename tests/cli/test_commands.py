@@ -204,3 +204,12 @@ def test_compare_goes_on_without_models_that_do_not_suit_the_data(mvh, tables):
     assert "cca: CCA needs at least two views" in result.err and "group-nmf: GroupNMF needs non-negative" in result.err
     scores = pd.read_csv(io.StringIO(result.out))
     assert set(scores.dropna(subset="value").model) == {"mean-baseline"}
+
+
+def test_sequence_names_are_read_but_not_modelled(mvh, tables):
+    runs = pd.DataFrame({"run": ["first"] * 35 + ["second"] * 25}, tables["a"].index)
+    runs.to_csv("run.csv")
+    mvh("fit a.csv b.csv run.csv --model temporal-harmonium --set sequences=run --set lags=1")
+    predicted = table(io.StringIO(mvh("predict model.mvh a.csv run.csv --view b").out))
+    pd.testing.assert_frame_equal(predicted, tables["b"], atol=0.5)
+    assert "Unknown view 'walk'" in mvh("predict model.mvh a.csv walk=run.csv --view b", status=2).err
