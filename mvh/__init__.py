@@ -8,6 +8,11 @@ _HOMES = {
     "Bernoulli": "families",
     "Binomial": "families",
     "Categorical": "families",
+    "DoubleReLU": "families",
+    "Family": "families",
+    "Multinomial": "families",
+    "Natural": "families",
+    "Spin": "families",
     "Gaussian": "families",
     "NoisyReLU": "families",
     "Poisson": "families",
@@ -21,6 +26,7 @@ _HOMES = {
     "init_state": "inference.sampling",
     "gibbs": "inference.sampling",
     "log_partition": "inference.partition",
+    "export": "inference.exporting",
     "CD": "training.contrastive",
     "PCD": "training.contrastive",
     "ParallelTempering": "training.contrastive",
@@ -36,6 +42,7 @@ _HOMES = {
     "compare": "evaluation",
     "datasets": "datasets",
     "evaluation": "evaluation",
+    "testing": "testing",
     "zoo": "zoo",
 }
 
