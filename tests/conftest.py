@@ -1,10 +1,17 @@
 """Most of the suite's time is compilation, so it compiles with little optimisation, and each program only once."""
 
+import gc
 import os
 
 import pytest
 
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+gc.set_threshold(100_000)  # Tracing makes many lasting objects, and little garbage.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(name, "1")  # The tests run side by side, on small matrices.
 
