@@ -24,6 +24,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false } # "a, b:" documents two
             docstring_section_style: list
             filters: ["!^_"]
             members_order: source

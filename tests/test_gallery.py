@@ -1,4 +1,4 @@
-"""The gallery has every energy model, shows what the code prints, and quotes the figures of the pages that it links to."""
+"""The gallery has every energy model, shows what its code prints, and quotes the pages that it links to."""
 
 import re
 from pathlib import Path

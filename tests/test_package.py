@@ -28,19 +28,8 @@ ORDER = [
 ]
 PURE = ORDER[:4]
 PUBLIC = {"mvh": mvh, **{f"mvh.{name}": getattr(mvh, name) for name in ("zoo", "datasets", "evaluation", "testing")}}
-IMPURE_MODULES = (
-    "pandas",
-    "matplotlib",
-    "PIL",
-    "tqdm",
-    "logging",
-    "safetensors",
-    "orbax",
-    "pathlib",
-    "shutil",
-    "tempfile",
-)
-IMPURE_CALLS = {"print", "open", "input", "save", "savez", "savetxt", "load", "loadtxt", "memmap", "tofile"}
+IMPURE_MODULES = ("pandas", "matplotlib", "PIL", "tqdm", "logging", "safetensors", "pathlib", "shutil", "tempfile")
+IMPURE_CALLS = {"print", "open", "input", "save", "savez", "savetxt", "load", "restore", "loadtxt", "memmap", "tofile"}
 
 
 def sources(folder):

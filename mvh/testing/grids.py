@@ -109,6 +109,9 @@ class Grid:
         unlisted = {name: mask & (not s.blocks[name].n_values) for name, mask in self.free.items()}
         if not any(map(np.any, unlisted.values())):
             return [start]
+        forbidden = ~np.isfinite(s.energies(start))  # From there a chain would take any jump, however far.
+        for name, x in start.items():
+            x[forbidden] = self.base[name]
         mixed = any(s.blocks[name].n_values for name, _ in self.units)
         pilots = [s.sweep(start, _PILOT_SWEEPS, free) for free in [self.free, *[unlisted] * mixed]]
         if not all(np.isfinite(x).all() for pilot in pilots for x in pilot.values()):
