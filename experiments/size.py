@@ -116,6 +116,9 @@ def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[s
             figures[f"{name}_mib"] = peak[0] - loaded - getattr(result, "nbytes", 0) / 2**20
             del result
         figures["score"] = model.score(views[:1000])
+    # The cost of a row depends on the size that the model chose.
+    if isinstance(model, mvh.EnergyModel):
+        figures["hidden_units"] = sum(family.size for family in model.energy_.hidden.values())
     return figures, [str(warning.message) for warning in caught]
 
 
