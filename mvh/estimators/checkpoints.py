@@ -59,10 +59,10 @@ class Checkpoint:
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"checkpoint must be the path of a file, such as 'fit.ckpt'; got {path!r}.")
         self._store = _store(path)
-        identity = {"settings": describe_settings(model), "data": _digest(model, data)}
+        identity: dict[str, Any] = {"settings": describe_settings(model), "data": _digest(model, data)}
         self._file |= {"checkpoint": identity, "seed": model.seed_}
         if found := self._store.read():
-            self._file = _opened(path, *found, identity["settings"])
+            self._file = _opened(path, found[0], found[1], identity["settings"])
             digest = self._file["checkpoint"]["data"]
             ours = identity["data"] if digest.startswith(_SAMPLED) else first_digest(model.schema_, data, model.scale)
             if digest != ours:

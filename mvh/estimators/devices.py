@@ -1,5 +1,6 @@
 """Copying a model whose `devices` lists JAX devices, which can't be copied themselves."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
@@ -24,5 +25,5 @@ class KeepsDevices(BaseEstimator):
         return bare
 
 
-def _named(state: dict[str, Any]) -> dict[str, Any]:
+def _named(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: portable(value) if name == "devices" else value for name, value in state.items()}

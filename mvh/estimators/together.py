@@ -32,7 +32,7 @@ def fitting_together(model: Any) -> Iterator[None]:
     devices = chosen_devices(asked)
     with peers.together(spans_processes(devices)):
         if not peers.alone():
-            facts = {"JAX's version": jax.__version__, "jax_enable_x64": jax.config.jax_enable_x64}
+            facts = {"JAX's version": jax.__version__, "jax_enable_x64": jax.config.read("jax_enable_x64")}
             facts |= {"devices": portable(devices), "checkpoint": str(model.checkpoint)}
             peers.agree(describe_settings(model) | facts, "Give all the same settings and software.")
         yield

@@ -19,7 +19,7 @@ def chosen_devices(devices: Any) -> Devices:
         return ()
     if isinstance(devices, str) and devices == "all":
         found = jax.devices()
-    elif isinstance(devices, numbers.Integral) and not isinstance(devices, bool) and devices >= 1:
+    elif isinstance(devices, numbers.Integral) and not isinstance(devices, bool) and int(devices) >= 1:
         found = _counted(int(devices))
     elif isinstance(devices, list | tuple | np.ndarray) and len(devices):
         found = [_listed(device) for device in (devices.flat if isinstance(devices, np.ndarray) else devices)]
@@ -33,7 +33,7 @@ def chosen_devices(devices: Any) -> Devices:
             "devices must be this process's own, or equally many of every process; the processes have"
             f" {counts.tolist()} of these. Pass devices='all', or jax.local_devices() to fit on this process alone."
         )
-    if found == jax.local_devices()[:1] and jax.config.jax_default_device is None:
+    if found == jax.local_devices()[:1] and jax.default_device.value is None:
         return ()
     return tuple(sorted(found, key=lambda device: device.process_index))
 

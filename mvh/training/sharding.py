@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
 
 from mvh.energies.base import Energy, inputs_of
 from mvh.training import peers
@@ -24,6 +23,7 @@ from mvh.training.devices import Devices
 T = TypeVar("T")
 
 _AXIS = "rows"
+_VALUES = (jax.Array, np.ndarray, np.number, int, float)
 _agreed: weakref.WeakSet[Any] = weakref.WeakSet()
 """The traced programs that every process is known to have."""
 
@@ -49,7 +49,7 @@ class Spread:
         def put(x: Any, value: np.ndarray, layout: NamedSharding) -> jax.Array:
             return keyed_like(x, jax.make_array_from_callback(value.shape, layout, lambda index: value[index]))
 
-        return jax.tree.map(put, progress, tree.unflatten(values), self._layouts(progress))
+        return jax.tree.map(put, progress, jax.tree.unflatten(tree, values), self._layouts(progress))
 
     def batches(self, feed: Feed, first: int, count: int) -> Batch:
         """`feed.batches` on the devices. A process fetches the rows of its own devices, and no others."""
@@ -89,7 +89,7 @@ class Spread:
                 peers.agree({"the training step": _digest(lowered.as_text().encode())}, _SAME_PROGRAM)
                 lowered.compile()  # Before the next meeting, so that none is left waiting in the program.
                 _agreed.add(traced.jaxpr)
-            given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, ArrayLike) and not self._holds(x)]
+            given = [key_data(x) for x in jax.tree.leaves(arguments) if isinstance(x, _VALUES) and not self._holds(x)]
             numbers = _digest(b"".join(np.asarray(x).tobytes() for x in given))
             peers.agree({"the training step's key, rate or number": numbers}, _SAME_PROGRAM)
             return program(*arguments)
