@@ -1,6 +1,6 @@
 """The conditional RDBN beside the joint one, on the splits and measures of norb.py and annotation.py.
 
-Reads the data of those two scripts. Writes results.csv.
+Reads the data of those two scripts. Writes results.csv. An interrupted fit resumes from its checkpoint.
 """
 
 import functools
@@ -43,6 +43,8 @@ def main(argv: list[str] | None = None) -> None:
         for task, (script, given) in TASKS.items():
             for name, model in models(given, args.quick).items():
                 fresh = clone(model).set_params(random_state=seed)
+                if isinstance(fresh, mvh.Stack):
+                    fresh.set_params(checkpoint=results.file(".checkpoint", data=task, model=name, seed=seed))
                 run = functools.partial(outcome, fresh, *data[task], script.measure)
                 results.run(run, data=task, model=name, seed=seed)
     print(results.summary("data", "model"))

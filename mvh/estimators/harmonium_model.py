@@ -130,12 +130,14 @@ class HarmoniumModel(EnergyModel):
             return
         checkpoint.put("start", [], now=True)
         with bar(2, "Fitting", self.progress) as shown:
-            (self.options_, _), start = self._plan(data)
+            (self.options_, initialize), start = self._plan(data)
             assert start is not None
             shown.update()
-            self.energy_, self._log_z = Starter(self._build(), data, None, self.seed_)(None), None
-            self._corrections = start.from_sample(self.energy_, calibrate=self._sizes().family is None)
-            self.energy_.constrain()
+            # The plan's sample has the target filled in already.
+            initialize = InfersGaps(lambda energy, _: start.from_sample(energy)) if start.target else initialize
+            self.energy_, self._log_z = Starter(self._build(), data, initialize, self.seed_)(None), None
+            if self._sizes().family is None:
+                self._corrections = start.corrections(self.energy_)
             shown.update()
         self.history_ = {
             "step": np.zeros(1, int),
@@ -162,10 +164,12 @@ class HarmoniumModel(EnergyModel):
         return gaps or rows <= (sample_size(data) if exact else _FEW_ROWS)
 
     def _start_settles(self, schema: Schema, data: Data) -> bool:
-        """Whether this unfitted model, left to itself, would take no steps for the target of such data."""
+        """Whether this unfitted model would take no steps, for a class label or for a target that few rows have."""
         trial = copy.copy(self).set_params(epochs=self.epochs or None)
         trial.schema_ = schema
-        return bool(trial._target_blocks()) and trial._start_suffices(data)
+        if not (target := trial._target_blocks()) or not trial._start_suffices(data):
+            return False
+        return bool(trial._label()) or labelled_count(data, target) <= _FEW_ROWS
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         found = super()._infer(data, blocks, variance)

@@ -84,7 +84,7 @@ def window_streams(windows: Windows, data: Mapping[str, Any], starts: np.ndarray
     def read(window: Window, rows: Rows) -> np.ndarray:
         return coordinates(window, frames_at(data[window.name], starts, as_array(rows), window.lags))
 
-    found = {}
+    found: dict[str, Any] = {}
     for window in windows.each:
         shape = (len(data[window.name]), *windows.tables[window.block].shape)
         found |= {window.name: data[window.name]} | {window.block: Stream(functools.partial(read, window), shape)}
@@ -119,5 +119,5 @@ def _roots(standard: np.ndarray) -> np.ndarray:
     values, count = np.where(complete[:, None], standard, 0).transpose(2, 1, 0), complete.sum(axis=0)[:, None, None]
     prior = len(identity) ** 2 / (count + 1)
     moments = (values @ values.transpose(0, 2, 1) + prior * identity) / (count + prior)
-    flat = ~values.any(axis=(1, 2))[:, None, None]  # A column that never varies has no dynamics to learn.
+    flat = ~values.any(axis=(1, 2), keepdims=True)  # A column that never varies has no dynamics to learn.
     return np.linalg.cholesky(np.where(flat, identity, moments) + _JITTER * identity)

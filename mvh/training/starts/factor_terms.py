@@ -70,10 +70,13 @@ def widen_factors(term: Factors, variances: Mapping[str, np.ndarray]) -> None:
 
 
 @one_blas_thread()
-def calibrate_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing) -> dict[str, np.ndarray]:
+def calibrate_factors(
+    term: Factors, data: Mapping[str, Any], smoothing: Smoothing, widened: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
     """View -> (2, *shape): what to add to the variance of a scattered gap, and of a gap in a view missing whole.
 
-    It takes complete rows of Gaussian views. For other data there are no corrections.
+    It takes complete rows of Gaussian views. For other data there are no corrections. `widened` is what
+    `widen_factors` has added to the noise, which the data doesn't show.
     """
     data = spaced_rows(data)
     tables, labels = [table for table, _, _ in standardised(term.views, data)], _labels(term, data)
@@ -92,6 +95,7 @@ def calibrate_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothi
     for name, multiples in zip(term.views, noise_multiples([t[complete] for t in tables], fit), strict=True):
         view = term.loadings[name]
         noise = (np.exp(np.asarray(view.log_noise[...])) + LEAST_NOISE) * np.asarray(view.scale[...]) ** 2
+        noise -= (widened or {}).get(name, 0)
         corrections[name] = np.outer(multiples, noise).reshape(2, *view.family.shape).astype(np.float32)
     return corrections
 

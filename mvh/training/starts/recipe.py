@@ -23,13 +23,14 @@ class FactorRecipe:
     keeps_sample: bool
     """Whether there are so many rows that another sample might lose the labelled ones."""
 
-    def from_sample(self, energy: Any, *, calibrate: bool = False) -> dict[str, np.ndarray]:
-        """Start from the rows that the plan saw. If asked, return the corrections of `calibrate_factors`."""
-        term, (data, variances, _), smoothing = energy.factors, self.sample, self.plan.smoothing
-        start_factors(term, data, smoothing)
-        corrections = calibrate_factors(term, data, smoothing) if calibrate else {}
-        widen_factors(term, variances)
-        return corrections
+    def from_sample(self, energy: Any) -> None:
+        """Start from the rows that the plan saw."""
+        start_factors(energy.factors, self.sample.data, self.plan.smoothing)
+        widen_factors(energy.factors, self.sample.variances)
+
+    def corrections(self, energy: Any) -> dict[str, np.ndarray]:
+        """Those of `calibrate_factors`. The energy must have been started."""
+        return calibrate_factors(energy.factors, self.sample.data, self.plan.smoothing, self.sample.variances)
 
     def from_rows(self, energy: Any, data: dict[str, np.ndarray]) -> None:
         """Start from these rows, whose gaps are NaN."""
