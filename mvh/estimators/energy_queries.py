@@ -99,7 +99,7 @@ class EnergyQueries(Estimator):
             return log_likelihood_given_totals(key, energy, data, means)
         if posterior.is_exact(energy):
             return posterior.exact_log_likelihood(energy, data, means)
-        inputs = {name: np.where(np.isnan(data[name]), means[name], data[name]) for name in inputs_of(energy)}
+        inputs: Data = {k: np.where(np.isnan(data[k]), means[k], data[k]) for k in inputs_of(energy)}
         if self._log_z is None and not inputs:
             self._log_z = log_partition(key, energy).value
         log_z = log_partition(key, energy, inputs=inputs).value if inputs else self._log_z

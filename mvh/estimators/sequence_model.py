@@ -67,7 +67,8 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
             raise ValueError(f"{title} takes at most {MAX_DENSE_UNITS:,} hidden units. Lower n_shared or n_private.")
 
     def _fit_static(self, windows: Windows, tables: Data) -> Any:
-        asked, private = self._private_sizes(self._sizes().n_private), {}
+        asked = self._private_sizes(self._sizes().n_private)
+        private: dict[str, int] = {}
         for window in (window for window in windows.each if window.name in asked):
             n = asked[window.name]  # Counts can have no Gaussian units, but their past can.
             private |= {window.name: 0 if is_counts(window.family) else n, window.block: n}

@@ -128,7 +128,7 @@ def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, sp
         means, exact = full(means, law.variances(spread) if law else {})
         return means, {name: exact.get(name, jnp.zeros_like(means[name])) for name in spread}, change
     sampled, variances = full(*solver.averages(key, settle(solver.staged, means, free), free, chain))
-    means, _ = full(means, {})
+    means = full(means, {})[0]
     # The spread about the mean that is reported, which is mean field's.
     return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in spread}, change
 
