@@ -72,7 +72,7 @@ def beside_baselines(model: Estimator, train: Views, test: Views) -> pd.DataFram
         tasks = [([view for view in unseen if str(view) != str(target)], target)]
     elif model.inputs_:
         asked = [task for task in plan([model], train, test, None, None) if task.target not in model.inputs_]
-        tasks = [(task.given, task.target) for task in asked]
+        tasks = [(list(task.given), task.target) for task in asked]
     rows = score_model(name, model, test, plan([model], train, test, tasks, None), np.nan)
     rows += compare(baselines, seen, unseen, tasks=tasks).itertuples(index=False, name=None)
     return tabulate(rows, {name: model} | baselines)

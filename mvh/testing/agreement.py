@@ -100,7 +100,8 @@ def sampler(s: Specimen) -> None:
 
 def _window(s: Specimen) -> list[Unit]:
     """As many units as fit on a grid, taken from the blocks in turn."""
-    rng, chosen, points = np.random.default_rng(s.seed), [], 1
+    rng, points = np.random.default_rng(s.seed), 1
+    chosen: list[Unit] = []
     blocks = [units_of(s, [name]) for name in s.blocks]
     for unit in itertools.chain(
         *itertools.zip_longest(*([b[i] for i in rng.permutation(len(b))[:20]] for b in blocks))

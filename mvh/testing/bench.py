@@ -20,6 +20,12 @@ _PRECISIONS = (1.0, 4.0, 0.5)
 _MOST_UNITS, _DRAWS, _QUANTILES = 8, 2**13, 9
 
 
+def outline(family: Family, batch: tuple[int, ...]) -> tuple[Any, Natural]:
+    """Values and natural parameters that have only a shape and a dtype."""
+    x: Any = jax.ShapeDtypeStruct((*batch, *family.shape), jnp.result_type(float))
+    return x, Natural(x, x if family.quadratic else None)
+
+
 class Bench:
     """`given` is the caller's family. The numbers come from `family`, which has fewer units if that is possible."""
 
@@ -31,17 +37,16 @@ class Bench:
         if math.prod(self.given.unit_shape) > _MOST_UNITS:
             with contextlib.suppress(Exception):  # Its options may be tied to its shape.
                 small = type(self.given)((*[1] * (len(self.given.unit_shape) - 1), 4), **self.given.options)
-                x = jax.ShapeDtypeStruct((1, *small.shape), jnp.result_type(float))
-                if (
-                    jax.eval_shape(small.log_prob, Natural(x, x if small.quadratic else None), x).shape[1:]
-                    == small.unit_shape
-                ):
+                x, natural = outline(small, (1,))
+                if jax.eval_shape(small.log_prob, natural, x).shape[1:] == small.unit_shape:
                     return small
         return self.given
 
     def natural(self, levels: tuple[float, ...]) -> Natural:
         """A row for each level, in which the levels take turns along the elements."""
         turn = (np.arange(len(levels))[:, None] + np.arange(self.family.size)).reshape(-1, *self.family.shape)
+        field: Any
+        precision: Any
         field, precision = (
             np.take(x, turn % len(levels), mode="wrap").astype(np.float32) for x in (levels, _PRECISIONS)
         )
@@ -70,7 +75,7 @@ class Bench:
     def results(self, natural: Natural, proper: np.ndarray) -> dict[str, Any]:
         """All that the family computes. Units that aren't `proper` are drawn at field 0, lest a sampler never end."""
         mask = np.repeat(proper, self.family.size // proper.shape[1], axis=1).reshape(natural.field.shape)
-        safe = natural._replace(field=np.where(mask, natural.field, 0))
+        safe = natural._replace(field=jax.device_put(np.where(mask, natural.field, 0)))
         x = self.points[0].astype(np.float32)
         return jax.device_get(self._compiled(jax.random.key(self.seed), natural, safe, x))
 

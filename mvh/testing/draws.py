@@ -15,7 +15,7 @@ _FALSE_ALARM, _SIGMAS = 1e-8, 6
 def sampler(b: Bench) -> None:
     """`sample` draws each unit from its law, independently, and from its key."""
     laws, draws, rng = b.laws, b.laws.by_unit(b.found["draws"]), np.random.default_rng(b.seed)
-    fixed = np.array_equal(*np.split(draws, 2)) and laws.variance[laws.resolved].any()
+    fixed = np.array_equal(draws[: len(draws) // 2], draws[len(draws) // 2 :]) and laws.variance[laws.resolved].any()
     require(not fixed, "two keys give the same draws", "Draw from the key that sample is given.")
     if isinstance(b.family, NoisyReLU):
         mean, variance = (laws.by_unit(b.found[name]) for name in ("mean", "variance"))

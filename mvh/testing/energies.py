@@ -102,10 +102,9 @@ def initialize(e: Examination) -> None:
 
 
 def _after(hook: str, s: Specimen, energy: Energy) -> Specimen:
-    old, new = (list(map(np.shape, jax.tree.leaves(module))) for module in (s.energy, energy))
+    old, new = ((jax.tree.structure(module), *map(np.shape, jax.tree.leaves(module))) for module in (s.energy, energy))
     remedy = "Assign into the arrays that exist, as in self.weight[...] = value: a saved model keeps only those."
-    same = old == new and jax.tree.structure(energy) == jax.tree.structure(s.energy)
-    require(same, f"{hook}() changes the module's attributes, or an array's shape", remedy)
+    require(old == new, f"{hook}() changes the module's attributes, or an array's shape", remedy)
     return s.like(energy)
 
 

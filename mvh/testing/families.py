@@ -2,13 +2,13 @@
 
 import contextlib
 import copy
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from mvh.families import Family, Natural, NoisyReLU
-from mvh.testing.bench import EXTREME, LAW, Bench
+from mvh.families import Family, NoisyReLU
+from mvh.testing.bench import EXTREME, LAW, Bench, outline
 from mvh.testing.checklist import Checklist, require
 from mvh.testing.draws import sampler
 
@@ -33,7 +33,7 @@ def value(b: Bench) -> None:
     family, remedy = b.given, "Store each option as an attribute of the same name, and leave == and hash to mvh.Family."
     for other in copy.deepcopy(family), type(family)(family.unit_shape, **family.options):
         require(other == family and hash(other) == hash(family), "it differs from a copy of itself", remedy)
-    wider = copy.copy(family)
+    wider: Any = copy.copy(family)
     object.__setattr__(wider, "unit_shape", (*family.unit_shape, 2))
     require(wider != family, "it equals a family of another shape, and would reuse its compiled code", remedy)
     with contextlib.suppress(AttributeError):
@@ -45,9 +45,8 @@ def shapes(b: Bench) -> None:
     """Each method can be traced, and takes any leading batch axes."""
     family, key = b.given, jax.random.key(0)
     for batch in (), (2, 3):
-        x = jax.ShapeDtypeStruct((*batch, *family.shape), jnp.result_type(float))
-        natural, units = Natural(x, x if family.quadratic else None), (*batch, *family.unit_shape)
-        calls = {
+        (x, natural), units = outline(family, batch), (*batch, *family.unit_shape)
+        calls: dict[str, Any] = {
             "log_base": (family.log_base, [x], units),
             "log_partition": (family.log_partition, [natural], units),
             "log_prob": (family.log_prob, [natural, x], units),

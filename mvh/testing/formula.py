@@ -18,8 +18,9 @@ def purity(s: Specimen) -> None:
     state, remedy = pick(s.draws, slice(8)), "It is traced once and compiled, so its Python side runs only then."
 
     def watched(energy: Any, state: Any) -> jax.Array:
+        before: object
         before, found = jax.tree.structure(energy), values(energy, state)
-        require(jax.tree.structure(energy) == before, "it sets an attribute of its module", f"Don't. {remedy}")
+        require(before == jax.tree.structure(energy), "it sets an attribute of its module", f"Don't. {remedy}")
         return found
 
     traces = [jax.jit(functools.partial(watched)).trace(s.energy, state) for _ in range(2)]

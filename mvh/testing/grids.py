@@ -50,6 +50,11 @@ class Grid:
         base: one row of every block and input, for the rest.
     """
 
+    axes: list[Axis]
+    shape: tuple[int, ...]
+    error: float
+    """How far the last two grids were apart, in the log sum or in a moment."""
+
     def __init__(self, s: Specimen, units: list[Unit], base: Rows) -> None:
         if math.prod(length(s, unit) for unit in units) > s.points:
             raise Inconclusive

@@ -139,8 +139,8 @@ def _rays(s: Specimen) -> Iterator[tuple[list[str], Rows, Rows]]:
 
 @jax.jit
 def _gradient(energy: Energy, state: State) -> nnx.State:
-    graph, params, others = nnx.split(energy, nnx.Param, ...)
-    return jax.grad(lambda params: values(nnx.merge(graph, params, others, copy=True), state)[:, 0].sum())(params)
+    graph, params, *others = nnx.split(energy, nnx.Param, ...)
+    return jax.grad(lambda params: values(nnx.merge(graph, params, *others, copy=True), state)[:, 0].sum())(params)
 
 
 @jax.jit

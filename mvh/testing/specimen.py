@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ from mvh.inference.exact import cheapest_plan
 from mvh.inference.partition import log_partition
 from mvh.inference.sampling import gibbs, init_state
 
-Rows = dict[str, np.ndarray]
+Rows = dict[str, Any]
+"""Block -> (rows, *shape), as NumPy arrays."""
 _WORK = 2**27
 """About how many multiplications one sweep of all the chains, or one pass over a grid, may take."""
 _DRAW = 1000
@@ -50,12 +52,12 @@ class Specimen:
 
     def shaken(self, scale: float, only: int | None = None) -> "Specimen":
         """With a fixed noise, times `scale`, added to every parameter or to one."""
-        graph, params, others = nnx.split(self.energy, nnx.Param, ...)
+        graph, params, *others = nnx.split(self.energy, nnx.Param, ...)
         leaves, tree = jax.tree.flatten(params)
         leaves = [
             x + scale * self.noise(i, x) if only in (None, i) else x for i, x in enumerate(map(np.asarray, leaves))
         ]
-        return self.like(nnx.merge(graph, jax.tree.unflatten(tree, jax.device_put(leaves)), others, copy=True))
+        return self.like(nnx.merge(graph, jax.tree.unflatten(tree, jax.device_put(leaves)), *others, copy=True))
 
     def noise(self, number: int, x: np.ndarray) -> np.ndarray:
         """A direction for one parameter. A matrix's is scaled so that it gives fields of about 1."""

@@ -1,7 +1,7 @@
 """Small data sets to try an estimator on, the most demanding first. All are driven by two factors, and have gaps."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mvh.testing.guessing import IMAGE, view_names
 
 ROWS = 60
 LABEL = "label"
-_KINDS = {
+_KINDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "real": lambda x: x + 8,
     "counts": lambda x: np.round(np.exp(x / 3)).clip(0, 4),
     "binary": lambda x: 1.0 * (x > 0),

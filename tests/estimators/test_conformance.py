@@ -40,7 +40,7 @@ MODELS = {
     "multi-wing-harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
     "harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
     "rbm": Case({"n_hidden": 4, **BRIEFLY}, EVERYTHING, 0.2),
-    "rdbn": Case({"n_shared": (2, 2), "n_private": 2, **GREEDY}, NO_LIKELIHOOD, X=LABELLED),
+    "rdbn": Case({"n_shared": (2, 2), "n_private": 2, **GREEDY}, NO_LIKELIHOOD, X=AMOUNTS),
     "deep-multi-wing-harmonium": Case({"n_hidden": (3, 2), **GREEDY}, NO_LIKELIHOOD, 0.2, AMOUNTS),
     "conditional-rdbn": Case({"n_shared": (2, 2), "n_private": 2, "epochs": 0, **GREEDY}, NO_LIKELIHOOD, X=AMOUNTS),
     "temporal-harmonium": Case({"n_shared": 2, "n_private": 1, "lags": 1, "sequences": "run"}, EVERYTHING, X=RUNS),
