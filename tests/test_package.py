@@ -153,6 +153,7 @@ def test_the_site_builds_with_every_public_name_and_fetches_nothing(tmp_path):
     build(load_config(str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path), strict=True))
     pages = {path.relative_to(tmp_path).as_posix(): path.read_text("utf-8") for path in tmp_path.rglob("*.html")}
     for package, module in PUBLIC.items():
-        names = [f"{package}.{name}" for name in module.__all__]
-        assert [name for name in names if name not in PUBLIC and f">{name}<" not in pages[f"api/{package}.html"]] == []
+        text = re.sub("<[^>]+>", "", pages[f"api/{package}.html"])
+        headings = [found for found in re.findall(rf"({package}\.\w+)\s*&para;", text) if found not in PUBLIC]
+        assert headings == [f"{package}.{name}" for name in module.__all__ if f"{package}.{name}" not in PUBLIC]
     assert re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//[^>]*', "".join(pages.values())) == []
