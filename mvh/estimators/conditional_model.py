@@ -73,7 +73,7 @@ class ConditionalModel(DeepModel):
 
     def _tuning_recipe(self, tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
         recipe = super()._tuning_recipe(tower, sweeps, epochs)
-        if not len(tower.parts[0].energy.conditioning.radial):
+        if self._landmarks(1) == 0:
             return dataclasses.replace(recipe, rate=3 * _RATE)
         # Radial layers leave only small corrections to learn. With noise, they wouldn't know a training row for one.
         trainer = TowerPrediction(sweeps=sweeps, entries=0.25, noise=0.0)

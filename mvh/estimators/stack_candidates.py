@@ -25,7 +25,7 @@ def score_candidates(stack: "Stack", X: Any, view: Name | None) -> Any:
     summed = tuple(name for name in part.energy.hidden if name not in clamped)
 
     def of_chunk(data: Data) -> np.ndarray:
-        state = {}
+        state: dict[str, Any] = {}
         for name, encoding in schema.views.items():
             for block in encoding.blocks.keys() & part.fill.keys():
                 gaps = np.isnan(data[block]).reshape(len(data[block]), len(encoding.positions[block]), -1)

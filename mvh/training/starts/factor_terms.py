@@ -42,9 +42,9 @@ def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing |
     centred = [table - centre for table, centre in zip(tables, centres, strict=True)]
     start = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes, labels)
     start = as_modelled(start, term.views.values())
-    if isinstance(term, LabelledFactors) and start.chances is not None:
+    if isinstance(term, LabelledFactors) and (chances := start.chances) is not None:
         start = tempered(start, [i for i, name in enumerate(term.views) if name in term.loadings], chosen.temperature)
-        term.odds[...] = as_parameter(np.log(doubted(start.chances, start.weights @ start.chances, chosen.doubt)))
+        term.odds[...] = as_parameter(np.log(doubted(chances, start.weights @ chances, chosen.doubt)))
     for i, (name, family) in enumerate(term.views.items()):
         if name in term.loadings:
             # Inferred gaps may move a mean. That of a discrete column stays, so as to stay inside its support.
