@@ -153,7 +153,7 @@ def test_the_site_builds_with_every_public_name_and_fetches_nothing(tmp_path):
     build(load_config(str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path), strict=True))
     pages = {path.relative_to(tmp_path).as_posix(): path.read_text("utf-8") for path in tmp_path.rglob("*.html")}
     for package, module in PUBLIC.items():
-        text = re.sub("<[^>]+>", "", pages[f"api/{package}.html"])
-        headings = [found for found in re.findall(rf"({package}\.\w+)[\s\w]*&para;", text) if found not in PUBLIC]
+        marked = re.findall("<h2.*?</h2>", pages[f"api/{package}.html"], re.S)
+        headings = [re.search(r"[\w.]+", re.sub("<[^>]+>", "", heading))[0] for heading in marked]
         assert headings == [f"{package}.{name}" for name in module.__all__ if f"{package}.{name}" not in PUBLIC]
     assert re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//[^>]*', "".join(pages.values())) == []
