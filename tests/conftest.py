@@ -2,6 +2,7 @@
 
 import gc
 import os
+from importlib.metadata import version
 
 import pytest
 
@@ -10,6 +11,8 @@ FLAGS = [
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
 ]
+if version("jaxlib").startswith("0.10."):  # The older code generator is quicker. Later releases refuse the flag.
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 gc.set_threshold(100_000)  # Tracing makes many lasting objects, and little garbage.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):

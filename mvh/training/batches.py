@@ -97,7 +97,7 @@ def training_rows(energy: Energy, data: Mapping[str, Any]) -> dict[str, Stream]:
         got = list(data) if isinstance(data, Mapping) else type(data).__name__
         raise ValueError(f"data must map each of {list(blocks)} to an array; got {got}.")
     for name, family in blocks.items():
-        x = data[name] if np.ndim(data[name]) else []
+        x: Any = data[name] if np.ndim(data[name]) else []
         rows[name] = x = as_stream(x, family.shape if sparse.issparse(x) and x.shape[1:] == (family.size,) else None)
         if x.shape != (len(next(iter(rows.values()))), *family.shape):
             raise ValueError(
