@@ -60,7 +60,7 @@ class ConvolutionalEnergy(Energy):
         self.flat = nnx.Dict({name: Coupling(f, pooled, rngs=rngs) for name, f in views.items() if name not in images})
 
     def energy(self, s: State) -> Array:
-        total = sum(term(s[name]) for name, term in self.own.items())
+        total: Array | int = sum(term(s[name]) for name, term in self.own.items())
         total += sum(term(s[name], s["shared"]) for name, term in self.wing.items())
         total -= sum(jnp.sum(s[maps] * bias[...]) for maps, bias in self.bias.items())
         for name, maps in self.maps:

@@ -47,7 +47,7 @@ class GatedEnergy(Energy):
         self.steady = nnx.Param(jnp.ones(n_factors))
 
     def energy(self, s: State) -> Array:
-        total = sum(self.own[name](s[name]) for name in self.blocks)
+        total: Array | int = sum(self.own[name](s[name]) for name in self.blocks)
         total += sum(self.wing[name](s[name], s["hidden"]) for name in self.visible)
         gating, steady = self.gating[...], self.steady[...]
         reach = jnp.abs(gating).sum(axis=1) + jnp.abs(steady)

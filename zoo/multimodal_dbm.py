@@ -40,7 +40,7 @@ class DBMEnergy(Energy):
         }
         self.edges = tuple(edge for view, path in paths.items() for edge in itertools.pairwise([view, *path, "shared"]))
         self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
-        self.up = nnx.Dict()
+        self.up: nnx.Dict = nnx.Dict()
         for lower, upper in self.edges:  # Between hidden layers, weights near 0 would pass neither signal nor gradient.
             first, second = self.blocks[lower], self.blocks[upper]
             scale = 0.01 if lower in views else 2 / (first.size + second.size) ** 0.5
@@ -89,7 +89,7 @@ class MultimodalDBM(PredictiveModel):
         widths = usual_width(data) if n_private is None else n_private
         return Design(self._sizes(n_shared=usual_width(data)) | {"n_private": widths}, None)
 
-    def _recipe(self, energy: Energy, data: Data) -> Recipe:
+    def _recipe(self, energy: Any, data: Data) -> Recipe:
         # Longer steps between wide layers lock them to each other. And a deep model gains slowly, so it is given time.
         recipe, widest = super()._recipe(energy, data), max(family.size for family in energy.hidden.values())
         return dataclasses.replace(recipe, rate=min(recipe.rate, 0.64 / widest), least_steps=1000)

@@ -35,7 +35,7 @@ class SpikeSlabEnergy(Energy):
         self.wing = nnx.Dict({name: Coupling(views[name], spikes, rngs=rngs) for name in counts})
 
     def energy(self, s: State) -> Array:
-        total = sum(self.own[name](s[name]) for name in self.blocks)
+        total: Array | int = sum(self.own[name](s[name]) for name in self.blocks)
         total += sum(term(s[name], s[SPIKE]) for name, term in self.wing.items())
         return jnp.asarray(total - self.filters(s, self.own) @ (s[SPIKE] * s[SLAB]))
 

@@ -122,6 +122,7 @@ class CoreLaw:
         if isinstance(family, Categorical):
             heard = jnp.einsum("h...c,h...->...c", response, jnp.einsum("h...c,...c->h...", response, mean))
             return field + 0.5 * own - heard
+        assert family._midpoint is not None
         return field + own * (family._midpoint - mean)
 
     def _switch_logits(self, switch: str, field: Array) -> Array:

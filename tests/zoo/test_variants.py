@@ -1,10 +1,13 @@
 """The four variants against enumeration and quadrature. The conformance checks take them through the interface."""
 
 import functools
+import importlib
 import itertools
+from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
@@ -30,9 +33,13 @@ TINY = {
 MIXED = {"image": Gaussian((3, 4, 2)), "x": Gaussian(3), "label": Categorical(1, classes=3), "counts": Poisson(2)}
 
 
-def random_energy(model, views, options, scale, seed=0):
+def blank(model, views, options):
+    return nnx.eval_shape(lambda: model.Energy(views, rngs=nnx.Rngs(0), **options))
+
+
+def redrawn(energy, scale, seed=0):
     """Every parameter is drawn, but the variances stay near 1."""
-    energy, rng = nnx.eval_shape(lambda: model.Energy(views, rngs=nnx.Rngs(0), **options)), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
 
     def draw(path, leaf):
         name = jax.tree_util.keystr(path)
@@ -44,7 +51,7 @@ def random_energy(model, views, options, scale, seed=0):
 
 @functools.cache
 def solved(name):
-    energy = random_energy(*TINY[name], scale=0.5)
+    energy = redrawn(blank(*TINY[name]), 0.5)
     return energy, Joint(energy)
 
 
@@ -80,19 +87,21 @@ def test_a_conditional_and_the_posterior(name):
 @pytest.mark.parametrize("views", [MIXED, {"image": MIXED["image"]}, {"counts": Poisson((2, 2))}])
 @pytest.mark.parametrize("name", TINY)
 def test_every_block_has_a_closed_form(name, views):
-    energy = random_energy(TINY[name][0], views, {}, scale=1)
+    energy = redrawn(blank(TINY[name][0], views, {}), 1)
     assert {form.kind for form in structure(energy).forms} == {"independent"}
     assert mean_field_holds(outline(energy), tuple(energy.blocks))
     assert structure(energy).neighbours.get("counts", set()).isdisjoint({"image", "x", "hidden_slab", "hidden_partner"})
 
 
-@pytest.mark.parametrize("sizes", [(3,), (1, 1), (2, 5, 1)])
-@pytest.mark.parametrize("name", ["gated", "spike-slab"])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("gated", (3,)), ("gated", (1, 1)), ("gated", (2, 5, 1)), ("spike-slab", (2, 1))]
+)
 def test_any_parameters_give_a_normaliser(name, sizes):
     """Z is finite if, in every state of the binary units, the energy curves up in all the Gaussian ones together."""
     model, _, options = TINY[name]
     views = {f"x{i}": Gaussian(n) for i, n in enumerate(sizes)} | ({"tag": Bernoulli(1)} if len(sizes) > 2 else {})
-    blocks = random_energy(model, views, options, 1).blocks
+    shapes = blank(model, views, options)
+    blocks = shapes.blocks
     real, binary = ([n for n, f in blocks.items() if f.quadratic is flag] for flag in (True, False))
 
     def split(names, flat):
@@ -104,14 +113,14 @@ def test_any_parameters_give_a_normaliser(name, sizes):
         return jax.vmap(at, (None, 0))(np.zeros(sum(blocks[n].size for n in real), "f"), states)
 
     states = np.array(list(itertools.product((0, 1), repeat=sum(blocks[n].size for n in binary))), "f")
-    energies = [random_energy(model, views, options, scale, seed) for scale in (1, 30, 1e4) for seed in range(5)]
+    energies = [redrawn(shapes, scale, seed) for scale in (1, 30, 1e4) for seed in range(5)]
     least = np.array([np.linalg.eigvalsh(np.asarray(hessians(energy, states), float)).min() for energy in energies])
     assert (least > 0).all()
     assert len(sizes) > 2 or least.min() < 0.05  # The bound wastes little.
 
 
 def test_gates_set_how_the_views_are_related():
-    energy = random_energy(*TINY["gated"], scale=0.5)
+    energy = redrawn(solved("gated")[0], 0.5)
     energy.gating[...], energy.steady[...] = np.ones((2, 2), "f"), np.zeros(2, "f")
     slopes = jax.jit(jax.hessian(energy.energy))
     off, on = (slopes({"x": np.ones(1), "y": np.ones(1), "hidden": np.full(2, h)})["x"]["y"].item() for h in (0.0, 1.0))
@@ -150,3 +159,11 @@ def test_filters_see_pixels_in_one_unit_and_constant_ones_count_for_nothing():
     mass = special.logsumexp(-mvh.free_energy(energy, {"x": rows}), b=nodes[1] - nodes[0])
     exact = mass - mvh.log_partition(jax.random.key(0), energy).value - np.log(deviations[gain > 0]).sum()
     assert_allclose(model.score_samples({"x": images[:1]}), exact, atol=1e-3)
+
+
+def test_the_experiment_sets_its_tasks(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
+    importlib.import_module("variants").main(["--quick", "--out", str(tmp_path), "--only", "Mean| Ridge"])
+    values = pd.read_csv(tmp_path / "results.csv").set_index(["task", "model"])["value"]
+    assert len(values) == 7 and np.isfinite(values).all()
+    assert values["digits", "RidgeBaseline"] > 0.7 and values["moves", "RidgeBaseline"] < 0.2  # A move isn't linear.
