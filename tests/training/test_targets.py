@@ -47,6 +47,16 @@ def test_prototypes_keep_the_classes_shares_and_overstate_no_variance(sizes, ext
     assert np.linalg.eigvalsh(components.covariance - found.covariance).min() > -0.01
 
 
+def test_the_first_shared_unit_goes_to_the_classes_however_strong_a_common_factor_is():
+    rng, labels = np.random.default_rng(0), np.arange(400) % 2
+    a, b = rng.normal(size=(2, 400, 3)) + 5 * rng.normal(size=(400, 1)) * [0, 1, 1]
+    a[:, 0] += labels
+    tables = [(x - x.mean(axis=0)) / x.std(axis=0) for x in (a, b)]
+    start = fit_factors(tables, Smoothing((1.0, 1.0), 0.01), 1, [2, 2], 2, np.eye(2)[labels])
+    found = start.shared[0] @ (start.centres[1] - start.centres[0])
+    assert_allclose(found, tables[0][1::2].mean(axis=0) - tables[0][::2].mean(axis=0), atol=0.02)
+
+
 def completed(x, labels, known):
     views = {"x": mvh.Gaussian(x.shape[1]), "y": mvh.Bernoulli(1)}
     data = {"x": x.astype(np.float32), "y": np.where(known, labels, np.nan)[:, None].astype(np.float32)}

@@ -142,8 +142,9 @@ def test_it_learns_a_curve_its_error_and_a_label():
     curve, inside = np.c_[np.sin(2 * x[:, 0]), x[:, 0] * x[:, 1]], np.sum(x**2, axis=1) < 2
     views = mvh.Views({"x": x, "y": curve + rng.normal(0, 0.2, curve.shape), "in": inside[:, None] * 1.0})
     model = zoo.ConditionalRDBN((9,), 9, epochs=0, fine_tune=20, random_state=0).fit(views[:250])
-    filled, std = model.impute({"x": x[250:]}, return_std=True)
-    assert np.sqrt(np.mean((filled["y"] - curve[250:]) ** 2)) < 0.15 and 0.16 < std["y"].mean() < 0.3
+    filled = model.impute({"x": x[250:]})
+    std = model.layers_[0].energy_.conditioning.drives["y"].scale[...] * views["y"][:250].std(axis=0)
+    assert np.sqrt(np.mean((filled["y"] - curve[250:]) ** 2)) < 0.15 and 0.16 < std.mean() < 0.3
     assert np.mean((filled["in"][:, 0] > 0.5) == inside[250:]) > 0.93
     assert model.history_["loss"][-3:].mean() < model.history_["loss"][:3].mean()
 

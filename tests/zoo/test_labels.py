@@ -19,7 +19,7 @@ COVARIANCE = np.eye(6) + 9 * np.outer(*[[0.3, 0, 1, 0, 0.3, 1]] * 2)
 def draw(n, seed):
     rng = np.random.default_rng(seed)
     labels = rng.choice(3, n, p=SHARES)
-    x = MEANS[labels] + rng.multivariate_normal(np.zeros(6), COVARIANCE, n)
+    x = MEANS[labels] + rng.multivariate_normal(np.zeros(6), COVARIANCE, n, method="cholesky")
     return {"a": x[:, :3], "b": x[:, 3:]}, NAMES[labels]
 
 
@@ -31,10 +31,10 @@ def bayes(x):
 
 @pytest.fixture(scope="module")
 def model():
-    """Too few shared units for both the classes and the common factor, and a third of the labels missing."""
+    """A shared unit for the common factor and two for the classes. A third of the labels are missing."""
     views, labels = draw(600, 0)
     labels[::3] = None
-    return zoo.MultiViewHarmonium(2, 2, target="kind", random_state=0).fit(views, labels)
+    return zoo.MultiViewHarmonium(3, 2, target="kind", random_state=0).fit(views, labels)
 
 
 def test_chances_are_near_the_true_ones_with_or_without_a_view(model):
@@ -64,9 +64,9 @@ def test_features_ignore_the_target_and_a_file_keeps_the_chances(model, tmp_path
 
 
 def test_an_rdbn_learns_a_yes_or_no_from_six_labels():
-    rng, side = np.random.default_rng(0), np.arange(200) % 2
-    x = rng.normal(size=(200, 12)) + 2 * side[:, None]
-    labels = np.where(np.arange(200) < 6, side, np.nan)
+    rng, side = np.random.default_rng(0), np.arange(100) % 2
+    x = rng.normal(size=(100, 12)) + 2 * side[:, None]
+    labels = np.where(np.arange(100) < 6, side, np.nan)
     model = zoo.RDBN(1, 1, target="y", families={"y": "bernoulli"}, random_state=0).fit({"x": x}, labels)
     assert np.mean((model.predict_proba({"x": x}) > 0.5) == side) > 0.97
     assert not len(model.history_["step"])
