@@ -104,7 +104,7 @@ class HarmoniumModel(EnergyModel):
         blocks, sizes = self._target_blocks(), self._sizes()
         if len(blocks) != 1 or sizes.family or "label" not in inspect.signature(self.Energy.__init__).parameters:
             return None
-        own_units = isinstance(sizes.n_private, Mapping) and self._private_sizes(sizes.n_private).get(blocks[0])
+        own_units = self._private_sizes(sizes.n_private).get(blocks[0])
         return blocks[0] if 0 < n_classes(self.schema_.blocks[blocks[0]]) <= MAX_PROTOTYPES and not own_units else None
 
     def _design(self, data: Data) -> Design:

@@ -34,7 +34,7 @@ def model():
     """A shared unit for the common factor and two for the classes. A third of the labels are missing."""
     views, labels = draw(600, 0)
     labels[::3] = None
-    return zoo.MultiViewHarmonium(3, 2, target="kind", random_state=0).fit(views, labels)
+    return zoo.MultiViewHarmonium(3, {"a": 2, "b": 2}, target="kind", random_state=0).fit(views, labels)
 
 
 def test_chances_are_near_the_true_ones_with_or_without_a_view(model):
@@ -63,11 +63,17 @@ def test_features_ignore_the_target_and_a_file_keeps_the_chances(model, tmp_path
     assert_array_equal(mvh.load(tmp_path / "model.mvh").predict_proba(views), model.predict_proba(views))
 
 
+def test_private_units_that_were_asked_for_are_given_to_the_label_too():
+    views, labels = draw(60, 0)
+    model = zoo.MultiViewHarmonium(1, 1, target="kind", random_state=0).fit(views, labels)
+    assert list(model.get_feature_names_out()) == ["shared_0", "private_a_0", "private_b_0", "private_kind_0"]
+
+
 def test_an_rdbn_learns_a_yes_or_no_from_six_labels():
     rng, side = np.random.default_rng(0), np.arange(100) % 2
     x = rng.normal(size=(100, 12)) + 2 * side[:, None]
     labels = np.where(np.arange(100) < 6, side, np.nan)
-    model = zoo.RDBN(1, 1, target="y", families={"y": "bernoulli"}, random_state=0).fit({"x": x}, labels)
+    model = zoo.RDBN(1, {"x": 1}, target="y", families={"y": "bernoulli"}, random_state=0).fit({"x": x}, labels)
     assert np.mean((model.predict_proba({"x": x}) > 0.5) == side) > 0.97
     assert not len(model.history_["step"])
 
