@@ -128,7 +128,8 @@ def thrml(w: np.ndarray, chains: int) -> Job:
     from thrml import Block, SamplingSchedule, SpinNode, sample_states
     from thrml.models import IsingEBM, IsingSamplingProgram
 
-    v, h = ([SpinNode() for _ in range(n)] for n in w.shape)
+    nodes: list[Any] = [[SpinNode() for _ in range(n)] for n in w.shape]
+    v, h = nodes
     fields, couplings = jnp.concatenate([w.sum(1), w.sum(0)]) / 4, jnp.ravel(w) / 4
     model = IsingEBM(v + h, [(i, j) for i in v for j in h], fields, couplings, jnp.array(1.0))
     program = IsingSamplingProgram(model, [Block(v), Block(h)], clamped_blocks=[])
