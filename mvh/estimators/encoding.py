@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh._matrices import pieces, take
 from mvh._summaries import extremes
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing, suggest
@@ -19,6 +18,7 @@ from mvh.families.names import FAMILIES
 Data = dict[str, Any]
 """Block name -> (rows, *family.shape), float32, in scaled units, with NaN for a gap: an array or a `Stream`."""
 
+_CACHED_CELLS = 2**15
 _LARGEST = 1e18
 
 
@@ -163,9 +163,13 @@ def _scaled(x: np.ndarray, offset: np.ndarray, scale: np.ndarray, copy: bool = T
     with np.errstate(over="ignore"):
         if not offset.any() and np.all(scale == 1):
             return x.astype(np.float32, order="C", copy=copy)
-        values = np.empty(x.shape, np.float32)
-        for rows in pieces(range(len(x)), x.shape[1]):
-            np.divide(take(x, rows) - offset, scale, out=take(values, rows), casting="same_kind")
+        reusable = not copy and x.dtype == np.float32 and x.flags.c_contiguous
+        values, step = x if reusable else np.empty(x.shape, np.float32), max(_CACHED_CELLS // x.shape[1], 1)
+        for start in range(0, len(x), step):
+            part = x[start : start + step].astype(float)
+            part -= offset
+            part /= scale
+            values[start : start + step] = part
         return values
 
 
