@@ -22,6 +22,7 @@ from mvh.families.base import Family, Natural
 from mvh.inference.core import Masks
 from mvh.inference.depths import lengthened, shortened, with_gaps
 from mvh.inference.layout import Outline, layout, mean_field_holds, outline
+from mvh.inference.listing import listed_moments, listing_layout
 from mvh.inference.per_row import solve_rows
 from mvh.inference.solver import Solver, settle
 
@@ -76,7 +77,7 @@ def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
     model = outline(energy)
     gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
     sampled = np.zeros(len(gappy), bool)
-    for rows in alike(gappy):
+    for rows in [] if listing_layout(model) else alike(gappy):
         free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
         inexact = not set(free).isdisjoint(layout(model).rest)
         sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
@@ -120,6 +121,9 @@ def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
 def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
     key, chain = jax.random.key(0), 16 * sweeps
     full, state = functools.partial(lengthened, solver.staged, state, free), shortened(solver.staged, state, free)
+    held = solver.staged.blocks.keys() - set(solver.moving)
+    if plan := listing_layout(solver.staged, held):
+        return *full(*listed_moments(Solver(solver.staged, held, plan), state, free, spread)), jnp.zeros(())
     if not mean_field_holds(solver.staged, solver.moving):
         means, variances = full(*solver.averages(key, settle(solver.staged, state, free), free, 4 * chain))
         return means, {name: variances[name] for name in spread}, jnp.zeros(())

@@ -80,10 +80,8 @@ class Solver:
         def step(carry: tuple[State, State, State], t: Array) -> tuple[tuple[State, State, State], None]:
             state, mean, variance = carry
             state = self.sweep(jax.random.fold_in(key, t), pattern, state, free)
-            now, spread = self._conditional_moments(pattern, state, free)
             rate = 1 / jnp.maximum(t + 1 - settle, 1)
-            variance = {n: (1 - rate) * (variance[n] + rate * (now[n] - mean[n]) ** 2) + rate * spread[n] for n in now}
-            return (state, {n: mean[n] + rate * (now[n] - mean[n]) for n in now}, variance), None
+            return (state, *blend(mean, variance, *self._conditional_moments(pattern, state, free), rate)), None
 
         zero = jax.tree.map(jnp.zeros_like, state)
         return jax.lax.scan(step, (state, zero, zero), jnp.arange(settle + sweeps))[0][1:]
@@ -100,6 +98,13 @@ class Solver:
                 means[name] = jnp.where(mask, family.mean(natural), state[name])
                 variances[name] = jnp.where(mask, family.variance(natural), 0)
         return means, variances
+
+
+def blend(mean: State, variance: State, now: State, spread: State, share: Array) -> tuple[State, State]:
+    """The moments of a mixture once a new part makes up this `share`. A block not in `spread` has none in that part."""
+    steps = {name: now[name] - x for name, x in mean.items()}
+    variance = {n: (1 - share) * (x + share * steps[n] ** 2) + share * spread.get(n, 0) for n, x in variance.items()}
+    return {name: x + share * steps[name] for name, x in mean.items()}, variance
 
 
 def settle(staged: Staged, state: State, free: Masks) -> State:

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import roc_auc_score
 
@@ -132,3 +133,24 @@ def test_a_weak_link_between_two_columns_is_not_taken_for_luck():
     model = zoo.MultiViewHarmonium(1, 0, hidden_family="gaussian", random_state=0).fit({"x": x, "y": y})
     slope = np.diff(model.predict({"x": np.array([[0.0], [1.0]])}, "y").ravel())
     assert_allclose(slope, np.polyfit(x.ravel(), y.ravel(), 1)[0], atol=2 / np.sqrt(300))
+
+
+def test_a_few_discrete_columns_get_the_chances_and_moments_that_the_likelihood_gives_them():
+    """Mean field would hear each column's guess repeated by its private unit, and be certain in every row."""
+    views, shared = factor_views(90, {"x": 5, "y": 2}, 0.3)
+    noisy = shared + np.random.default_rng(1).normal(size=shared.shape)
+    discrete = {"kind": np.where(noisy[:, 0] > 0, "high", "low"), "flag": noisy[:, 1:2] > 0}
+    model = zoo.MultiViewHarmonium(2, 1, hidden_family="gaussian").fit({**views, **discrete})
+    x = {"x": views["x"][:8]}
+    cases = [
+        x | {"kind": np.full(8, kind), "flag": np.full((8, 1), flag)} for kind in ("high", "low") for flag in (0, 1)
+    ]
+    chances = softmax([model.score_samples(case) for case in cases], axis=0)
+    assert np.ptp(chances[:2].sum(axis=0)) > 0.2
+    assert_allclose(model.predict_proba(x, "kind")[:, 0], chances[:2].sum(axis=0), atol=2e-3)
+    given_flag = model.predict_proba(x | {"flag": np.ones((8, 1))}, "kind")[:, 0]
+    assert_allclose(given_flag, chances[1] / chances[1::2].sum(axis=0), atol=2e-3)
+
+    means, stds = np.swapaxes([model.predict(case, "y", return_std=True) for case in cases], 0, 1)
+    mean, square = (np.einsum("kn,knc->nc", chances, part) for part in (means, means**2 + stds**2))
+    assert_allclose(model.predict(x, "y", return_std=True), (mean, np.sqrt(square - mean**2)), atol=5e-3)
