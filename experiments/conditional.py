@@ -45,7 +45,8 @@ def main(argv: list[str] | None = None) -> None:
                 fresh = clone(model).set_params(random_state=seed)
                 if isinstance(fresh, mvh.Stack):
                     fresh.set_params(checkpoint=results.file(".checkpoint", data=task, model=name, seed=seed))
-                run = functools.partial(outcome, fresh, *data[task], script.measure)
+                train, test = data[task]
+                run = functools.partial(outcome, fresh, train, test, script.measure)
                 results.run(run, data=task, model=name, seed=seed)
     print(results.summary("data", "model"))
 

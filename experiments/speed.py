@@ -113,7 +113,7 @@ def sweeps(columns: int, hidden: int, slow: bool) -> Entrants:
 
 def commands(quick: bool) -> dict[str, float]:
     """Seconds for a whole process: with an empty compilation cache, and then with the cache that this left."""
-    found = {}
+    found: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:
 
         def run(cache: str, *words: str) -> None:
