@@ -16,7 +16,7 @@ from mvh.testing.building import build
 from mvh.testing.checklist import Checklist, Fault, Inconclusive, require
 from mvh.testing.families import check_family
 from mvh.testing.specimen import Specimen
-from mvh.training.loop import _refuse_shared_parameters
+from mvh.training.loop import refuse_shared_parameters
 
 
 def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> None:
@@ -67,7 +67,7 @@ def declaration(e: Examination) -> None:
         e.energy = build(e.energy, e.seed)
     try:
         structure(e.energy)
-        _refuse_shared_parameters(e.energy)
+        refuse_shared_parameters(e.energy)
     except ValueError as error:
         raise Fault(str(error)) from error
 

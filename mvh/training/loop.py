@@ -42,7 +42,7 @@ class Course:
     def begin(self, model: Any) -> Progress:
         """The progress before the first step."""
         check_trainer(self.trainer)
-        _refuse_shared_parameters(model)
+        refuse_shared_parameters(model)
         return begin(self.key, model, self.feed.batch(0), self._snapshot, self.optimizer, self.average)
 
     @functools.cached_property
@@ -106,8 +106,8 @@ def train(
     return trained, {"step": np.arange(1, steps + 1), "loss": np.concatenate(losses)}
 
 
-def _refuse_shared_parameters(model: nnx.Module) -> None:
-    """`jit` would make two of them, which would then be trained apart."""
+def refuse_shared_parameters(model: nnx.Module) -> None:
+    """Raise if a parameter is held twice: `jit` would make two of it, which would then be trained apart."""
     paths: dict[int, str] = {}
     for keys, leaf in jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, nnx.Param)):
         path = jax.tree_util.keystr(keys, simple=True, separator=".")

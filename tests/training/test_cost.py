@@ -75,7 +75,7 @@ def compilations():
 
 @pytest.mark.filterwarnings("ignore::mvh.FitWarning")
 def test_new_parameters_seeds_masks_and_row_counts_compile_nothing():
-    def session(seed, rows, asked):
+    def use(seed, rows, asked):
         rng = np.random.default_rng(seed)
         X = {name: rng.normal(size=(rows, 7)) for name in "ab"}
         settings = {"epochs": seed + 1, "learning_rate": 0.01 / (seed + 1), "random_state": seed, "optimizer": "sgd"}
@@ -87,10 +87,10 @@ def test_new_parameters_seeds_masks_and_row_counts_compile_nothing():
             model.transform(new), model.predict(new, "b")
 
     with compilations() as first:
-        session(0, 50, 9)
+        use(0, 50, 9)
     with compilations() as later:
-        session(1, 333, 300)
-        session(2, 21, 4)
+        use(1, 333, 300)
+        use(2, 21, 4)
     assert first and later == []
 
 
