@@ -62,11 +62,12 @@ def _run_file(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file.")
     spec = importlib.util.spec_from_file_location(f"_mvh_user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # as `python file.py` would, for the modules beside it
     try:
-        spec.loader.exec_module(module)
+        # The loader would leave a __pycache__ folder beside the file.
+        exec(compile(path.read_bytes(), str(spec.origin), "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         where = f", line {lines[-1]}" if lines else ""

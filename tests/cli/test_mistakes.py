@@ -63,6 +63,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("line", MISTAKES)
 def test_one_message_and_nothing_changed(mvh, tables, monkeypatch, line):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
     Path("broken.py").write_text("x = 1\noops\n")
     zoo.MeanBaseline().fit({"a": tables["a"], "b": tables["b"]}).save("mean.mvh")
     monkeypatch.setattr(zoo.CCA, "_fit", lambda *_: pytest.fail("training started"))
