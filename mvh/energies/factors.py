@@ -16,6 +16,7 @@ whose rates are scaled to each row's total.
 import functools
 import itertools
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,8 @@ class Loadings(nnx.Module):
 class Rates(nnx.Module):
     """A count view's log rates: its usual ones, and each prototype's departure from them."""
 
+    family: Family = Poisson(1)  # Older pickles lack it.
+
     def __init__(self, family: Family, n_prototypes: int) -> None:
         self.family = family
         self.usual = nnx.Param(jnp.zeros(family.size))
@@ -92,6 +95,8 @@ class Rates(nnx.Module):
 
 class Factors(nnx.Module):
     """The whole energy of some views, one shared block, their `private_<view>` blocks and an optional prototype."""
+
+    sides: Mapping[str, Sides] = MappingProxyType({})  # Older pickles lack it.
 
     def __init__(self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs):
         self.views, self.shared, self.n_shared = Blocks(views), shared, hidden[shared].size

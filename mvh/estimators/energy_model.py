@@ -68,7 +68,7 @@ class EnergyModel(EnergyQueries):
     trainer: Any
     epochs: float | None
     optimizer: Any
-    devices: Any
+    devices: Any = None  # Older pickles lack it.
     checkpoint: Any
 
     def __init__(

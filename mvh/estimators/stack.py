@@ -48,6 +48,7 @@ class Stack(StackQueries):
     """
 
     _streams = True
+    devices: Any = None  # Older pickles lack it.
 
     def __init__(
         self,
