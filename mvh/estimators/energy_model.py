@@ -17,7 +17,7 @@ from mvh.energies.structure import structure
 from mvh.estimators import diagnostics, held_out, input_views, scoring
 from mvh.estimators.base import Data
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.energy_queries import SAMPLING_FACTOR, EnergyQueries
+from mvh.estimators.energy_queries import EnergyQueries
 from mvh.estimators.fitting import Fitting
 from mvh.estimators.parameters import check_model_size, named_arrays, set_arrays
 from mvh.estimators.recipes import Recipe, check_settings, default_recipe, with_settings
@@ -28,8 +28,6 @@ from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import Contrastive
 from mvh.training.divergence import check_normalisable
 from mvh.training.starts.marginals import marginals, spaced_rows
-
-__all__ = ["SAMPLING_FACTOR", "SWEEPS", "Design", "EnergyModel"]
 
 SWEEPS = 20
 _CHECK_SWEEPS = 3
@@ -144,7 +142,7 @@ class EnergyModel(EnergyQueries):
             sample = spaced_rows({name: data[name] for name in inputs})
             input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs), sample)
         recipe = with_settings(self._recipe(blank, data), self).for_rows(len(next(iter(data.values()))))
-        start = Starter(blank, data, initialize, self.seed_).without
+        start = Starter(blank, data, initialize, self.seed_)
         by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
         by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)
         validate = held_out.likelihood_per_entry if by_likelihood else self._validate

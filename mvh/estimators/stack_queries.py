@@ -9,7 +9,8 @@ import numpy as np
 from mvh.data.containers import Name
 from mvh.estimators import diagnostics, input_views
 from mvh.estimators.base import Data, Estimator
-from mvh.estimators.energy_model import SAMPLING_FACTOR, SWEEPS, EnergyModel
+from mvh.estimators.energy_model import SWEEPS, EnergyModel
+from mvh.estimators.energy_queries import SAMPLING_FACTOR
 from mvh.estimators.stack_levels import Level
 from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer

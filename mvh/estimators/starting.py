@@ -45,15 +45,9 @@ class Starter:
         if initialize and not isinstance(initialize, InfersGaps):
             self._fill(seed)
 
-    def __call__(self, rows: np.ndarray | None) -> Energy:
-        """A start from these rows, or from all."""
-        return self._start(np.ones(len(self.numbers), bool) if rows is None else np.isin(self.numbers, rows))
-
-    def without(self, held: np.ndarray | None) -> Energy:
-        """A start from all rows but these."""
-        return self(None if held is None else np.setdiff1d(self.numbers, held))
-
-    def _start(self, chosen: np.ndarray) -> Energy:
+    def __call__(self, held: np.ndarray | None) -> Energy:
+        """A start from all rows but those that are held out."""
+        chosen = ~np.isin(self.numbers, [] if held is None else held)
         energy = nnx.clone(self.blank)
         start_terms(energy, self.moments, self.n)
         if self.initialize:
@@ -71,5 +65,5 @@ class Starter:
             fold = np.arange(len(incomplete)) % _FOLDS == turn % _FOLDS
             if (rows := fold & incomplete).any():
                 key, part = jax.random.fold_in(jax.random.key(seed), turn), {n: x[rows] for n, x in gappy.items()}
-                for name, x in draws(key, self(self.numbers[~fold]), part, means, sweeps=_SWEEPS)[1].items():
+                for name, x in draws(key, self(self.numbers[fold]), part, means, sweeps=_SWEEPS)[1].items():
                     self.sample[name][rows] = np.where(np.isfinite(x), x, self.sample[name][rows])
