@@ -68,6 +68,12 @@ def summary(x: Any) -> Summary:
     return as_stream(x).summary
 
 
+def reordered(x: Any, order: np.ndarray) -> Stream:
+    """`x[order]` as a stream, for a permutation of all the rows."""
+    x = as_stream(x)
+    return Stream(lambda rows: x[take(order, rows)], x.shape, lambda: x.summary)
+
+
 def without(x: Any, held: np.ndarray) -> Stream:
     """`np.delete(x, held, axis=0)` as a stream. Its summary is still that of all the rows, which saves a pass."""
     x, held = as_stream(x), np.unique(held).astype(np.intp)

@@ -13,6 +13,7 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
+from mvh._folds import Grouped, grouping_of
 from mvh.data.containers import Name
 from mvh.data.messages import suggest
 from mvh.data.pairing import ids_among_features
@@ -21,6 +22,7 @@ from mvh.estimators import limits, results, scoring
 from mvh.estimators.arguments import as_seed, check_order, join
 from mvh.estimators.devices import KeepsDevices
 from mvh.estimators.encoding import Data, family_name
+from mvh.estimators.row_order import Dependence, arranged, read_dependence
 from mvh.estimators.schema import Schema, learn_schema
 from mvh.estimators.steps import Steps
 from mvh.estimators.streaming import in_memory
@@ -64,8 +66,18 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         """Keep a constructor's arguments as attributes, as scikit-learn asks."""
         self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from the views `X`. If `target` is set, `y` is that view, with NaN or None for unlabelled rows."""
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Learn from some views. The order of their rows doesn't matter, unless `time=True` says that it does.
+
+        Models choose their settings on held-out rows. `groups` and `time` keep rows that depend on each other on one
+        side of those splits. Each has a value for every row; a Series is matched by id.
+
+        Args:
+            X: the views, in any form that `Views` takes.
+            y: if `target` is set, that view, with NaN or None for unlabelled rows.
+            groups: each row's group, such as the patient of a repeated measurement.
+            time: each row's time; or True if the rows are in time order.
+        """
         with fitting_together(self):
             if not isinstance(self.scale, bool | np.bool_):
                 raise ValueError(f"scale must be True or False; got {self.scale!r}.")
@@ -77,8 +89,16 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
                 warnings.warn(sentence, FitWarning, stacklevel=2)
             if not self._streams:
                 limits.check_dense_size(self, *views.shape, sum(table.width for table in views._tables.values()))
-            learned = learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
-            return self._fit_encoded(*learned)
+            dependence = read_dependence(views, groups, time)
+            schema, data, notes = learn_schema(
+                views, self.families, scale=self.scale, target=self.target, supported=self._families
+            )
+            data, more_notes = self._arranged(data, dependence)
+            return self._fit_encoded(schema, data, notes + more_notes)
+
+    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Grouped, list[str]]:
+        """The training rows in the order that `_fit` is to see them, and notes on them."""
+        return arranged(data, dependence, streams=self._streams)
 
     def transform(self, X: Any) -> Any:
         """The latent features of each row, given what is observed in it. The target is never read."""
@@ -88,9 +108,9 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             return features
         return pd.DataFrame(features, source.ids, self.get_feature_names_out(), copy=False)
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:  # type: ignore[override]
+    def fit_transform(self, X: Any, y: Any = None, **fit_arguments: Any) -> Any:
         """`fit`, then `transform`."""
-        features = self.fit(X, y).transform(X)
+        features = self.fit(X, y, **fit_arguments).transform(X)
         check_order(features, y)
         return features
 
@@ -228,7 +248,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         """`fit` on encoded data. If it fails, the model is left as it was."""
         if not self._streams:
             limits.check_dense_size(self, len(next(iter(data.values()))), schema.size)
-            data = in_memory(data)
+            data = Grouped(in_memory(data), grouping_of(data))
         before = dict(vars(self))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, self, "__dict__", before)

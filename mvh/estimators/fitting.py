@@ -13,7 +13,7 @@ from mvh.estimators.encoding import Data
 from mvh.estimators.progress import bar
 from mvh.estimators.recipes import Recipe
 from mvh.estimators.schema import Schema
-from mvh.estimators.validation_rows import held_rows
+from mvh.estimators.validation_rows import NO_SPLIT, Split, validation_split
 from mvh.training import peers
 from mvh.training.batches import Feed
 from mvh.training.devices import chosen_devices, spans_processes
@@ -50,8 +50,8 @@ class Fitting:
     """A model's score on held-out rows: a share of variance, or nats per entry. Higher is better."""
     review: Callable[[Any, Data], None] | None = None
     """Is shown the model that early stopping chose, and the rows that it did not see."""
-    held: np.ndarray | None = None
-    """The rows to hold out, if not `held_rows`."""
+    split: Split | None = None
+    """The rows to hold out, if not those of `validation_split`."""
     devices: Any = None
     """As the model's argument."""
 
@@ -66,21 +66,20 @@ class Fitting:
 
     def _run(self) -> tuple[Any, History]:
         n, recipe = len(next(iter(self.data.values()))), self.recipe
-        held = self.held
-        if held is None:
-            held = held_rows(self.schema, self.data, self.seed) if recipe.epochs is None else np.zeros(0, int)
+        stops_early = recipe.epochs is None
+        held, scored = self.split or (validation_split(self.schema, self.data, self.seed) if stops_early else NO_SPLIT)
         if recipe.epochs is not None or not len(held):
             per_epoch = n / min(recipe.batch_size, n)
             steps = recipe.least_steps if recipe.epochs is None else math.ceil(round(recipe.epochs * per_epoch, 6))
             model, log = self._fixed(self.start(None), steps)
             return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
 
-        unseen = {name: x[held] for name, x in self.data.items()}
+        unseen = {name: x[scored] for name, x in self.data.items()}
         chosen = self.start(held)
         run = self._until_no_better(chosen, held, unseen)
         best, scores = int(np.argmax(run.log[:, 2])), run.log[:, 2]
         # A gain that chance could give on so few rows is no reason to leave the start.
-        best = best if scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(held))) else 0
+        best = best if scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(scored))) else 0
         steps = int(run.log[best, 0])
         if self.review:
             self.review(run.best.result() if best and run.best else chosen, unseen)
@@ -122,7 +121,7 @@ class Fitting:
         return run.progress.result(), run.log
 
     def _until_no_better(self, model: Any, rows: np.ndarray, held: Data) -> _Run:
-        course, tolerance = self._course(rows), max(0.001, 0.03 / math.sqrt(len(rows)))
+        course, tolerance = self._course(rows), max(0.001, 0.03 / math.sqrt(len(next(iter(held.values())))))
         begun = course.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):

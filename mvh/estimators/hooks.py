@@ -19,7 +19,7 @@ class Hooks:
         raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
 
     def _fit(self, data: Data) -> None:
-        """Learn from every block. `schema_` and `seed_` are set."""
+        """Learn from every block. `schema_` and `seed_` are set, and `grouping_of(data)` gives validation folds."""
         raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
 
     def _input_views(self) -> tuple[Name, ...]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from flax import nnx
 
+from mvh._folds import Grouped, Grouping, grouping_of
 from mvh.energies.base import Energy
 from mvh.energies.factors import is_counts
 from mvh.energies.windows import Doubting, Windows, past_of
@@ -15,6 +16,7 @@ from mvh.estimators.base import Data
 from mvh.estimators.harmonium_model import HarmoniumModel
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.recipes import check_settings
+from mvh.estimators.row_order import Dependence
 from mvh.estimators.schema import Schema, resolve
 from mvh.estimators.sequence_calls import SequenceCalls
 from mvh.estimators.sequences import in_time_order, split_sequences
@@ -35,8 +37,10 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
 
     _families = ("gaussian", "bernoulli", "categorical", "poisson", "binomial")
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from the views `X`, whose rows are in time order. `y` is as for any model."""
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Learn from the views `X`, whose rows are in time order. `y` and `groups` are as for any model."""
+        if np.ndim(time):
+            raise ValueError(f"{type(self).__name__} takes its rows in time order. Sort them, and leave time out.")
         with peers.together(spans_processes(chosen_devices(self.devices))):
             views = in_time_order(join(X, y, self.target))
             if self.sequences is not None:
@@ -44,9 +48,12 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
             views, starts = split_sequences(views, self.sequences)
             self._starts = _pooled_starts(starts, *views.shape)
             try:
-                return super().fit(views)
+                return super().fit(views, groups=groups)
             finally:
                 del self._starts
+
+    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Grouped, list[str]]:
+        return Grouped(data, Grouping(len(next(iter(data.values()))), dependence.groups, serial=True)), []
 
     def _fit(self, data: Data) -> None:
         check_settings(self)
@@ -56,7 +63,8 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
         lags = autoregression.choose_lags(data, starts) if self.lags is None else positive_integer(self.lags, "lags")
         windows = Windows(self.schema_.blocks, lags)
         autoregression.start_windows(windows, autoregression.sampled_frames(data, starts, lags))
-        static = self._fit_static(windows, autoregression.window_streams(windows, data, starts))
+        tables = Grouped(autoregression.window_streams(windows, data, starts), grouping_of(data))
+        static = self._fit_static(windows, tables)
         autoregression.allow_for_rounding(windows, static.energy_.factors)
 
         sizes = {name: static.options_[name] for name in ("n_shared", "n_private", "n_prototypes")}

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from sklearn.base import clone
 
+from mvh._folds import Grouped, grouping_of
 from mvh.data.containers import Name
 from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.structure import structure
@@ -77,7 +78,7 @@ def train_greedily(
             with naming_layer(i):
                 taken = _inputs_taken(model, part, bottom, inputs)
                 model.schema_ = with_inputs(part, bottom, taken) if taken else part
-                found = _train(model, rows, checkpoint.within(f"layer {i}.{j}"), devices)
+                found = _train(model, Grouped(rows, grouping_of(data)), checkpoint.within(f"layer {i}.{j}"), devices)
                 if i and (strangers := [view for view in model._input_views() if view not in inputs]):
                     raise ValueError(
                         f"It takes {strangers[0]!r} as an input, but the layers below model that view, which may"
@@ -143,7 +144,7 @@ def _train(model: EnergyModel, data: Data, checkpoint: Checkpoint, devices: Any)
         warnings.simplefilter("always", FitWarning)
         check_settings(model)
         model.devices = devices
-        model._train({name: data[name] for name in model.schema_.blocks}, checkpoint)
+        model._train(Grouped({name: data[name] for name in model.schema_.blocks}, grouping_of(data)), checkpoint)
         model.devices = None
     for found in caught:
         if found.category is not FitWarning:

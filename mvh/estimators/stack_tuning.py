@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._folds import Grouped, grouping_of
 from mvh._streams import without
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.encoding import Data
@@ -16,7 +17,7 @@ from mvh.estimators.fitting import Fitting, History
 from mvh.estimators.recipes import Recipe, decayed_adam
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_levels import Level, tower_of
-from mvh.estimators.validation_rows import held_rows
+from mvh.estimators.validation_rows import NO_SPLIT, validation_split
 from mvh.families import Gaussian
 from mvh.inference.tower import Tower
 from mvh.training.fine_tuning import TowerPrediction
@@ -25,7 +26,7 @@ TRUSTS = (0.5, 0.0, 0.25, 0.75, 1.0)
 """Where trust may start. The first is for when no rows are held out to choose on."""
 
 _LONGEST_RUN = 16
-"""Of held-out rows. In a table sorted by class, long runs would hide whole classes."""
+"""Of held-out rows in a series."""
 _WORK = 3e9
 """About the most steps times weights that fine-tuning spends when its length is left to it."""
 
@@ -47,11 +48,10 @@ class FineTuning:
 
     def run(self, stops_early: bool, seed: int, progress: bool | None) -> tuple[list[Level], Tower, History]:
         """The levels, which hold the trained tower's energies; the tower; and its history."""
-        trust, held = (
-            TRUSTS[0],
-            held_rows(self.schema, self.data, seed, _LONGEST_RUN) if stops_early else np.zeros(0, int),
-        )
-        seen: Any = {name: without(x, held) for name, x in self.data.items()} if len(held) else self.data
+        split = validation_split(self.schema, self.data, seed, _LONGEST_RUN) if stops_early else NO_SPLIT
+        trust, held, seen = TRUSTS[0], split.held, self.data
+        if len(held):
+            seen = Grouped({name: without(x, held) for name, x in seen.items()}, grouping_of(seen).without(held))
         levels = self.greedy(seen, self.checkpoint.within("first"))
         if obstacle := (first := self._tower(levels, trust)).obstacle():
             raise ValueError(
@@ -59,7 +59,7 @@ class FineTuning:
                 " fine_tune=False."
             )
         if len(held) and len(levels) > 1:
-            unseen = {name: x[held] for name, x in self.data.items()}
+            unseen = {name: x[split.scored] for name, x in self.data.items()}
             trust = max(TRUSTS, key=lambda trust: self.validate(self._tower(levels, trust), unseen))
 
         def start(rows: np.ndarray | None) -> Tower:
@@ -70,7 +70,7 @@ class FineTuning:
 
         recipe, checkpoint = self.recipe(first), self.checkpoint.within("fine-tuning")
         fitting = Fitting(
-            self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, None, held, self.devices
+            self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, None, split, self.devices
         )
         tower, history = fitting.run()
         for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):

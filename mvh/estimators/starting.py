@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from mvh._folds import grouping_of, take_rows
 from mvh.energies.base import Energy
 from mvh.estimators.encoding import Data
 from mvh.inference.posterior import draws
-from mvh.training.starts.marginals import marginals, sample_size, start_terms
+from mvh.training.starts.marginals import marginals, sample_size, spaced_positions, start_terms
 
 Initialize = Callable[[Energy, Data], None]
 
@@ -40,8 +41,8 @@ class Starter:
     def __init__(self, blank: Energy, data: Data, initialize: Initialize | None, seed: int) -> None:
         self.blank, self.initialize, self.moments = blank, initialize, marginals(data)
         self.n = len(next(iter(data.values())))
-        self.numbers = np.linspace(0, self.n - 1, sample_size(data)).round().astype(int)
-        self.sample = {name: np.asarray(x[self.numbers]) for name, x in data.items()} if initialize else {}
+        self.numbers = spaced_positions(grouping_of(data), sample_size(data))
+        self.sample: Data = take_rows(data, self.numbers) if initialize else {}
         if initialize and not isinstance(initialize, InfersGaps):
             self._fill(seed)
 
@@ -51,18 +52,18 @@ class Starter:
         energy = nnx.clone(self.blank)
         start_terms(energy, self.moments, self.n)
         if self.initialize:
-            self.initialize(energy, {name: x[chosen] for name, x in self.sample.items()})
+            self.initialize(energy, take_rows(self.sample, chosen))
         energy.constrain()
         return energy
 
     def _fill(self, seed: int) -> None:
         """Give gaps their column's mean, then draw them from starts that did not see their rows."""
         gappy, means = self.sample, self.moments.means
-        self.sample = {name: np.where(np.isnan(x), means[name], x) for name, x in gappy.items()}
+        self.sample = gappy | {name: np.where(np.isnan(x), means[name], x) for name, x in gappy.items()}
         incomplete = np.any([np.isnan(x).reshape(len(x), -1).any(axis=1) for x in gappy.values()], axis=0)
         share = max(np.isnan(x).mean() for x in gappy.values())
         for turn in range(0 if share < 0.02 or self.n < 4 * _FOLDS else _FOLDS if share < 0.2 else 2 * _FOLDS):
-            fold = np.arange(len(incomplete)) % _FOLDS == turn % _FOLDS
+            fold = grouping_of(gappy).fold_numbers(_FOLDS) == turn % _FOLDS
             if (rows := fold & incomplete).any():
                 key, part = jax.random.fold_in(jax.random.key(seed), turn), {n: x[rows] for n, x in gappy.items()}
                 for name, x in draws(key, self(self.numbers[fold]), part, means, sweeps=_SWEEPS)[1].items():

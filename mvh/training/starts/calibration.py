@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
+from mvh._folds import Grouping
 from mvh.training.starts.components import inverse
 from mvh.training.starts.factor_start import FactorStart
-from mvh.training.starts.validation import held_out_rows, row_softmax
+from mvh.training.starts.validation import row_softmax
 
 _COVERAGE, _SLACK = 0.9, 0.015
 _Z = special.ndtri(0.5 + _COVERAGE / 2)
@@ -21,7 +22,7 @@ _MASKS, _ROWS, _LEAST_ROWS = 8, 100, 50
 
 
 def noise_multiples(
-    tables: Sequence[np.ndarray], fit: Callable[[list[np.ndarray], np.ndarray], FactorStart]
+    tables: Sequence[np.ndarray], grouping: Grouping, fit: Callable[[list[np.ndarray], np.ndarray], FactorStart]
 ) -> np.ndarray:
     """(views, 2): for scattered gaps, and for a view that is missing whole. `tables` are standardised and complete.
 
@@ -30,8 +31,7 @@ def noise_multiples(
     n, widths = len(tables[0]), [table.shape[1] for table in tables]
     needed: list[list[list[np.ndarray]]] = [[[], []] for _ in tables]
     owner, rng = np.repeat(np.arange(len(tables)), widths), np.random.default_rng(0)
-    for fold in range(min(5, -(-5 * _ROWS // n)) if n >= _LEAST_ROWS else 0):
-        held = held_out_rows(n, fold)
+    for held in grouping.held_out(_ROWS) if n >= _LEAST_ROWS else ():
         means = [table[~held].mean(axis=0) for table in tables]
         start = fit([table[~held] - mean for table, mean in zip(tables, means, strict=True)], ~held)
         rows = (np.hstack([table[held] for table in tables]) - np.concatenate(means))[:: -(-held.sum() // (2 * _ROWS))]

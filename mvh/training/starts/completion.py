@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg
 
+from mvh._folds import Grouping
 from mvh._rows import alike
 from mvh.training.starts.factor_start import FactorStart
 
 _FOLDS = 4
 
 
-def completed_tables(tables: Sequence[np.ndarray], fit: Callable[[list[np.ndarray]], FactorStart]) -> list[np.ndarray]:
+def completed_tables(
+    tables: Sequence[np.ndarray], grouping: Grouping, fit: Callable[[list[np.ndarray]], FactorStart]
+) -> list[np.ndarray]:
     """The tables with no gaps. If there were many, each row appears twice: the first copies, then the second.
 
     A gap holds its conditional mean plus a draw of its error in one copy, and minus that draw in the other. Means
@@ -25,8 +28,11 @@ def completed_tables(tables: Sequence[np.ndarray], fit: Callable[[list[np.ndarra
         return np.split(np.nan_to_num(joined), edges, axis=1)
 
     both, rng = np.stack([np.nan_to_num(joined)] * 2), np.random.default_rng(0)
+    folds = grouping.fold_numbers(_FOLDS)
     for turn in range(_FOLDS * (1 if share < 0.1 else 2 if share < 0.4 else 3)):
-        fold = np.arange(len(joined)) % _FOLDS == turn % _FOLDS
+        fold = folds == turn % _FOLDS
+        if not fold.any():  # There are fewer groups than folds.
+            continue
         others = both[:, ~fold].reshape(-1, joined.shape[1])
         centre = others.mean(axis=0)
         loadings, noise = fit(np.split(others - centre, edges, axis=1)).joined()

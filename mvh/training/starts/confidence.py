@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from mvh._folds import Grouping
 from mvh._rows import alike
 from mvh.training.starts.components import inverse, matrix_power
 from mvh.training.starts.counts import STRENGTHS, count_evidence, prototype_rates
 from mvh.training.starts.factor_start import FactorStart
 from mvh.training.starts.mixture import Smoothing
-from mvh.training.starts.validation import held_out_rows, row_softmax
+from mvh.training.starts.validation import row_softmax
 
 _DOUBTS = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3])
 _TEMPERATURES = 2 ** np.r_[-1.5:4:0.25, 4:11]
@@ -83,6 +84,7 @@ def tempered(start: FactorStart, views: Sequence[int], temperature: float) -> Fa
 
 def tune_confidence(
     tables: Sequence[np.ndarray],
+    grouping: Grouping,
     counts: Mapping[int, np.ndarray],
     labels: np.ndarray,
     smoothing: Smoothing,
@@ -95,7 +97,7 @@ def tune_confidence(
     n = len(labels)
     if n < 5:
         return dataclasses.replace(smoothing, doubt=_DOUBTS[-2]), np.nan
-    folds = [_Fold(tables, counts, labels, held_out_rows(n, f), fit) for f in range(min(5, -(-5 * _HELD_ROWS // n)))]
+    folds = [_Fold(tables, counts, labels, held, fit) for held in grouping.held_out(_HELD_ROWS)]
 
     def loss(s: Smoothing) -> tuple[float, float]:
         return label_loss([fold.evidence(s) for fold in folds], np.log(s.temperature))

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from mvh._folds import Grouping
 from mvh.training.starts.factor_start import FactorStart
 from mvh.training.starts.mixture import Smoothing
-from mvh.training.starts.validation import held_out_rows, row_softmax
+from mvh.training.starts.validation import row_softmax
 
 STRENGTHS = (1.0, 0.7, 0.45, 0.25, 0.1, 0.01)
 _NEIGHBOURS = (16, 40)
@@ -43,6 +44,7 @@ def count_evidence(counts: np.ndarray, usual: np.ndarray, departures: np.ndarray
 
 def tune_counts(
     tables: Sequence[np.ndarray],
+    grouping: Grouping,
     counts: Mapping[int, np.ndarray],
     smoothing: Smoothing,
     fit: Callable[[list[np.ndarray], Smoothing], FactorStart],
@@ -60,7 +62,7 @@ def tune_counts(
     found = []
     for neighbours in grid:
         s = dataclasses.replace(smoothing, neighbours=neighbours)
-        folds = [_Fold(tables, counts, held_out_rows(n, f), s, fit) for f in range(min(5, -(-5 * _HELD_ROWS // n)))]
+        folds = [_Fold(tables, counts, held, s, fit) for held in grouping.held_out(_HELD_ROWS)]
 
         def errors(strengths: tuple[float, ...], folds: list[_Fold] = folds) -> np.ndarray:
             return np.sum([fold.errors(strengths) for fold in folds], axis=0)[:, judged]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvh._folds import grouping_of
 from mvh._threads import one_blas_thread
 from mvh.energies.factors import is_counts
 from mvh.families import Family
@@ -48,11 +49,14 @@ def plan_factors(
 
     The error in the `target` blocks counts most.
     """
-    tables, counts = _tables(views, spaced_rows(data))
+    data = spaced_rows(data)
+    tables, counts = _tables(views, data)
     most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
     judged = [i for i, name in enumerate(views) if name in target]
-    choice = TargetSearch(tables, most, judged).choose(n_shared) if judged else choose(tables, most, n_shared)
-    smoothing, shared, private, score = choice
+    if judged:
+        smoothing, shared, private, score = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
+    else:
+        smoothing, shared, private, score = choose(tables, data.grouping, most, n_shared)
     sizes = _private_sizes(views, private)
 
     def fit(part: list[np.ndarray], s: Smoothing) -> FactorStart:
@@ -60,7 +64,7 @@ def plan_factors(
 
     if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
         smoothing = dataclasses.replace(smoothing, dimensions=int(np.clip(shared, 4, 16)))
-        smoothing, score = tune_counts(tables, counts, smoothing, fit, judged or slice(None))
+        smoothing, score = tune_counts(tables, data.grouping, counts, smoothing, fit, judged or slice(None))
     return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
 
 
@@ -75,14 +79,14 @@ def plan_labelled_factors(
     """The same for the other `views` of a class label, whose block has no gaps. Sizes that are given are kept."""
     (tables, counts), labels = _tables(views, data), as_chances(label)
     most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
-    smoothing, shared, private, _ = ClassSearch(tables, most, labels).choose(n_shared)
+    smoothing, shared, private, _ = ClassSearch(tables, grouping_of(data), most, labels).choose(n_shared)
     sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}
     count = max(most if smoothing.neighbours else 0, labels.shape[1])
 
     def fit(part: list[np.ndarray], own: np.ndarray) -> FactorStart:
         return as_modelled(fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values())
 
-    return FactorPlan(shared, sizes, count, *tune_confidence(tables, counts, labels, smoothing, fit))
+    return FactorPlan(shared, sizes, count, *tune_confidence(tables, grouping_of(data), counts, labels, smoothing, fit))
 
 
 def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mvh._folds import Grouping, grouping_of
 from mvh._threads import one_blas_thread
 from mvh.energies.factors import LEAST_NOISE, Factors
 from mvh.energies.labels import LabelledFactors
@@ -33,7 +34,7 @@ def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing |
     data = spaced_rows(data)
     gappy, offsets, scales = zip(*standardised(term.views, data), strict=True)
     rows, labels, chosen = len(gappy[0]), _labels(term, data), smoothing or _smoothing(term, data, gappy)
-    tables = _completed(term, gappy, labels, chosen)
+    tables = _completed(term, gappy, data.grouping, labels, chosen)
     copies, centres = len(tables[0]) // rows, [table.mean(axis=0) for table in tables]
     smoothing = dataclasses.replace(chosen, neighbours=copies * (chosen.neighbours or min(32, rows // 2)))
     if labels is not None:
@@ -92,7 +93,8 @@ def calibrate_factors(
         return tempered(start, range(len(part)), smoothing.temperature)
 
     corrections = {}
-    for name, multiples in zip(term.views, noise_multiples([t[complete] for t in tables], fit), strict=True):
+    found = noise_multiples([table[complete] for table in tables], data.grouping.take(complete), fit)
+    for name, multiples in zip(term.views, found, strict=True):
         view = term.loadings[name]
         noise = (np.exp(np.asarray(view.log_noise[...])) + LEAST_NOISE) * np.asarray(view.scale[...]) ** 2
         noise -= (widened or {}).get(name, 0)
@@ -106,17 +108,19 @@ def _labels(term: Factors, data: dict[str, np.ndarray]) -> np.ndarray | None:
 
 def _smoothing(term: Factors, data: dict[str, np.ndarray], tables: tuple[np.ndarray, ...]) -> Smoothing:
     if not isinstance(term, LabelledFactors):
-        return choose(tables, term.n_prototypes, term.n_shared).smoothing
+        return choose(tables, grouping_of(data), term.n_prototypes, term.n_shared).smoothing
     private = dict(zip(term.views, term.n_private, strict=True))
     return plan_labelled_factors(term.views, data, data[term.label], term.n_shared, private).smoothing
 
 
 def _completed(
-    term: Factors, tables: tuple[np.ndarray, ...], labels: np.ndarray | None, smoothing: Smoothing
+    term: Factors, tables: tuple[np.ndarray, ...], grouping: Grouping, labels: np.ndarray | None, smoothing: Smoothing
 ) -> list[np.ndarray]:
     """The tables with their gaps inferred. Labels help as one more table, or the classes would blur in those rows."""
     extra = [] if labels is None else [2 * (labels - labels.mean(axis=0))]
     smoothing = dataclasses.replace(smoothing, trust=smoothing.trust + (1.0,) * len(extra))
     private = term.n_private + (0,) * len(extra)
-    found = completed_tables([*tables, *extra], lambda part: fit_factors(part, smoothing, term.n_shared, private, 0))
+    found = completed_tables(
+        [*tables, *extra], grouping, lambda part: fit_factors(part, smoothing, term.n_shared, private, 0)
+    )
     return found[: len(tables)]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._folds import Grouped, Grouping, grouping_of, take_rows
 from mvh._streams import summary
 from mvh.energies import terms
 from mvh.energies.base import Energy, State, inputs_of
@@ -32,11 +33,21 @@ def sample_size(data: Mapping[str, Any], most: int = MAX_ROWS) -> int:
     return min(len(next(iter(data.values()))), most, max(_MAX_CELLS // max(width, 1), _LEAST_ROWS))
 
 
-def spaced_rows(data: Mapping[str, Any], most: int = MAX_ROWS) -> dict[str, np.ndarray]:
-    """`sample_size` rows of each view, evenly spaced."""
-    n, size = len(next(iter(data.values()))), sample_size(data, most)
-    rows = slice(None) if n == size else np.linspace(0, n - 1, size).astype(int)
-    return {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
+def spaced_positions(grouping: Grouping, size: int) -> np.ndarray:
+    """`size` rows from all over the table: evenly spaced in a series, and otherwise one at random from each stretch.
+
+    An even stride could meet only one class of a table whose classes take turns.
+    """
+    if grouping.serial:
+        return np.linspace(0, grouping.n_rows - 1, size).astype(int)
+    edges = np.arange(size + 1) * grouping.n_rows // max(size, 1)
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def spaced_rows(data: Mapping[str, Any], most: int = MAX_ROWS) -> Grouped:
+    """`sample_size` rows of each view, at `spaced_positions`."""
+    grouping, size = grouping_of(data), sample_size(data, most)
+    return take_rows(data, slice(None) if size == grouping.n_rows else spaced_positions(grouping, size))
 
 
 def marginals(data: Mapping[str, Any]) -> Marginals:

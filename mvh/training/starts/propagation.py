@@ -13,13 +13,14 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import kneighbors_graph
 from sklearn.utils.extmath import randomized_svd
 
+from mvh._folds import Grouping, left_out_residuals
 from mvh.training.starts.components import column_weights, inverse, principal_components
 from mvh.training.starts.prototypes import agreement
 
 _NEIGHBOURS, _MODES = 10, 96
 _DIFFUSIONS = ((0.1, 1), (0.01, 1), (0.02, 2))
 """Each (a, p) is the kernel (Laplacian + a)^-p."""
-_ROWS_TO_WEIGH, _MOST_ROWS = 300, 2000
+_LEAST_ROWS_TO_WEIGH, _ROWS_TO_WEIGH, _MOST_ROWS = 20, 300, 2000
 _USUAL_SHARPNESS = 8.0
 
 
@@ -33,7 +34,7 @@ class Spread(NamedTuple):
     """For some labelled rows, their target, and what the other labels made of them."""
 
 
-def spread(tables: Sequence[np.ndarray], target: np.ndarray, known: np.ndarray) -> Spread:
+def spread(tables: Sequence[np.ndarray], target: np.ndarray, known: np.ndarray, grouping: Grouping) -> Spread:
     """Regress the `known` rows of a standardised target on complete, standardised tables."""
     components = principal_components([t * w for t, w in zip(tables, column_weights(tables), strict=True)])
     places = _unit(components.scores)
@@ -45,7 +46,11 @@ def spread(tables: Sequence[np.ndarray], target: np.ndarray, known: np.ndarray) 
     def kernel(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.tensordot(weights, kernels(rows, others), 1)
 
-    few, rows = (np.sort(np.random.default_rng(0).permutation(known)[:n]) for n in (_ROWS_TO_WEIGH, _MOST_ROWS))
+    shuffled = np.random.default_rng(0).permutation(known)
+    # The marginal likelihood would take rows that repeat each other for a sign that there is no noise.
+    distinct = shuffled[np.sort(np.unique(grouping.units()[shuffled], return_index=True)[1])]
+    few = np.sort((distinct if len(distinct) >= _LEAST_ROWS_TO_WEIGH else shuffled)[:_ROWS_TO_WEIGH])
+    rows = np.sort(shuffled[:_MOST_ROWS])
     truth, mean = target[rows], target[known].mean(axis=0)
     *weights, noise = _weigh(kernels(few, few), _unit(target[few] - mean) * np.sqrt(target.shape[1]))
     parts = np.split(np.arange(len(places)), range(256, len(places), 256))
@@ -53,7 +58,7 @@ def spread(tables: Sequence[np.ndarray], target: np.ndarray, known: np.ndarray) 
     precision = inverse(gram + noise * np.eye(len(rows)))
     dual = precision @ (truth - mean)
     everywhere = mean + np.vstack([kernel(part, rows) @ dual for part in parts])
-    return Spread(everywhere, truth, truth - dual / np.diag(precision)[:, None])
+    return Spread(everywhere, truth, truth - left_out_residuals(precision, dual, grouping.units()[rows]))
 
 
 def class_chances(found: Spread) -> Spread:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy import linalg
 
+from mvh._folds import Grouping
 from mvh.training.starts.components import column_weights
 from mvh.training.starts.mixture import (
     Mixture,
@@ -17,7 +18,7 @@ from mvh.training.starts.mixture import (
     shared_directions,
     shared_factors,
 )
-from mvh.training.starts.validation import Fold, combined_error, held_out_rows
+from mvh.training.starts.validation import Fold, combined_error
 
 T = TypeVar("T")
 
@@ -42,18 +43,25 @@ class Choice(NamedTuple):
     """The share of held-out variance that it predicts, view from views (or with one view, entry from entries)."""
 
 
-def choose(tables: Sequence[np.ndarray], max_prototypes: int, n_shared: int | None) -> Choice:
+def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, n_shared: int | None) -> Choice:
     """Smoothing and sizes for standardised tables, whose gaps are NaN. `n_shared` is kept if it is given."""
     if len(tables) > 1:
-        return Search(tables, max_prototypes).choose(n_shared)
+        return Search(tables, grouping, max_prototypes).choose(n_shared)
     # An entry would help to pick its own prototype, so those are judged by predicting half of the columns.
-    choice, halves = Search(tables, 0).choose(n_shared), [tables[0][:, ::2], tables[0][:, 1::2]]
+    choice = Search(tables, grouping, 0).choose(n_shared)
+    columns = np.argsort(_kurtosis(tables[0]), kind="stable")
+    halves = [tables[0][:, columns[::2]], tables[0][:, columns[1::2]]]
     if max_prototypes and halves[1].size:
-        between = Search(halves, max_prototypes).choose(n_shared)
+        between = Search(halves, grouping, max_prototypes).choose(n_shared)
         if between.smoothing.neighbours:
             smoothing = dataclasses.replace(between.smoothing, trust=(1.0,), damping=0.0)
             return Choice(smoothing, max(choice.n_shared, between.n_shared), choice.n_private, between.score)
     return choice
+
+
+def _kurtosis(table: np.ndarray) -> np.ndarray:
+    """The fourth moment of each standardised column, which gives the columns an order that isn't the caller's."""
+    return np.mean(np.square(np.nan_to_num(table) ** 2), axis=0)
 
 
 class Search:
@@ -64,12 +72,13 @@ class Search:
     judged: slice | list[int] = slice(None)
     """The views that the score is about."""
 
-    def __init__(self, tables: Sequence[np.ndarray], max_prototypes: int) -> None:
+    def __init__(self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int) -> None:
         n = self.rows = len(tables[0])
+        self.independent_rows = n if grouping.labels is None else grouping.n_units
+        self.view_order = np.argsort([_kurtosis(table).sum() for table in tables], kind="stable").tolist()
         tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
-        folds = range(min(n, 5, -(-5 * self.held_out // n))) if n > 2 else []
         self.n_prototypes = min(max_prototypes, max(400, n // 4))
-        self.folds = [self._fold(tables, held_out_rows(n, fold)) for fold in folds]
+        self.folds = [self._fold(tables, held) for held in grouping.held_out(self.held_out)] if n > 2 else []
         self.views, self.columns = len(tables), sum(table.shape[1] for table in tables)
 
     def choose(self, n_shared: int | None) -> Choice:
@@ -97,7 +106,7 @@ class Search:
             smoothing = _tune(lambda s: self._combined(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
         score = self._score(errors(smoothing, shared, private))
         # In pure noise, the best of so many candidates seems to explain up to about this much.
-        if score < min(1 + 40 / self.columns, 4) / self.rows and self.views > 1:
+        if score < min(1 + 40 / self.columns, 4) / self.independent_rows and self.views > 1:
             smoothing = self._uncoupled(smoothing)
             score = self._score(errors(smoothing, shared, private))
         return Choice(smoothing, shared, private, score)
@@ -139,7 +148,7 @@ class Search:
             plainer = _tune(error, mixed, "dimensions", DIMENSIONS)
             mixed = shrink(plainer if error(plainer) < (1 - 20 * TOLERANCE) * error(mixed) else mixed)
             best = mixed if error(mixed) < (1 - 4 * TOLERANCE) * error(best) else best
-        for view in range(self.views if 1 < self.views <= MOST_VIEWS_TO_WEIGH else 0):
+        for view in self.view_order if 1 < self.views <= MOST_VIEWS_TO_WEIGH else ():
             best = _tune(error, best, "trust", [(*best.trust[:view], t, *best.trust[view + 1 :]) for t in TRUSTS])
         return shrink(best)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, optimize
 
+from mvh._folds import Grouping
 from mvh.training.starts.confidence import Evidence, judges, label_loss, label_skill
 from mvh.training.starts.mixture import Mixture, Smoothing, smoothed_mixture
 from mvh.training.starts.prototypes import class_prototypes
@@ -22,9 +23,11 @@ _POWER = 0.2
 class TargetSearch(Search):
     """The target is some of the tables, at the positions `judged`."""
 
-    def __init__(self, tables: Sequence[np.ndarray], max_prototypes: int, judged: list[int]) -> None:
+    def __init__(
+        self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, judged: list[int]
+    ) -> None:
         self.judged = judged
-        super().__init__(tables, max_prototypes)
+        super().__init__(tables, grouping, max_prototypes)
 
     def _combined(self, errors: list[Any], entries: float = 0.1) -> float:
         own = np.sqrt(np.mean(errors, axis=0)[0, self.judged]).mean()
@@ -59,9 +62,11 @@ class ClassSearch(Search):
 
     held_out = 600
 
-    def __init__(self, tables: Sequence[np.ndarray], max_prototypes: int, labels: np.ndarray) -> None:
+    def __init__(
+        self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, labels: np.ndarray
+    ) -> None:
         self.labels = labels
-        super().__init__(tables, max_prototypes)
+        super().__init__(tables, grouping, max_prototypes)
 
     def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> ClassFold:
         return ClassFold(tables, held, self.n_prototypes, self.labels)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mvh._folds import Grouping, grouping_of, take_rows
 from mvh._matrices import pieces
 from mvh._streams import summary
 from mvh._threads import one_blas_thread
@@ -14,7 +15,7 @@ from mvh.families import Family, Gaussian
 from mvh.training.starts.completion import completed_tables
 from mvh.training.starts.factor_start import fit_factors
 from mvh.training.starts.loadings import standardised
-from mvh.training.starts.marginals import sample_size
+from mvh.training.starts.marginals import sample_size, spaced_positions
 from mvh.training.starts.mixture import Smoothing
 from mvh.training.starts.propagation import class_chances, spread
 
@@ -55,8 +56,8 @@ def target_sample(views: Mapping[str, Family], data: Mapping[str, Any], target: 
     rows = np.arange(n if n == size else 0)
     if n > size:
         rows = np.union1d(labelled_rows(data, target, size - 1), _of_each_class(views, data, target))[:size]
-        rows = np.union1d(rows, np.linspace(0, n - 1, size - len(rows)).astype(int))
-    return {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
+        rows = np.union1d(rows, spaced_positions(grouping_of(data), size - len(rows)))
+    return take_rows(data, rows)
 
 
 @one_blas_thread()
@@ -65,15 +66,17 @@ def complete_target(views: Mapping[str, Family], data: dict[str, np.ndarray], ta
     known = _has_any([data[name] for name in target]) if target else np.ones(1, bool)
     if known.all() or not known.any():
         return Completed(data, {}, None)
-    tables = _without_gaps([t for t, *_ in standardised({n: f for n, f in views.items() if n not in target}, data)])
+    others = {name: family for name, family in views.items() if name not in target}
+    grouping = grouping_of(data)
+    tables = _without_gaps([table for table, *_ in standardised(others, data)], grouping)
     if len(target) == 1 and n_classes(views[target[0]]):
-        found = class_chances(spread(tables, as_chances(data[target[0]]), np.flatnonzero(known)))
+        found = class_chances(spread(tables, as_chances(data[target[0]]), np.flatnonzero(known), grouping))
         guesses, variances = {target[0]: found.everywhere[:, -views[target[0]].size :]}, {}
     else:
         joined = np.hstack([data[name].reshape(len(known), -1) for name in target])
         own = summary(joined)
         scale, edges = np.where(own.std > 0, own.std, 1), np.cumsum([views[name].size for name in target])[:-1]
-        found = spread(tables, np.nan_to_num((joined - own.mean) / scale), np.flatnonzero(known))
+        found = spread(tables, np.nan_to_num((joined - own.mean) / scale), np.flatnonzero(known), grouping)
         values = np.split(found.everywhere * scale + own.mean, edges, axis=1)
         lacking = np.split(np.mean(~known) * np.mean((found.truth - found.left_out) ** 2, axis=0) * scale**2, edges)
         variances = {name: x for name, x in zip(target, lacking, strict=True) if isinstance(views[name], Gaussian)}
@@ -108,9 +111,9 @@ def _of_each_class(views: Mapping[str, Family], data: Mapping[str, Any], target:
     return np.concatenate([np.zeros(0, int), *found])
 
 
-def _without_gaps(tables: list[np.ndarray]) -> list[np.ndarray]:
+def _without_gaps(tables: list[np.ndarray], grouping: Grouping) -> list[np.ndarray]:
     """Roughly filled, or else rows that lack the same view would be each other's neighbours."""
     rough, private = Smoothing(trust=(1.0,) * len(tables), shrinkage=0.3), [min(16, t.shape[1]) for t in tables]
-    copies = completed_tables(tables, lambda part: fit_factors(part, rough, 24, private, 0))
+    copies = completed_tables(tables, grouping, lambda part: fit_factors(part, rough, 24, private, 0))
     means = [x.reshape(-1, *table.shape).mean(axis=0) for x, table in zip(copies, tables, strict=True)]
     return [x - x.mean(axis=0) for x in means]

@@ -9,15 +9,6 @@ from mvh.training.starts.mixture import Mixture, Smoothing, outside_variance, sm
 from mvh.training.starts.prototypes import Prototypes, find_prototypes
 
 
-def held_out_rows(n: int, fold: int, folds: int = 5, longest: int = 40) -> np.ndarray:
-    """A mask of one fold, made of runs of rows.
-
-    Runs keep neighbouring frames of a series on one side of the split, and they are short enough that a table
-    sorted by class still has every class on both.
-    """
-    return np.arange(n) // np.clip(n // (10 * folds), 1, longest) % folds == fold
-
-
 class Fold:
     """One split of standardised tables, whose gaps are NaN."""
 

@@ -1,0 +1,124 @@
+"""Cross-validation folds that keep dependent rows together, and training rows that carry their grouping."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+FOLDS = 5
+_LONGEST_RUN = 40
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grouping:
+    """Which of some rows depend on each other, and so must fall on the same side of a validation split.
+
+    Attributes:
+        n_rows: the number of rows.
+        labels: an integer for each row, equal within a group; None if the rows form no groups.
+        serial: whether the rows are in time order, so that each resembles its neighbours.
+    """
+
+    n_rows: int
+    labels: np.ndarray | None = None
+    serial: bool = False
+
+    def take(self, rows: Any) -> "Grouping":
+        """The grouping of some of the rows, given by a slice, by positions or by a mask."""
+        if self.labels is not None:
+            return Grouping(len(self.labels[rows]), self.labels[rows], self.serial)
+        if isinstance(rows, slice):
+            return Grouping(len(range(self.n_rows)[rows]), None, self.serial)
+        rows = np.asarray(rows)
+        return Grouping(int(rows.sum()) if rows.dtype == bool else len(rows), None, self.serial)
+
+    def without(self, rows: np.ndarray) -> "Grouping":
+        """The grouping of all the rows but these distinct ones."""
+        labels = None if self.labels is None else np.delete(self.labels, rows)
+        return Grouping(self.n_rows - len(rows), labels, self.serial)
+
+    def units(self) -> np.ndarray:
+        """For each row, the number from 0 of the smallest set of rows that may be held out with it.
+
+        That set is the row's group; in a series, a run of neighbouring rows; and otherwise the row alone. Rows that
+        are all of one group can't be split honestly, and count as ungrouped.
+        """
+        if self.labels is not None and len(self.labels) and np.ptp(self.labels):
+            return np.unique(self.labels, return_inverse=True)[1]
+        run = np.clip(self.n_rows // (10 * FOLDS), 1, _LONGEST_RUN) if self.serial else 1
+        return np.arange(self.n_rows) // run
+
+    @property
+    def n_units(self) -> int:
+        """How many `units` there are."""
+        return int(self.units().max(initial=-1)) + 1
+
+    def fold_numbers(self, folds: int = FOLDS) -> np.ndarray:
+        """Each row's fold. The folds take turns along a series, and draw their units at random otherwise."""
+        units = self.units()
+        if self.serial:
+            return units % folds
+        return np.random.default_rng(0).permutation(self.n_units)[units] % folds
+
+    def held_out(self, enough: int) -> list[np.ndarray]:
+        """Masks of the rows in as many of the five folds as it takes to hold out about `enough` rows in all."""
+        numbers = self.fold_numbers()
+        independent = self.n_rows if self.labels is None else self.n_units
+        count = min(FOLDS, self.n_units, -(-FOLDS * enough // max(independent, 1)))
+        return [numbers == fold for fold in range(count)]
+
+
+@jax.tree_util.register_pytree_node_class
+class Grouped(dict[str, Any]):
+    """Training rows as block -> (rows, *shape), with the `Grouping` that any validation on them must respect."""
+
+    def __init__(self, blocks: Mapping[str, Any], grouping: Grouping) -> None:
+        super().__init__(blocks)
+        self.grouping = grouping
+
+    def __or__(self, other: Mapping[str, Any]) -> "Grouped":  # type: ignore[override]
+        return Grouped({**self, **other}, self.grouping)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        """JAX sees a plain dict, so that an energy's `initialize` may pass its data to `jit` or `tree.map`."""
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> dict[str, Any]:
+        """The blocks without their grouping."""
+        return dict(zip(names, values, strict=True))
+
+
+def grouping_of(data: Mapping[str, Any]) -> Grouping:
+    """The grouping of some rows. Those of a plain dict are independent."""
+    return data.grouping if isinstance(data, Grouped) else Grouping(len(next(iter(data.values()))))
+
+
+def take_rows(data: Mapping[str, Any], rows: Any) -> Grouped:
+    """Some rows of every block as float32 arrays, with their grouping."""
+    blocks = {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
+    return Grouped(blocks, grouping_of(data).take(rows))
+
+
+def members_by_size(units: np.ndarray) -> list[np.ndarray]:
+    """For each size of unit, the rows of the units of that size, as an array (units, size)."""
+    order = np.argsort(units, kind="stable")
+    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
+    return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
+
+
+def left_out_residuals(operator: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The errors of a linear smoother on each unit of rows when it is fitted without that unit.
+
+    Args:
+        operator: (rows, rows), any multiple of the identity less the hat matrix. For kernel ridge regression, the
+            inverse of the regularised Gram matrix is one.
+        residuals: (rows, targets), that operator applied to the targets.
+        units: an integer for each row, as from `Grouping.units`.
+    """
+    errors = np.empty_like(residuals)
+    for rows in members_by_size(units):
+        errors[rows] = np.linalg.solve(operator[rows[:, :, None], rows[:, None]], residuals[rows])
+    return errors
