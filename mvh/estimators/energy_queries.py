@@ -82,7 +82,7 @@ class EnergyQueries(Estimator):
     def _draws(self, data: Data | None, n: int, seed: int) -> Data:
         """(n, rows, *shape), each from a chain of its own. Warns if the chains don't mix."""
         given, sweeps = self._nothing_observed() if data is None else data, positive_integer(self.sweeps, "sweeps")
-        energy, means, exact = self.energy_, self.schema_.means, posterior.is_exact(self.energy_)
+        energy, means, exact = self.energy_, self.schema_.means, posterior.is_tractable(self.energy_)
         chains = n if exact else max(n, -(-diagnostics.CHAINS_TO_CHECK // len(next(iter(given.values())))))
         rows = {name: np.concatenate([x] * chains) for name, x in given.items()}
         pair = posterior.draws(jax.random.key(seed), energy, rows, means, sweeps=SAMPLING_FACTOR * sweeps)
@@ -97,7 +97,7 @@ class EnergyQueries(Estimator):
         self._note_input_gaps(data)
         if counted(energy):
             return log_likelihood_given_totals(key, energy, data, means)
-        if posterior.is_exact(energy):
+        if posterior.is_tractable(energy):
             return posterior.exact_log_likelihood(energy, data, means)
         inputs: Data = {k: np.where(np.isnan(data[k]), means[k], data[k]) for k in inputs_of(energy)}
         if self._log_z is None and not inputs:

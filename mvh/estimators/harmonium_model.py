@@ -91,6 +91,8 @@ class HarmoniumModel(EnergyModel):
             sizes = {argument: n_shared or usual, "n_private": private}
         accepted = inspect.signature(self.Energy.__init__).parameters
         options = {name: value for name, value in (sizes | {"hidden_family": family}).items() if name in accepted}
+        self.options_ = options
+        start = start and start.calibrated(self._build())
         return Design(options, InfersGaps(start.from_rows) if start else None), start
 
     def _target_blocks(self) -> tuple[str, ...]:
@@ -149,9 +151,8 @@ class HarmoniumModel(EnergyModel):
     def _start_suffices(self, data: Data) -> bool:
         """Whether to take no gradient steps, unless the caller has asked for some.
 
-        For Gaussian and Poisson views the start is a regularised fit, chosen by cross-validation, and steps from it
-        only overfit. For yes/no and class views it is approximate, but it takes enough rows to tell what is better.
-        A class label that hangs on the prototypes is exact, and with a target only the rows that have it count.
+        The start is a regularised fit, chosen and calibrated by cross-validation, and steps from it only overfit,
+        unless there are more rows than it reads. With a target, only the rows that have it count.
         With gaps in a Gaussian view, every row of every step would need a factorisation of its own.
         """
         asked = any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
@@ -159,9 +160,8 @@ class HarmoniumModel(EnergyModel):
         if asked or not self._starts_well():
             return False
         gaps = any(summary(data[name]).gaps for name, f in blocks.items() if isinstance(f, Gaussian))
-        exact = not any(f.n_values for name, f in blocks.items() if name != self._label())
         rows = labelled_count(data, target) if (target := self._target_blocks()) else rows
-        return gaps or rows <= (sample_size(data) if exact else _FEW_ROWS)
+        return gaps or rows <= sample_size(data)
 
     def _start_settles(self, schema: Schema, data: Data) -> bool:
         """Whether this unfitted model would take no steps, for a class label or for a target that few rows have."""

@@ -88,9 +88,9 @@ def advance(
             state = with_hidden(energy.hidden, frame, {})[0]
             found = (_means if job in ("means", "likelihood") else _draw)(job, here, state, free, key, sweeps)
             if job == "likelihood" and here.exact:
-                seen, anything = here.law(here.pattern(free), state), here.law(unobserved, state)
-                assert seen and anything
-                found["likelihood"] = seen.log_evidence() - anything.log_evidence()
+                assert unobserved
+                log_z = here.log_evidence(unobserved, state, unobserved.free)
+                found["likelihood"] = here.log_evidence(here.pattern(free), state, free) - log_z
             elif job == "likelihood":
                 found["inputs"] = doubts | past
             return {past_of(w.name): _pushed(w, past, found["values"], frame, free) for w in windows}, found
@@ -113,7 +113,7 @@ def advance(
 
 
 def _means(_job: Job, solver: Solver, state: State, free: Masks, _key: Array, sweeps: int) -> dict[str, Any]:
-    end = solver.mean_field(state, free, sweeps)
+    end = solver.infer(state, free, sweeps)
     return {"values": {name: x for name, x in end.means.items() if name != PROTOTYPE}, "change": end.change}
 
 
@@ -121,7 +121,7 @@ def _draw(job: Job, solver: Solver, state: State, free: Masks, key: Array, sweep
     pattern, views = solver.pattern(free), solver.staged.visible
 
     def sweep(t: Any, state: State) -> State:
-        return solver.sweep(jax.random.fold_in(key, t), pattern, state, free)
+        return solver.advance(jax.random.fold_in(key, t), pattern, state, free)
 
     state = sweep(0, state) if solver.exact else jax.lax.fori_loop(0, _SWEEPS_PER_DRAW * sweeps, sweep, state)
     found = {"values": state}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from mvh.families.enumeration import n_states
 MAX_DENSE_UNITS = 2048
 MAX_CLASSES = 4096
 MAX_STATES = 256
+MAX_ENUMERATED = 64
 
 
 class Outline(NamedTuple):
@@ -60,6 +62,42 @@ def layout(model: Outline | Staged, fixed: Collection[str] = ()) -> Layout:
     switches = sorted(listable, key=lambda name: -model.blocks[name].size)
     found = (_layout_around(model, switch) for switch in (*switches, None))
     return next((plan for plan in found if plan), Layout((), (), None, (), tuple(model.blocks)))
+
+
+def posterior_layout(model: Outline | Staged, fixed: Collection[str] = ()) -> Layout:
+    """`layout`, with the Gaussian hidden blocks that touch only yes/no or class views in its core too.
+
+    A Gibbs sweep gains nothing from that, but a posterior mean does. Left outside the core, such a block takes a
+    missing unit's mean for evidence and echoes it back, until mean field is certain of one class whatever the row.
+    """
+    plan, blocks, structure = layout(model, fixed), model.blocks, model.structure
+    finite = {name for name in plan.rest if name in model.visible and blocks[name].n_values}
+    added = tuple(
+        name
+        for name in plan.rest
+        if name in model.hidden
+        and isinstance(blocks[name], Gaussian)
+        and (near := structure.neighbours[name]) <= finite
+        and not near <= set(fixed)
+        and structure.constant_curvature([name, *near], given_inputs=True)
+    )
+    dense = (*plan.dense, *added)
+    if sum(blocks[name].size for name in dense) > MAX_DENSE_UNITS:
+        return plan
+    return dataclasses.replace(plan, dense=dense, rest=tuple(name for name in plan.rest if name not in added))
+
+
+def enumerated_blocks(model: Outline | Staged, plan: Layout, fixed: Collection[str] = ()) -> tuple[str, ...]:
+    """The free blocks outside a Gaussian core, if they are views with so few joint states that a sum can take all.
+
+    That is 64 states, or a single column with any number of classes.
+    """
+    loose = tuple(name for name in plan.rest if name not in fixed)
+    if not plan.dense or not model.hidden.keys().isdisjoint(loose):
+        return ()
+    joint_states = math.prod(n_states(model.blocks[name]) or math.inf for name in loose)
+    one_column = len(loose) == 1 and is_one_class(model.blocks[loose[0]])
+    return loose if joint_states <= (MAX_CLASSES if one_column else MAX_ENUMERATED) else ()
 
 
 def mean_field_holds(model: Outline | Staged, free: tuple[str, ...]) -> bool:

@@ -11,7 +11,6 @@ from mvh.energies.pairs import PairLaw, with_covariance
 from mvh.energies.staging import Staged
 from mvh.families.base import Natural
 from mvh.inference.core import Masks, Pattern
-from mvh.inference.core_law import CoreLaw
 from mvh.inference.depths import lengthened, refilled, shortened
 
 if TYPE_CHECKING:
@@ -19,12 +18,13 @@ if TYPE_CHECKING:
 
 
 class Fixpoint(NamedTuple):
-    """Where mean field ended."""
+    """Posterior means, and what else inference found on the way."""
 
     means: State
     naturals: dict[str, Natural]
     """The factors of the blocks outside the core. A pair's is that of its spikes."""
-    law: CoreLaw | None
+    variances: State
+    """Of those blocks that were asked for and have no factor."""
     change: Array
     """The root-mean-square change in the last sweep, of the block that moved most."""
 
@@ -45,8 +45,8 @@ class MeanField:
         }
         """In the order of their updates: the block that leads each, and all of its blocks."""
 
-    def run(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
-        """Sweep one example from `state`."""
+    def run(self, state: State, free: Masks, sweeps: int, spread: tuple[str, ...]) -> Fixpoint:
+        """Sweep one example from `state`, and find the variances of the core's blocks in `spread`."""
         pattern, naturals, change = self.solver.pattern(free), {}, jnp.zeros(())
         given, state = state, shortened(self.staged, state, free)
 
@@ -68,7 +68,7 @@ class MeanField:
         law = self.solver.law(pattern, state)
         means, _ = lengthened(self.staged, given, free, {**state, **(law.means() if law else {})}, {})
         naturals = {name: self.staged.blocks[name]._given(x, means[name], free[name]) for name, x in naturals.items()}
-        return Fixpoint(means, naturals, law, change)
+        return Fixpoint(means, naturals, law.variances(spread) if law else {}, change)
 
     def _sweep(
         self, pattern: Pattern | None, state: State, covariances: State, free: Masks

@@ -9,7 +9,7 @@ from mvh.energies.batching import bounded_map
 from mvh.energies.staging import Staged
 from mvh.families.enumeration import n_states
 from mvh.inference.core import Masks
-from mvh.inference.layout import Layout, layout
+from mvh.inference.layout import Layout, posterior_layout
 from mvh.inference.solver import Solver
 
 
@@ -30,7 +30,7 @@ def solve_rows(
     if not staged.inputs:
         solver = Solver(staged, held, plan)
         return solver.map(functools.partial(function, solver), free, state, *rows)
-    chosen, blocks = plan or layout(staged, held), staged.blocks
+    chosen, blocks = plan or posterior_layout(staged, held), staged.blocks
     own = {name: mask for name, mask in free.items() if mask.ndim > len(blocks[name].unit_shape)}
 
     def one(row: tuple) -> Any:

@@ -21,8 +21,7 @@ from mvh.energies.staging import stage
 from mvh.families.base import Family, Natural
 from mvh.inference.core import Masks
 from mvh.inference.depths import lengthened, shortened, with_gaps
-from mvh.inference.layout import Outline, layout, mean_field_holds, outline
-from mvh.inference.listing import listed_moments, listing_layout
+from mvh.inference.layout import Outline, enumerated_blocks, layout, mean_field_holds, outline, posterior_layout
 from mvh.inference.per_row import solve_rows
 from mvh.inference.solver import Solver, settle
 
@@ -68,8 +67,15 @@ def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free:
 
 
 def is_exact(energy: Energy) -> bool:
-    """Whether every posterior of this energy is computed exactly, with no sweeps."""
+    """Whether every posterior of this energy has a closed form, with no sweeps and no enumeration of views."""
     return not layout(outline(energy)).rest
+
+
+def is_tractable(energy: Energy) -> bool:
+    """Whether every posterior of this energy is exact: in closed form, or as a sum over a few states of its views."""
+    model = outline(energy)
+    plan = posterior_layout(model)
+    return not plan.rest or bool(enumerated_blocks(model, plan))
 
 
 def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
@@ -77,7 +83,7 @@ def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
     model = outline(energy)
     gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
     sampled = np.zeros(len(gappy), bool)
-    for rows in [] if listing_layout(model) else alike(gappy):
+    for rows in [] if is_tractable(energy) else alike(gappy):
         free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
         inexact = not set(free).isdisjoint(layout(model).rest)
         sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
@@ -93,7 +99,7 @@ def moments(
     small. Every row uses the same random numbers, so its result doesn't depend on the others. With `few`,
     compiling counts for more than running: chunks are short, and complete rows get no program of their own.
     """
-    return Moments(*_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few))
+    return Moments(*_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few, one_program=few))
 
 
 def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:
@@ -105,12 +111,13 @@ def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) ->
 
 
 def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
-    """The log of each row's unnormalised probability, if `is_exact`. A row that is all gaps gives log Z."""
-    return _each_row(_log_evidence, energy, data, fill, (), ())[0]
+    """The log of each row's unnormalised probability, if `is_tractable`. A row that is all gaps gives log Z."""
+    # Complete rows take the program of the others, since one that holds a view fixed leaves out its base measure.
+    return _each_row(_log_evidence, energy, data, fill, (), (), one_program=True)[0]
 
 
 def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
-    """The log-probability of each row's observed entries, if `is_exact`."""
+    """The log-probability of each row's observed entries, if `is_tractable`."""
     inputs, n = inputs_of(energy), len(next(iter(data.values())))
     blank = slice(n if inputs else 1)  # Rows that observe nothing give log Z, which depends on the inputs.
     rows = {k: np.concatenate([x, x if k in inputs else np.full_like(x[blank], np.nan)]) for k, x in data.items()}
@@ -121,15 +128,12 @@ def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
 def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
     key, chain = jax.random.key(0), 16 * sweeps
     full, state = functools.partial(lengthened, solver.staged, state, free), shortened(solver.staged, state, free)
-    held = solver.staged.blocks.keys() - set(solver.moving)
-    if plan := listing_layout(solver.staged, held):
-        return *full(*listed_moments(Solver(solver.staged, held, plan), state, free, spread)), jnp.zeros(())
-    if not mean_field_holds(solver.staged, solver.moving):
+    if not solver.exact and not mean_field_holds(solver.staged, solver.moving):
         means, variances = full(*solver.averages(key, settle(solver.staged, state, free), free, 4 * chain))
         return means, {name: variances[name] for name in spread}, jnp.zeros(())
-    means, _naturals, law, change = solver.mean_field(state, free, sweeps)
+    means, _naturals, variances, change = solver.infer(state, free, sweeps, spread if solver.exact else ())
     if solver.exact or not spread:
-        means, exact = full(means, law.variances(spread) if law else {})
+        means, exact = full(means, variances)
         return means, {name: exact.get(name, jnp.zeros_like(means[name])) for name in spread}, change
     sampled, variances = full(*solver.averages(key, settle(solver.staged, means, free), free, chain))
     means = full(means, {})[0]
@@ -140,7 +144,7 @@ def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, sp
 def _draw(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:
     key, pattern = jax.random.fold_in(jax.random.wrap_key_data(seed[:-1]), seed[-1]), solver.pattern(free)
     if solver.exact:
-        state = solver.sweep(key, pattern, state, free)
+        state = solver.advance(key, pattern, state, free)
         return state, state
 
     def step(t: Array, pair: tuple[State, State]) -> tuple[State, State]:
@@ -152,9 +156,7 @@ def _draw(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -
 
 
 def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[Array]:
-    law = solver.law(solver.pattern(free), state)
-    assert law is not None and solver.exact
-    return (law.log_evidence(),)
+    return (solver.log_evidence(solver.pattern(free), state, free),)
 
 
 @one_blas_thread()
@@ -168,12 +170,13 @@ def _each_row(
     extra: Any = None,
     *,
     few: bool = False,
+    one_program: bool = False,
 ) -> tuple:
     """Run `job(solver, state, free, extra, *settings)` on every row. Of each dict that it returns, keep some blocks."""
     model, n = outline(energy), len(next(iter(data.values())))
     gaps = {name: gaps_of(family, data[name]) for name, family in model.visible.items()}
     results, read = None, inputs_of(energy) | model.visible
-    for route, rows in _chunks(model, gaps, few):
+    for route, rows in _chunks(model, gaps, few, one_program):
         values = {name: np.where(np.isnan(x := data[name][rows]), fill[name], x).astype(np.float32) for name in read}
         free = {name: mask[rows[0] if name in route.shared else rows] for name, mask in gaps.items()}
         part = _run(job, route, settings, energy, values, free, None if extra is None else np.asarray(extra)[rows])
@@ -196,15 +199,15 @@ def _run(
         return solve_rows(with_gaps(stage(energy)), route.held, one, free, values, extra)
 
 
-def _chunks(model: Outline, gaps: Rows, few: bool) -> Iterator[tuple[_Route, np.ndarray]]:
+def _chunks(model: Outline, gaps: Rows, few: bool, one_program: bool) -> Iterator[tuple[_Route, np.ndarray]]:
     """Group rows by the route they take. The last row of a group is repeated to fill its last chunk."""
-    plan, names = layout(model), list(gaps)
+    plan, names = posterior_layout(model), list(gaps)
     flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
     complete = np.stack([~flat[name].any(axis=1) for name in names], axis=1)
-    if not plan.rest:
-        complete[:] = False  # Knowing that a view is complete would save nothing.
+    if not plan.rest or one_program:
+        complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
     elif mean_field_holds(model, tuple(model.blocks)):
-        complete &= complete.all(axis=1, keepdims=True) & (not few)  # Two programs serve every pattern.
+        complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
     gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
     width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
 

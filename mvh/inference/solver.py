@@ -1,4 +1,4 @@
-"""Inference for one example: the core exactly, and the other blocks by mean field or Gibbs sweeps."""
+"""Inference for one example: the core exactly, and the other blocks by enumeration, mean field or Gibbs sweeps."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,8 +13,9 @@ from mvh.energies.staging import Staged
 from mvh.families.base import Family
 from mvh.inference.core import Core, Masks, Pattern
 from mvh.inference.core_law import CoreLaw
-from mvh.inference.depths import refilled
-from mvh.inference.layout import Layout, layout
+from mvh.inference.depths import lengthened, refilled, shortened
+from mvh.inference.enumeration import Enumeration, blend
+from mvh.inference.layout import Layout, enumerated_blocks, posterior_layout
 from mvh.inference.mean_field import Fixpoint, MeanField
 from mvh.inference.sweeps import sweep
 
@@ -25,20 +26,21 @@ class Solver:
     Args:
         staged: the energy.
         held: blocks that are known to be wholly fixed, so that no work is spent on them.
-        plan: what to treat exactly, if not the largest core.
+        plan: what to treat exactly, if not the `posterior_layout`.
     """
 
     def __init__(self, staged: Staged, held: Collection[str] = (), plan: Layout | None = None) -> None:
-        self.staged, self.plan = staged, plan or layout(staged, held)
+        self.staged, self.plan = staged, plan or posterior_layout(staged, held)
         self.core = Core(staged, self.plan) if set(self.plan.core) - set(held) else None
         self.moving = tuple(name for name in staged.blocks if name not in held)
         groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
         self.order = [group for group in groups if group]
+        self.enumerated = enumerated_blocks(staged, self.plan, held)
 
     @property
     def exact(self) -> bool:
-        """Whether the core holds every block that can move."""
-        return not self.order
+        """Whether every block that can move is in the core or is enumerated."""
+        return not self.order or bool(self.enumerated)
 
     def map(self, function: Callable[..., Any], free: Masks, *rows: Any) -> Any:
         """`vmap_masks`, in bounded memory where each example needs a factorisation of its own."""
@@ -66,15 +68,36 @@ class Solver:
         batch = sweep(rest_key, self.staged, batch, {name: ~mask for name, mask in free.items()}, self.order)
         return jax.tree.map(lambda x: x[0], batch)
 
-    def mean_field(self, state: State, free: Masks, sweeps: int) -> Fixpoint:
-        """Coordinate ascent from `state`."""
-        return MeanField(self).run(state, free, sweeps)
+    def advance(self, key: Array, pattern: Pattern | None, state: State, free: Masks) -> State:
+        """A draw that is independent of the free units of `state` if the solver is `exact`, and else one sweep."""
+        if self.enumerated:
+            return self._enumeration(pattern, state, free).sample(key)
+        return self.sweep(key, pattern, state, free)
+
+    def log_evidence(self, pattern: Pattern | None, state: State, free: Masks) -> Array:
+        """The log of `exp(-energy)` summed over the free units. The solver must be `exact`."""
+        posterior = self._enumeration(pattern, state, free) if self.enumerated else self.law(pattern, state)
+        assert posterior is not None and self.exact
+        return posterior.log_evidence()
+
+    def infer(self, state: State, free: Masks, sweeps: int, spread: tuple[str, ...] = ()) -> Fixpoint:
+        """Posterior means: exact if they can be, and otherwise by mean field from `state`.
+
+        Each block in `spread` gets either its variances or, if it has a factor of its own in mean field, that factor.
+        """
+        if not self.enumerated:
+            return MeanField(self).run(state, free, sweeps, spread)
+        posterior = self._enumeration(self.pattern(free), shortened(self.staged, state, free), free)
+        means, variances = posterior.moments(spread)
+        return Fixpoint(lengthened(self.staged, state, free, means, {})[0], {}, variances, jnp.zeros(()))
 
     def averages(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
         """Means and variances from one Gibbs chain, after a quarter as many sweeps again to settle.
 
         Where a block's conditional has a closed form its moments are averaged rather than its draws.
         """
+        if self.enumerated:
+            return self._conditional_moments(self.pattern(free), state, free)
         pattern, settle = self.pattern(free), sweeps // 4
 
         def step(carry: tuple[State, State, State], t: Array) -> tuple[tuple[State, State, State], None]:
@@ -86,7 +109,15 @@ class Solver:
         zero = jax.tree.map(jnp.zeros_like, state)
         return jax.lax.scan(step, (state, zero, zero), jnp.arange(settle + sweeps))[0][1:]
 
+    def _enumeration(self, pattern: Pattern | None, state: State, free: Masks) -> Enumeration:
+        core = self.core
+        assert core and pattern
+        blocks = {name: self.staged.blocks[name] for name in self.enumerated}
+        return Enumeration(blocks, lambda state: CoreLaw(core, pattern, state), state, free)
+
     def _conditional_moments(self, pattern: Pattern | None, state: State, free: Masks) -> tuple[State, State]:
+        if self.enumerated:
+            return self._enumeration(pattern, state, free).moments(tuple(state))
         means, variances = dict(state), jax.tree.map(jnp.zeros_like, state)
         if law := self.law(pattern, state):
             means |= law.means()
@@ -98,13 +129,6 @@ class Solver:
                 means[name] = jnp.where(mask, family.mean(natural), state[name])
                 variances[name] = jnp.where(mask, family.variance(natural), 0)
         return means, variances
-
-
-def blend(mean: State, variance: State, now: State, spread: State, share: Array) -> tuple[State, State]:
-    """The moments of a mixture once a new part makes up this `share`. A block not in `spread` has none in that part."""
-    steps = {name: now[name] - x for name, x in mean.items()}
-    variance = {n: (1 - share) * (x + share * steps[n] ** 2) + share * spread.get(n, 0) for n, x in variance.items()}
-    return {name: x + share * steps[name] for name, x in mean.items()}, variance
 
 
 def settle(staged: Staged, state: State, free: Masks) -> State:

@@ -137,11 +137,12 @@ class TowerSolver:
         means, naturals, masks, changes = [], [], [], []
         for part, solver in zip(parts, solvers, strict=True):
             state, mask = part.start(*levels[part.level])
-            state, found, law, change = solver.mean_field(state, mask, sweeps)
-            for name, family in part.energy.visible.items():
+            views, needs_all = part.energy.visible, calibrated and not part.level
+            spread = tuple(name for name, family in views.items() if needs_all or not isinstance(family, Gaussian))
+            state, found, variances, change = solver.infer(state, mask, sweeps, spread)
+            for name, family in views.items():
                 if name not in found:
-                    skip = isinstance(family, Gaussian) and not (calibrated and not part.level)
-                    variance = jnp.ones(family.shape) if skip else law.variances((name,))[name] + 1e-4  # type: ignore[union-attr]
+                    variance = variances[name] + 1e-4 if name in spread else jnp.ones(family.shape)
                     found[name] = family.match(state[name], variance)
             for whole, new in zip(levels[part.level + 1], part.upward(state, mask), strict=True):
                 whole.update(new)

@@ -90,7 +90,7 @@ def _last_draw(key: Array, solver: Solver, state: State, free: Masks, sweeps: in
     return jax.lax.fori_loop(
         0,
         1 if solver.exact else sweeps,
-        lambda t, state: solver.sweep(jax.random.fold_in(key, t), pattern, state, free),
+        lambda t, state: solver.advance(jax.random.fold_in(key, t), pattern, state, free),
         settle(solver.staged, state, free),
     )
 

@@ -46,9 +46,10 @@ def run_chains(key: Array, staged: Staged, state: State, sweeps: int, batch: Bat
 
     def chain(solver: Solver, free: State, state: State, key: Array) -> State:
         pattern = solver.pattern(free)
-        return repeat(lambda key, s: solver.sweep(key, pattern, s, free), key, state, 1 if solver.exact else sweeps)
+        return repeat(lambda key, s: solver.sweep(key, pattern, s, free), key, state, sweeps if solver.order else 1)
 
-    return solve_rows(staged, held, chain, free, state, jax.random.split(key, len(next(iter(state.values())))))
+    keys = jax.random.split(key, len(next(iter(state.values()))))
+    return solve_rows(staged, held, chain, free, state, keys, plan=layout(staged, held))
 
 
 def completed(key: Array, staged: Staged, batch: Batch, sweeps: int) -> State:

@@ -67,14 +67,15 @@ class MultiPrediction(Trainer):
         free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
 
         def predict(solver: Solver, free: State, values: State) -> tuple[dict[str, Natural], Array]:
-            means, naturals, law, change = solver.mean_field(*with_hidden(energy.hidden, values, free), self.sweeps)
-            for name, variance in (law.variances(tuple(free)) if law else {}).items():
+            start = with_hidden(energy.hidden, values, free)
+            means, naturals, variances, change = solver.infer(*start, self.sweeps, tuple(free))
+            for name, variance in variances.items():
                 naturals[name] = energy.visible[name].match(means[name], variance + 1e-4 * batch.variances[name])
             return {name: naturals[name] for name in free}, change
 
         shown = shown_values(noise_key, energy.visible, batch, free, self.noise)
         shown |= {name: batch.values[name] for name in staged.inputs}
-        predicted, change = solve_rows(staged, (), predict, free, shown, plan=plan)
+        predicted, change = solve_rows(staged, (), predict, free, shown)
         loss = prediction_loss(energy.visible, predicted, batch, hidden) + change.mean()
         if self.likelihood:
             extra, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)

@@ -35,6 +35,8 @@ class FactorPlan(NamedTuple):
     n_prototypes: int
     smoothing: Smoothing
     score: float
+    scores: dict[str, float]
+    """By how much some of the views each beat their marginal: in the share of variance explained, or in nats."""
 
 
 @one_blas_thread()
@@ -54,9 +56,9 @@ def plan_factors(
     most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
     judged = [i for i, name in enumerate(views) if name in target]
     if judged:
-        smoothing, shared, private, score = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
+        smoothing, shared, private, score, scores = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
     else:
-        smoothing, shared, private, score = choose(tables, data.grouping, most, n_shared)
+        smoothing, shared, private, score, scores = choose(tables, data.grouping, most, n_shared)
     sizes = _private_sizes(views, private)
 
     def fit(part: list[np.ndarray], s: Smoothing) -> FactorStart:
@@ -65,7 +67,8 @@ def plan_factors(
     if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
         smoothing = dataclasses.replace(smoothing, dimensions=int(np.clip(shared, 4, 16)))
         smoothing, score = tune_counts(tables, data.grouping, counts, smoothing, fit, judged or slice(None))
-    return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score)
+    by_view = {name: x for name, x in zip(views, scores, strict=False) if views[name].quadratic and not counts}
+    return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score, by_view)
 
 
 @one_blas_thread()
@@ -79,14 +82,14 @@ def plan_labelled_factors(
     """The same for the other `views` of a class label, whose block has no gaps. Sizes that are given are kept."""
     (tables, counts), labels = _tables(views, data), as_chances(label)
     most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
-    smoothing, shared, private, _ = ClassSearch(tables, grouping_of(data), most, labels).choose(n_shared)
+    smoothing, shared, private, *_ = ClassSearch(tables, grouping_of(data), most, labels).choose(n_shared)
     sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}
     count = max(most if smoothing.neighbours else 0, labels.shape[1])
 
     def fit(part: list[np.ndarray], own: np.ndarray) -> FactorStart:
         return as_modelled(fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values())
 
-    return FactorPlan(shared, sizes, count, *tune_confidence(tables, grouping_of(data), counts, labels, smoothing, fit))
+    return FactorPlan(shared, sizes, count, *tune_confidence(tables, grouping_of(data), counts, labels, smoothing, fit), {})
 
 
 def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:

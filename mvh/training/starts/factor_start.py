@@ -76,15 +76,23 @@ def fit_factors(
         information += a.T / psi @ a - cross.T @ np.linalg.solve(np.eye(len(cross)) + b.T / psi @ b, cross)
     turn = np.linalg.eigh(information + np.linalg.inv(factors.within))[1][:, ::-1]
     upper = linalg.cholesky((turn.T @ factors.within @ turn)[::-1, ::-1], lower=True)[::-1, ::-1]
+    shared = [a @ turn @ upper / w[:, None] for a, w in zip(shared, weights, strict=True)]
+    private = [b / w[:, None] for b, w in zip(private, weights, strict=True)]
+    signs = _signs(np.vstack(shared))
     return FactorStart(
-        [_padded(a @ turn @ upper / w[:, None], n_shared) for a, w in zip(shared, weights, strict=True)],
-        [_padded(b / w[:, None], count) for b, w, count in zip(private, weights, n_private, strict=True)],
+        [_padded(a * signs, n_shared) for a in shared],
+        [_padded(b * _signs(b), count) for b, count in zip(private, n_private, strict=True)],
         [psi / w**2 for psi, w in zip(noise, weights, strict=True)],
         factors.weights,
-        _padded(np.linalg.solve(upper, turn.T @ factors.centres.T).T, n_shared),
+        _padded(np.linalg.solve(upper, turn.T @ factors.centres.T).T * signs, n_shared),
         prototypes.members if prototypes else None,
         mixture.chances,
     )
+
+
+def _signs(loadings: np.ndarray) -> np.ndarray:
+    """For each factor, the sign that makes the sum of its cubed loadings positive, whatever the columns' order."""
+    return np.where(np.sum(loadings**3, axis=0) < 0, -1.0, 1.0)
 
 
 def _padded(matrix: np.ndarray, columns: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from mvh.training.starts.completion import completed_tables
 from mvh.training.starts.confidence import doubted, tempered
 from mvh.training.starts.counts import prototype_rates
 from mvh.training.starts.depths import at_mean_depth
+from mvh.training.starts.discrete import set_discrete_units
 from mvh.training.starts.factor_plan import plan_labelled_factors
 from mvh.training.starts.factor_start import FactorStart, fit_factors
 from mvh.training.starts.loadings import as_modelled, as_parameter, standardised, start_loadings
@@ -60,6 +61,7 @@ def start_factors(term: Factors, data: Mapping[str, Any], smoothing: Smoothing |
             term.rates[name].departures[...] = as_parameter(np.log1p(strength * departures))
     if term.n_prototypes:
         term.centres[...], term.logits[...] = as_parameter(start.centres), as_parameter(np.log(start.weights))
+    set_discrete_units(term, rows, {})
 
 
 def widen_factors(term: Factors, variances: Mapping[str, np.ndarray]) -> None:

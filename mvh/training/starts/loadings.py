@@ -8,7 +8,7 @@ import numpy as np
 
 from mvh.energies.factors import LEAST_NOISE, Loadings, is_counts
 from mvh.energies.windows import Coordinates
-from mvh.families import Categorical, Family
+from mvh.families import Family
 from mvh.training.starts.depths import at_mean_depth
 from mvh.training.starts.factor_start import FactorStart
 from mvh.training.starts.marginals import marginals, spaced_rows
@@ -24,11 +24,16 @@ def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) ->
         family, table = views[name], at_mean_depth(views[name], x)
         table = np.log1p(table) if is_counts(family) else table
         (offset,), (variance,) = (moment.values() for moment in marginals({name: table}))
-        step = 1 if family._midpoint is None else family.bounds[1] - family.bounds[0]
-        scale = np.maximum(np.sqrt(variance), LEAST_DISCRETE_SCALE * step if family.discrete else 0)
+        scale = np.maximum(np.sqrt(variance), LEAST_DISCRETE_SCALE * family.discrete)
+        scale = scale if family._midpoint is None else np.full_like(scale, discrete_scale(family))
         scale = np.ones_like(scale) if isinstance(family, Coordinates) else scale
         found.append(((table - offset.astype(float)) / scale, offset, scale))
     return found
+
+
+def discrete_scale(family: Family) -> float:
+    """The standard unit of a family whose elements take two values: the greatest deviation that they can have."""
+    return LEAST_DISCRETE_SCALE * (family.bounds[1] - family.bounds[0])
 
 
 def as_modelled(start: FactorStart, families: Iterable[Family]) -> FactorStart:
@@ -46,34 +51,21 @@ def as_modelled(start: FactorStart, families: Iterable[Family]) -> FactorStart:
 def start_loadings(
     view: Loadings, rows: int, offset: np.ndarray, scale: np.ndarray, a: np.ndarray, b: np.ndarray, noise: np.ndarray
 ) -> None:
-    """Set one view's parameters from its loadings `a` and `b` and its noise, all in standard units."""
+    """Set one view's parameters from its loadings `a` and `b` and its noise, all in standard units.
+
+    The bias of a yes/no or class view is left for `set_discrete_units`.
+    """
     family = view.family
     if not view.learns_noise:
         a, b, scale = a * scale[:, None], b * scale[:, None], np.ones_like(scale)
-    if not family.quadratic:
-        view.bias[...] = as_parameter(_discrete_bias(family, rows, offset, scale, np.hstack([a, b]), noise))
+    if not family.quadratic and family._midpoint is None:
+        smoothed = as_parameter((rows * offset + 0.25) / (rows + 0.5)).reshape(family.shape)
+        view.bias[...] = family.match(smoothed, as_parameter(scale**2).reshape(family.shape)).field.ravel()
     view.offset[...], view.scale[...] = as_parameter(offset), as_parameter(scale)
     view.log_noise[...] = as_parameter(np.log(np.maximum(noise - LEAST_NOISE, LEAST_NOISE)))
     # A trace of the random start stays, so that a factor with zero loadings can still learn.
     view.shared[...] = as_parameter(a + 0.01 * np.asarray(view.shared[...]))
     view.private[...] = as_parameter(b + 0.01 * np.asarray(view.private[...]))
-
-
-def _discrete_bias(
-    family: Family, rows: int, mean: np.ndarray, scale: np.ndarray, loadings: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
-    """The field that gives each unit its mean, less the field that it sends to itself through the hidden units."""
-    middle = 1 / family.classes if isinstance(family, Categorical) else 0.5
-    smoothed = ((rows * mean + 0.5 * middle) / (rows + 0.5)).reshape(family.shape)
-    field = np.asarray(family.match(as_parameter(smoothed), as_parameter(scale.reshape(family.shape) ** 2)).field)
-    weighted = loadings / noise[:, None]
-    root = np.linalg.cholesky(np.eye(loadings.shape[1]) + loadings.T @ weighted)
-    echo = (np.linalg.solve(root, weighted.T).T / scale[:, None]).reshape(*family.shape, -1)
-    if isinstance(family, Categorical):
-        field = field - 0.5 * np.sum((echo - np.sum(smoothed[..., None] * echo, axis=-2, keepdims=True)) ** 2, axis=-1)
-    elif family._midpoint is not None:
-        field = field - np.sum(echo**2, axis=-1) * (family._midpoint - smoothed)
-    return field.ravel()
 
 
 def as_parameter(x: np.ndarray) -> jnp.ndarray:

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
+from mvh._folds import Grouped, grouping_of
 from mvh.families import Family
+from mvh.training.starts.discrete import Calibration, calibrate, set_discrete_units, two_valued
 from mvh.training.starts.factor_plan import FactorPlan, plan_factors, plan_labelled_factors
 from mvh.training.starts.factor_terms import calibrate_factors, start_factors, widen_factors
 from mvh.training.starts.marginals import sample_size, spaced_rows
@@ -22,11 +25,32 @@ class FactorRecipe:
     target: tuple[str, ...]
     keeps_sample: bool
     """Whether there are so many rows that another sample might lose the labelled ones."""
+    calibrations: Mapping[str, Calibration] = dataclasses.field(default_factory=dict)
+    """For the yes/no and class views."""
+
+    def calibrated(self, blank: Any) -> "FactorRecipe":
+        """The recipe with its `calibrations` cross-validated, on copies of an energy of the planned sizes.
+
+        With a target, the other views keep their gains, which were chosen for predicting it.
+        """
+        if not (blocks := two_valued(blank.factors)):
+            return self
+
+        def started(rows: Grouped) -> Any:
+            energy = nnx.clone(blank)
+            dataclasses.replace(self, sample=self.sample._replace(data=rows)).from_sample(energy)
+            return energy
+
+        calibrations, margins = calibrate(started, blocks, spaced_rows(self.sample.data), self.target or blocks)
+        plan = self.plan._replace(scores={**self.plan.scores, **margins})
+        return dataclasses.replace(self, plan=plan, calibrations=calibrations)
 
     def from_sample(self, energy: Any) -> None:
         """Start from the rows that the plan saw."""
         start_factors(energy.factors, self.sample.data, self.plan.smoothing)
         widen_factors(energy.factors, self.sample.variances)
+        if self.calibrations:
+            set_discrete_units(energy.factors, grouping_of(self.sample.data).n_rows, self.calibrations)
 
     def corrections(self, energy: Any) -> dict[str, np.ndarray]:
         """Those of `calibrate_factors`. The energy must have been started."""

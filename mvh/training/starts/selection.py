@@ -41,6 +41,8 @@ class Choice(NamedTuple):
     n_private: int
     score: float
     """The share of held-out variance that it predicts, view from views (or with one view, entry from entries)."""
+    scores: Sequence[float] = ()
+    """That share for each view, if it was measured; NaN for one that doesn't vary."""
 
 
 def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, n_shared: int | None) -> Choice:
@@ -109,7 +111,7 @@ class Search:
         if score < min(1 + 40 / self.columns, 4) / self.independent_rows and self.views > 1:
             smoothing = self._uncoupled(smoothing)
             score = self._score(errors(smoothing, shared, private))
-        return Choice(smoothing, shared, private, score)
+        return Choice(smoothing, shared, private, score, self._scores(errors(smoothing, shared, private)))
 
     def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> Any:
         return Fold(tables, held, self.n_prototypes)
@@ -128,10 +130,14 @@ class Search:
         weak[self.judged] = TRUSTS[0]
         return dataclasses.replace(s, trust=tuple(weak.tolist()), neighbours=0)
 
+    def _scores(self, errors: list[Any]) -> list[float]:
+        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2]
+        of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)
+        return (1 - ours / np.where(of_mean > 0, of_mean, np.nan)).tolist()
+
     def _score(self, errors: list[Any]) -> float:
-        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2][self.judged]
-        of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)[self.judged]
-        return float(np.mean(1 - ours[of_mean > 0] / of_mean[of_mean > 0])) if of_mean.any() else np.nan
+        scores = np.array(self._scores(errors))[self.judged]
+        return np.nan if np.isnan(scores).all() else float(np.nanmean(scores))
 
     def _smoothing(self) -> Smoothing:
         """The best for a covariance of full rank, found one setting at a time."""

@@ -90,6 +90,9 @@ class ClassSearch(Search):
     def _uncoupled(self, s: Smoothing) -> Smoothing:
         return s  # The temperature will see to it.
 
+    def _scores(self, errors: list[Any]) -> list[float]:
+        return []
+
     def _score(self, errors: list[Any]) -> float:
         return label_skill(_tempered([evidence for evidence, _ in errors])[1])
 
