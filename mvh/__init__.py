@@ -2,7 +2,7 @@
 
 from mvh._lazy import lazy_getattr
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Bernoulli": "families",

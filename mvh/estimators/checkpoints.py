@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from mvh.data.atomic import check_writable
 from mvh.estimators.archive import read_archive, write_archive
 from mvh.estimators.base import Estimator
 from mvh.estimators.encoding import Data
-from mvh.estimators.fingerprints import describe_settings
+from mvh.estimators.fingerprints import VERSION, describe_settings
 from mvh.estimators.first_digest import first_digest
+from mvh.estimators.later_arguments import left_at_default
 from mvh.estimators.packing import pack, unpack
 from mvh.training import peers
 from mvh.training.sharding import key_data, keyed_like
@@ -48,6 +50,7 @@ class Checkpoint:
     """Named sections of a fit's state. With no path it remembers nothing.
 
     Opening an existing file checks that it is from the same data and settings, and gives the model the file's seed.
+    A file from an earlier version of mvh is accepted, and goes on naming that version as the one that began the fit.
     """
 
     def __init__(self, path: Any, model: Estimator, data: Data) -> None:
@@ -62,13 +65,13 @@ class Checkpoint:
         identity: dict[str, Any] = {"settings": describe_settings(model), "data": _digest(model, data)}
         self._file |= {"checkpoint": identity, "seed": model.seed_}
         if found := self._store.read():
-            self._file = _opened(path, found[0], found[1], identity["settings"])
+            self._file = _opened(path, found[0], found[1], model)
             digest = self._file["checkpoint"]["data"]
             ours = identity["data"] if digest.startswith(_SAMPLED) else first_digest(model.schema_, data, model.scale)
             if digest != ours:
                 split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
                 raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
-            self._file["checkpoint"] = identity
+            self._file["checkpoint"]["data"] = identity["data"]
             model.seed_ = self._file["seed"]
 
     def within(self, name: str) -> "Checkpoint":
@@ -116,15 +119,27 @@ def _store(path: str | os.PathLike[str]) -> Any:
     return SharedFolder(path)
 
 
-def _opened(path: Any, content: Any, arrays: dict[str, np.ndarray], new: dict[str, str]) -> dict[str, Any]:
+def _opened(path: Any, content: Any, arrays: dict[str, np.ndarray], model: Estimator) -> dict[str, Any]:
     if not isinstance(content, dict) or "dict" not in content:
         raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
     found = unpack(content, arrays)
-    old = found["checkpoint"]["settings"]
-    if changed := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
+    old, new = found["checkpoint"]["settings"], describe_settings(model)
+    if _release(old[VERSION]) > _release(new[VERSION]):
+        raise ValueError(
+            f"The checkpoint {str(path)!r} is from the newer mvh {old[VERSION]}, and this is mvh {new[VERSION]}."
+            f" Upgrade mvh to resume it. {_REMEDY}"
+        )
+    unused = left_at_default(model) - old.keys()  # These arguments were added after the file was written.
+    compared = (old.keys() | new.keys()) - {VERSION, *unused}
+    if changed := sorted(key for key in compared if old.get(key) != new.get(key)):
         what = "; ".join(f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in changed)
         raise ValueError(f"The checkpoint {str(path)!r} is from a fit with other settings: {what}. {_REMEDY}")
     return found
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """A version's three numbers, which compare in the order of the releases."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _digest(model: Estimator, data: Data) -> str:

@@ -12,7 +12,11 @@ import jax
 import numpy as np
 
 import mvh
+from mvh.estimators.later_arguments import unused_later_arguments
 from mvh.families import Family
+
+VERSION = "mvh's version"
+"""The key of the one setting that is neither an argument nor the model's class."""
 
 _NO_EFFECT = ("checkpoint", "devices", "progress")
 _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
@@ -21,7 +25,7 @@ _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typi
 def describe_settings(model: Any) -> dict[str, str]:
     """Argument -> text, for each that affects the result. Code, such as an Optax transformation, gives a hash."""
     params = {name: _text(value) for name, value in model.get_params(deep=False).items() if name not in _NO_EFFECT}
-    settings = {"the model": type(model).__name__, "mvh's version": mvh.__version__, **params}
+    settings = {"the model": type(model).__name__, VERSION: mvh.__version__, **params}
     return {
         name: text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:12]
         for name, text in settings.items()
@@ -36,7 +40,8 @@ def _text(value: Any, within: tuple[int, ...] = ()) -> str:
     if isinstance(value, type):
         return value.__qualname__ + (text(code) if (code := _own_code(value)) else "")
     if hasattr(value, "get_params"):
-        params = {name: item for name, item in value.get_params(deep=False).items() if name not in _NO_EFFECT}
+        left_out = {*_NO_EFFECT, *unused_later_arguments(value)}
+        params = {name: item for name, item in value.get_params(deep=False).items() if name not in left_out}
         return f"{text(type(value))}({', '.join(f'{name}={text(item)}' for name, item in params.items())})"
     if isinstance(value, Family) and _own_code(type(value)):
         return text(type(value)) + repr(value)
