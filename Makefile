@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+LOWEST = .venv-lowest
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs lowest
 
 demo: $(VENV)/installed
 	$(BIN)/mvh demo
@@ -17,6 +18,14 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict
+
+# The README's example, and the reading of tables and pictures, at the lowest versions that pyproject.toml allows.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install -q uv pytest hypothesis
+	$(LOWEST)/bin/uv pip install --python $(LOWEST)/bin/python --resolution lowest-direct -e ".[excel,parquet,anndata]"
+	$(LOWEST)/bin/pytest -q "tests/test_docs.py::test_examples_run[README.md]" \
+		tests/data/test_files.py tests/data/test_writers.py tests/datasets/test_photos.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
