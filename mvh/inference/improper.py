@@ -37,9 +37,10 @@ def check_couplings(energy: Energy, state: State) -> None:
 
 @jax.jit
 def _faults(energy: Energy, state: State) -> dict[str, Array]:
-    staged, state = stage(energy), {name: x[:_PROBES] for name, x in state.items()}
-    faults = jax.lax.map(lambda s: _count_faults(staged, s) | _curvature_faults(staged, s), state)
-    possible = jax.vmap(staged)(state) < jnp.inf
+    with jax.default_matmul_precision("highest"):  # It factorises Hessians that no sampler does.
+        staged, state = stage(energy), {name: x[:_PROBES] for name, x in state.items()}
+        faults = jax.lax.map(lambda s: _count_faults(staged, s) | _curvature_faults(staged, s), state)
+        possible = jax.vmap(staged)(state) < jnp.inf
     return {reason: jnp.any(found & possible) for reason, found in faults.items()}
 
 

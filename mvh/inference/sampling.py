@@ -16,6 +16,7 @@ from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
 from mvh.inference.layout import layout, outline
 from mvh.inference.per_row import solve_rows
+from mvh.inference.precision import precise_if_factorising
 from mvh.inference.solver import Solver
 from mvh.inference.sweeps import Clamp, sweep
 
@@ -86,6 +87,7 @@ def _neutral_draws(key: Array, families: tuple[Family, ...], n: int) -> list[Arr
 
 
 @functools.partial(jax.jit, static_argnames="whole")
+@precise_if_factorising
 def _run(
     key: Array, energy: Energy, state: State, steps: int, masks: State, whole: frozenset[str]
 ) -> tuple[State, State]:

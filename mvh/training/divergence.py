@@ -15,6 +15,7 @@ from mvh.errors import DivergenceError
 from mvh.families import NoisyReLU
 from mvh.inference.improper import check_couplings
 from mvh.inference.posterior import with_hidden
+from mvh.inference.precision import precise_if_factorising
 from mvh.inference.sampling import init_state
 from mvh.inference.sweeps import sweep
 from mvh.training.batches import Batch
@@ -62,6 +63,7 @@ def check_normalisable(energy: Energy, step: int, data: Mapping[str, Any] | None
 
 
 @jax.jit
+@precise_if_factorising
 def _sweep_sizes(energy: Energy, values: State) -> State:
     """The largest value in each block, after each of some sweeps from the data."""
     staged = stage(energy)

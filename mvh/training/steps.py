@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from mvh.inference.precision import precise_if_factorising
 from mvh.training.batches import Batch, pick
 from mvh.training.sharding import Spread, at_home
 from mvh.training.trainer import Snapshot
@@ -29,11 +30,12 @@ class Progress(NamedTuple):
         graph, params, others = _split(self.model)
         model = nnx.merge(graph, *at_home((params if self.average is None else self.average, others)), copy=True)
         if self.average is not None:
-            model.constrain()  # An average of allowed points needn't be allowed.
+            _constrain(model)  # An average of allowed points needn't be allowed.
         return model
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@precise_if_factorising
 def begin(
     key: Array, model: Any, batch: Batch, trainer: Snapshot, optimizer: optax.GradientTransformation, average: bool
 ) -> Progress:
@@ -45,6 +47,7 @@ def begin(
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@precise_if_factorising
 def take_steps(
     key: Array,
     progress: Progress,
@@ -73,7 +76,7 @@ def take_steps(
         (value, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
         updates, state = optimizer.update(grads, state, params)
         model = nnx.merge(graph, optax.apply_updates(params, optax.tree.scale(rate, updates)), others, copy=True)
-        model.constrain()
+        _constrain(model)
         _, params, others = _split(model)
         if average is not None:
             average = optax.incremental_update(params, average, 10 / (first + i + 10))
@@ -84,6 +87,12 @@ def take_steps(
     sound = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)], bool))
     results = Progress(nnx.merge(graph, params, others), *rest), losses, sound
     return spread.results(*results) if spread else results
+
+
+def _constrain(model: Any) -> None:
+    """Call a model's `constrain` at full precision. A projection may factorise, even if the energy doesn't."""
+    with jax.default_matmul_precision("highest"):
+        model.constrain()
 
 
 def _split(model: Any) -> tuple[Any, ...]:
