@@ -19,25 +19,27 @@ class Grouping:
         n_rows: the number of rows.
         labels: an integer for each row, equal within a group; None if the rows form no groups.
         serial: whether the rows are in time order, so that each resembles its neighbours.
+        legacy: whether to validate as version 0.1.0 did, so that a fit resumes from one of its checkpoints.
     """
 
     n_rows: int
     labels: np.ndarray | None = None
     serial: bool = False
+    legacy: bool = False
 
     def take(self, rows: Any) -> "Grouping":
         """The grouping of some of the rows, given by a slice, by positions or by a mask."""
         if self.labels is not None:
-            return Grouping(len(self.labels[rows]), self.labels[rows], self.serial)
+            return dataclasses.replace(self, n_rows=len(self.labels[rows]), labels=self.labels[rows])
         if isinstance(rows, slice):
-            return Grouping(len(range(self.n_rows)[rows]), None, self.serial)
+            return dataclasses.replace(self, n_rows=len(range(self.n_rows)[rows]))
         rows = np.asarray(rows)
-        return Grouping(int(rows.sum()) if rows.dtype == bool else len(rows), None, self.serial)
+        return dataclasses.replace(self, n_rows=int(rows.sum()) if rows.dtype == bool else len(rows))
 
     def without(self, rows: np.ndarray) -> "Grouping":
         """The grouping of all the rows but these distinct ones."""
         labels = None if self.labels is None else np.delete(self.labels, rows)
-        return Grouping(self.n_rows - len(rows), labels, self.serial)
+        return dataclasses.replace(self, n_rows=self.n_rows - len(rows), labels=labels)
 
     def units(self) -> np.ndarray:
         """For each row, the number from 0 of the smallest set of rows that may be held out with it.
@@ -58,6 +60,8 @@ class Grouping:
     def fold_numbers(self, folds: int = FOLDS) -> np.ndarray:
         """Each row's fold. The folds take turns along a series, and draw their units at random otherwise."""
         units = self.units()
+        if self.legacy and folds != FOLDS:  # That version filled in missing values from every fourth row.
+            return np.arange(self.n_rows) % folds
         if self.serial:
             return units % folds
         return np.random.default_rng(0).permutation(self.n_units)[units] % folds

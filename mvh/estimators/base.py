@@ -13,19 +13,21 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh._folds import Grouped, grouping_of
+from mvh._folds import Grouped, Grouping, grouping_of
 from mvh.data.containers import Name
 from mvh.data.messages import suggest
 from mvh.data.pairing import ids_among_features
 from mvh.errors import FitWarning
-from mvh.estimators import limits, results, scoring
+from mvh.estimators import diagnostics, limits, results, scoring
 from mvh.estimators.arguments import as_seed, check_order, join
 from mvh.estimators.devices import KeepsDevices
 from mvh.estimators.encoding import Data, family_name
+from mvh.estimators.outliers import training_outliers
 from mvh.estimators.row_order import Dependence, arranged, read_dependence
 from mvh.estimators.schema import Schema, learn_schema
 from mvh.estimators.steps import Steps
 from mvh.estimators.streaming import in_memory
+from mvh.estimators.tags import will_classify
 from mvh.estimators.together import check_alike, fitting_together
 from mvh.estimators.unsaved import unsaved_arguments
 from mvh.training import peers
@@ -93,11 +95,20 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             schema, data, notes = learn_schema(
                 views, self.families, scale=self.scale, target=self.target, supported=self._families
             )
+            for sentence in training_outliers(schema, views._tables, data):
+                diagnostics.warn(sentence)
             data, more_notes = self._arranged(data, dependence)
             return self._fit_encoded(schema, data, notes + more_notes)
 
     def _arranged(self, data: Data, dependence: Dependence) -> tuple[Grouped, list[str]]:
         """The training rows in the order that `_fit` is to see them, and notes on them."""
+        if (path := getattr(self, "checkpoint", None)) is not None:
+            from mvh.estimators.checkpoints import began_in_row_order
+
+            if began_in_row_order(path):
+                if dependence.groups is not None or dependence.times is not None:
+                    raise ValueError(f"The checkpoint {str(path)!r} is from a fit without groups or times. Delete it.")
+                return Grouped(data, Grouping(grouping_of(data).n_rows, serial=True, legacy=True)), []
         return arranged(data, dependence, streams=self._streams)
 
     def transform(self, X: Any) -> Any:
@@ -149,7 +160,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         samples = self._sampled(int(n), source, as_seed(self.random_state if random_state is None else random_state))
         ids = pd.RangeIndex(n) if source is None else None
         return {
-            name: results.contain(view, samples[name], None if view.columns is None else ids)
+            name: results.contain_values(view, samples[name], None if view.columns is None else ids)
             for name, view in schema.views.items()
         }
 
@@ -163,7 +174,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             self._finite(values[values != -np.inf])
             return values
 
-        values = limits.gathered(map(of_chunk, self._parts(source)), source.n_rows)
+        values = limits.gathered(map(of_chunk, self._parts(source, check_range=False)), source.n_rows)
         return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood", copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -205,6 +216,12 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         return self._input_views()
 
     @property
+    def n_features_in_(self) -> int:
+        """The number of columns in all the training views but the target."""
+        schema = self._schema
+        return sum(view.width for name, view in schema.views.items() if name != schema.target)
+
+    @property
     def classes_(self) -> np.ndarray:
         """The labels of a target that is one categorical column, in the order of `predict_proba`."""
         view = self.schema_.views.get(self.schema_.target)  # type: ignore[arg-type]
@@ -232,7 +249,9 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.dict = True
-        if hasattr(self, "classes_"):  # Scorers ask only classifiers for probabilities.
+        fitted = self.__sklearn_is_fitted__()
+        # Only a classifier gets stratified folds, and is asked for probabilities.
+        if hasattr(self, "classes_") if fitted else will_classify(self.target, self.families):
             tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
         return tags
 

@@ -1,6 +1,7 @@
 """What an interrupted fit goes on from, to the result that it would have reached: a file, or a folder."""
 
 import copy
+import dataclasses
 import hashlib
 import json
 import math
@@ -22,6 +23,7 @@ from mvh.estimators.fingerprints import VERSION, describe_settings
 from mvh.estimators.first_digest import first_digest
 from mvh.estimators.later_arguments import left_at_default
 from mvh.estimators.packing import pack, unpack
+from mvh.estimators.schema import Schema
 from mvh.training import peers
 from mvh.training.sharding import key_data, keyed_like
 from mvh.training.starts.marginals import spaced_rows
@@ -67,7 +69,9 @@ class Checkpoint:
         if found := self._store.read():
             self._file = _opened(path, found[0], found[1], model)
             digest = self._file["checkpoint"]["data"]
-            ours = identity["data"] if digest.startswith(_SAMPLED) else first_digest(model.schema_, data, model.scale)
+            ours = (
+                identity["data"] if digest.startswith(_SAMPLED) else first_digest(_as_trained(model), data, model.scale)
+            )
             if digest != ours:
                 split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
                 raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
@@ -111,6 +115,14 @@ class Checkpoint:
             self._due[0] = ended + SECONDS_BETWEEN_WRITES * max(1, 2 * (ended - began))
 
 
+def began_in_row_order(path: Any) -> bool:
+    """Whether there is a checkpoint here from a fit that mvh 0.1.0 began, which took rows in the caller's order."""
+    if not isinstance(path, str | os.PathLike) or not (found := _store(path).read()):
+        return False
+    content = unpack(*found) if isinstance(found[0], dict) and "dict" in found[0] else None
+    return content is not None and _release(content["checkpoint"]["settings"][VERSION]) < (0, 2)
+
+
 def _store(path: str | os.PathLike[str]) -> Any:
     if peers.alone():
         return _File(path)
@@ -142,9 +154,15 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+def _as_trained(model: Estimator) -> Schema:
+    """The model's schema without the fields that only concern results, which older checkpoints don't cover."""
+    views = {name: dataclasses.replace(v, categories=None, limits=None) for name, v in model.schema_.views.items()}
+    return dataclasses.replace(model.schema_, views=views)
+
+
 def _digest(model: Estimator, data: Data) -> str:
     """Of the schema, of each column's statistics over all the rows, and of a bounded sample of them in order."""
-    content, arrays = pack(model.schema_)
+    content, arrays = pack(_as_trained(model))
     digest = hashlib.sha256(json.dumps(content).encode())
     statistics = [x for block in data.values() for x in (np.array(len(block)), *summary(block).arrays())]
     for x in (*arrays.values(), *statistics, *spaced_rows(data).values()):

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from mvh.data.containers import Table
+from mvh.data.messages import count, listing
 from mvh.estimators.survey import Survey
 from mvh.families import Binomial, Categorical, Family
 from mvh.families.names import FAMILIES
 
 Part = tuple[Family, np.ndarray]
 """A family, and the flat column of each of its units."""
+
+_LEAST_COUNT_COLUMNS = 10
 
 
 def parts_of(table: Table, found: Survey, request: str | None, supported: Sequence[str] | None) -> list[Part]:
@@ -58,6 +61,26 @@ def _family(kind: str | int, shape: tuple[int, ...], found: Survey, columns: np.
     if kind == "binomial":
         return Binomial(shape, trials=int(found.high[columns].max(initial=1)))
     return FAMILIES[kind](shape)
+
+
+def family_notes(table: Table, found: Survey, columns: np.ndarray) -> list[str]:
+    """Notes on those of these columns, inferred to be Gaussian, that the family suits badly."""
+    low, mean, high, std = (x[columns] for x in (found.low, found.mean, found.high, found.std))
+    # A Gaussian of this mean and deviation has at least 5% of its mass below zero.
+    skewed = (low >= 0) & (mean < 1.645 * std) & (high - mean > 2 * (mean - low))
+    if len(columns) >= _LEAST_COUNT_COLUMNS and np.all(found.whole[columns] & (low >= 0)) and skewed.mean() > 0.5:
+        return [
+            f"View {table.name!r} looks like raw counts, and is fitted as Gaussian. So predictions can be negative, and"
+            " the leading factor may only be each row's total, such as its sequencing depth. Divide each row by its"
+            f" total and take log1p, or pass families={{{table.name!r}: 'multinomial'}} (--family)."
+        ]
+    if not skewed.any():
+        return []
+    return [
+        f"View {table.name!r} has {count(skewed.sum(), 'positive, skewed column')} fitted as Gaussian, so predictions"
+        f" can be negative: {listing(map(table.column, columns[skewed]))}. Fit the log1p of such a column, and undo"
+        " it with expm1."
+    ]
 
 
 def check_resolution(table: Table, found: Survey, columns: np.ndarray) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
+import pandas as pd
 from flax import nnx
 
 from mvh.data.containers import Name, Table
-from mvh.data.messages import count, listing, suggest
-from mvh.estimators.column_kinds import Part, check_bag, check_resolution, parts_of
+from mvh.data.messages import count, listing, plain, suggest
+from mvh.estimators.column_kinds import Part, check_bag, check_resolution, family_notes, parts_of
 from mvh.estimators.encoding import Encoding, family_name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.survey import Survey, looks_like_classes, ordered, survey
@@ -118,8 +119,29 @@ def detect(
             notes.append(
                 f"View {table.name!r} has {count(which.sum(), f'{kind} column')}, predicted as {fate}: {names}."
             )
-    arrays = offset, spread, modelled, np.where(constant, found.low, np.nan)
-    return Encoding(table.name, table.shape, table.columns, blocks, positions, found.classes, *arrays), notes, found
+    if request is None:
+        gaussian = [i for family, units in parts if type(family) is Gaussian for i in units[~constant[units]]]
+        notes += family_notes(table, found, np.array(gaussian, int))
+    categories = {
+        position: ([plain(label) for label in dtype.categories], bool(dtype.ordered))
+        for position, dtype in enumerate(table.dtypes if found.classes else ())
+        if isinstance(dtype, pd.CategoricalDtype)
+    }
+    encoding = Encoding(
+        table.name,
+        table.shape,
+        table.columns,
+        blocks,
+        positions,
+        found.classes,
+        offset,
+        spread,
+        modelled,
+        constant=np.where(constant, found.low, np.nan),
+        categories=categories or None,
+        limits=(found.plausible_range - offset) / spread,
+    )
+    return encoding, notes, found
 
 
 def refuse_labels(table: Table, classes: dict[int, list], request: object) -> NoReturn:

@@ -7,16 +7,37 @@ from collections.abc import Mapping
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
+from mvh.data.containers import Name
 from mvh.errors import FitWarning
 from mvh.estimators.encoding import Data
 
 CHAINS_TO_CHECK = 128
 """`check_mixing` needs about this many chains, over all rows, to tell memory from chance."""
+NO_SKILL = 0.005
+"""A score up to this is no better than the mean's."""
+RUINED = 0.05
+"""By this share of the mean's error, or this many nats, a view's predictions are clearly worse than its marginal."""
+
+
+def check_views(excess_losses: Mapping[Name, np.ndarray], rows: str = "held-out") -> None:
+    """Given `scoring.excess_losses` on some rows. An excess must stand out from chance by three standard errors."""
+    for view, losses in excess_losses.items():
+        excess, error = losses.mean(axis=1), losses.std(axis=1) / np.sqrt(losses.shape[1])
+        if np.any((excess > RUINED) & (excess > 3 * error)):
+            warn_of_view(view, rows)
+
+
+def warn_of_view(view: Name, rows: str = "held-out") -> None:
+    """Say that a view is predicted worse than by its marginal."""
+    warn(
+        f"On {rows} rows, view {view!r} is predicted worse than its mean or its class shares would predict it, so"
+        " don't rely on the model for this view. Try the default model, trainer and sizes, or make it the target."
+    )
 
 
 def check_skill(score: float, rows: str = "held-out") -> None:
     """Given `score` on some rows, which is NaN if they hold nothing to predict."""
-    if score <= 0.005:
+    if score <= NO_SKILL:
         warn(
             f"On {rows} rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
             " rows are paired correctly, and use mvh.compare to see whether any baseline does better. If one does, try"

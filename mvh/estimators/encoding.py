@@ -49,6 +49,10 @@ class Encoding:
     """False for a column that the model never sees: one that is empty, or constant and not discrete."""
     constant: np.ndarray
     """The code of a column that held one value in training, else NaN."""
+    categories: dict[int, tuple[list[Any], bool]] | None = None
+    """Flat column -> its categories in the caller's order and whether they are ordered, if it is a pandas category."""
+    limits: np.ndarray | None = None
+    """(2, flat columns): the scaled values below and above which a new row is far outside the training range."""
 
     @property
     def width(self) -> int:

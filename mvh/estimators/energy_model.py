@@ -117,10 +117,14 @@ class EnergyModel(EnergyQueries):
 
     def _validate(self, energy: BaseEnergy, held: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
+        return scoring.skill(*self._affordable(energy, held))
+
+    def _affordable(self, energy: BaseEnergy, held: Data) -> tuple[Self, Data]:
+        """A quiet copy of the model with this energy, and as many of the rows as it can quickly be scored on."""
         trial = self._trial(energy)
         if not mean_field_holds(outline(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
             trial.sweeps, held = max(self.sweeps // 5, 1), spaced_rows(held, 128)
-        return scoring.skill(trial, held)
+        return trial, held
 
     def _trial(self, energy: BaseEnergy) -> Self:
         trial = copy.copy(self)
@@ -146,10 +150,10 @@ class EnergyModel(EnergyQueries):
         by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
         by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)
         validate = held_out.likelihood_per_entry if by_likelihood else self._validate
-        skills: list[float] = []
+        validated: list[tuple[BaseEnergy, Data]] = []
 
         def review(energy: BaseEnergy, held: Data) -> None:
-            skills.append(self._validate(energy, held))
+            validated.append((energy, held))
 
         fitting = Fitting(
             self.schema_,
@@ -167,18 +171,20 @@ class EnergyModel(EnergyQueries):
         self.energy_, self.history_ = fitting.run()
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:
-            self._check_fit(spaced_rows(data, 128), skills[0] if skills else None)
+            self._check_fit(spaced_rows(data, 128), validated[0] if validated else None)
 
-    def _check_fit(self, rows: Data, held_out_skill: float | None) -> None:
-        """Warn of a useless model. This must cost little beside a short fit: one small program serves both checks."""
+    def _check_fit(self, rows: Data, validated: tuple[BaseEnergy, Data] | None) -> None:
+        """Warn of a useless model or view, from some training rows or from early stopping's energy and held-out rows.
+
+        This must cost little beside a short fit: one small program serves all the checks.
+        """
         trial, energy = self._trial(self.energy_), self.energy_
         # Exact inference has one program for all its uses, which prediction will need anyway.
-        if held_out_skill is None and not is_exact(energy) and mean_field_holds(outline(energy), tuple(energy.blocks)):
+        if validated is None and not is_exact(energy) and mean_field_holds(outline(energy), tuple(energy.blocks)):
             trial.sweeps, trial._few = min(self.sweeps, _CHECK_SWEEPS), True
-        if held_out_skill is None:  # A model that fails on the rows it saw will fail on others.
-            diagnostics.check_skill(trial._validate(energy, rows), "its own training")
-        else:
-            diagnostics.check_skill(held_out_skill)
+        # A model that fails on the rows it saw will fail on others.
+        judge, shown = trial._affordable(*(validated or (energy, rows)))
+        scoring.check_predictions(judge, shown, "held-out" if validated else "its own training")
         if hidden := tuple(self._feature_sizes()):
             diagnostics.check_collapse(trial._moments_of(rows, hidden).means)
 

@@ -147,6 +147,20 @@ class HarmoniumModel(EnergyModel):
             "validation_score": np.full(1, start.plan.score),
         }
         diagnostics.check_skill(start.plan.score)
+        if start.plan.score > diagnostics.NO_SKILL:
+            self._report_weak_views(start.plan.scores)
+
+    def _report_weak_views(self, scores: Mapping[str, float]) -> None:
+        """Given the cross-validated scores of some blocks. The start has already uncoupled those that it could."""
+        for view, blocks in self.schema_.groups.items():
+            found = [scores.get(block, np.inf) for block in blocks]
+            if min(found) < -diagnostics.RUINED:
+                diagnostics.warn_of_view(view)
+            elif max(found) <= diagnostics.NO_SKILL:
+                self.notes_.append(
+                    f"On held-out rows, view {view!r} is predicted no better than by its mean or its class shares, so"
+                    " its predictions stay near those. Check that its rows are paired with the right samples."
+                )
 
     def _start_suffices(self, data: Data) -> bool:
         """Whether to take no gradient steps, unless the caller has asked for some.

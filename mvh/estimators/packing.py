@@ -126,11 +126,18 @@ class _Packer:
         for view in schema.views.values():
             columns = None if view.columns is None else (list(view.columns), list(view.columns.names))
             # Labels that can't be stored, such as dates, become text; they are matched as text too.
-            labels = self.pack({"columns": columns, "classes": view.classes}, str)
-            fields = self.pack({field: getattr(view, field) for field in _ENCODING_FIELDS}, _refuse)
+            labels = self.pack({"columns": columns, "classes": view.classes} | _if_set(view, "categories"), str)
+            fields = self.pack(
+                {name: getattr(view, name) for name in _ENCODING_FIELDS} | _if_set(view, "limits"), _refuse
+            )
             views.append({"dict": fields["dict"] + labels["dict"]})
         rest = {"stems": schema.stems, "means": schema.means, "target": schema.target}
         return {"views": views} | {key: self.pack(item, _refuse) for key, item in rest.items()}
+
+
+def _if_set(view: Encoding, field: str) -> dict[str, Any]:
+    """An optional field, which a file leaves out if it is None."""
+    return {} if getattr(view, field) is None else {field: getattr(view, field)}
 
 
 def _dtype(array: Any) -> Any:

@@ -73,6 +73,24 @@ def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: T
     return result.infer_objects() if values.dtype == object else result
 
 
+def contain_values(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
+    """`contain`, with each column that was a pandas category made one again: as in `table`, or as in training."""
+    result = contain(view, values, index, table)
+    if not isinstance(result, pd.DataFrame | pd.Series):
+        return result
+    frame, given = pd.DataFrame(result, copy=False), [] if table is None else table.dtypes
+    for position in view.classes:
+        choices = [given[table.picks[position]]] if table is not None and table.picks[position] >= 0 else []
+        if position in (trained := view.categories or {}):
+            choices.append(pd.CategoricalDtype(*trained[position]))
+        column = frame.iloc[:, position]
+        for dtype in choices:
+            if isinstance(dtype, pd.CategoricalDtype) and column.isin(dtype.categories).all():
+                frame.isetitem(position, column.astype(dtype))
+                break
+    return frame if isinstance(result, pd.DataFrame) else frame.iloc[:, 0].rename(result.name)
+
+
 def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray:
     """Side by side: the class probabilities of a view's columns of labels, and that of 1 in its yes/no columns."""
     codes = view.decode(means)

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mvh.data.containers import Name
-from mvh.estimators import limits
+from mvh.estimators import diagnostics, limits
 from mvh.estimators.encoding import Data
 from mvh.estimators.schema import Schema
+from mvh.families import Bernoulli, Categorical, Family
 
 if TYPE_CHECKING:
     from mvh.estimators.base import Estimator
+
+_LEAST_PROBABILITY = 1e-4
 
 
 def hide(data: Data, blocks: Iterable[str]) -> Data:
@@ -42,6 +45,45 @@ def squared_errors(model: "Estimator", parts: Iterable[Data]) -> np.ndarray:
             for half, given in enumerate(_tasks(schema, data, view)):
                 errors[i] += _task_errors(model, data, model._for_task(given, (view, half)), schema.groups[view])
     return errors[errors[:, 1] > 0]
+
+
+def check_predictions(model: "Estimator", data: Data, rows: str) -> None:
+    """Warn if the model is no better than the mean on some encoded rows, or else of each view that it ruins."""
+    score = skill(model, data)
+    diagnostics.check_skill(score, rows)
+    if score > diagnostics.NO_SKILL:
+        diagnostics.check_views(excess_losses(model, data), rows)
+
+
+def excess_losses(model: "Estimator", data: Data) -> dict[Name, np.ndarray]:
+    """View -> (blocks, rows): each row's loss when the view is predicted, less the loss of the training marginals.
+
+    The loss of yes/no and class columns is their mean log-loss in nats. That of others is the squared error, as a
+    share of the training mean's. Multinomial blocks are left out.
+    """
+    schema, found = model.schema_, {}
+    for view in (view for view in schema.groups if view not in model._input_views()):
+        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._conserved)
+        ours, marginal, cells = np.zeros((3, len(blocks), len(next(iter(data.values())))))
+        for given in _tasks(schema, data, view) if blocks else ():
+            predicted = model._infer(given, schema.groups[view], False)
+            for i, block in enumerate(blocks):
+                scored = np.isnan(given[block]) & ~np.isnan(data[block])
+                for total, guess in (ours, predicted[block][0]), (marginal, schema.means[block]):
+                    losses = np.where(scored, _losses(schema.blocks[block], data[block], np.asarray(guess)), 0)
+                    total[i] += losses.reshape(len(losses), -1).sum(axis=1)
+                cells[i] += scored.reshape(len(scored), -1).mean(axis=1) * np.prod(schema.blocks[block].unit_shape)
+        in_nats = np.array([isinstance(schema.blocks[block], Bernoulli | Categorical) for block in blocks], bool)
+        unit = np.where(in_nats, cells.mean(axis=1), marginal.mean(axis=1))
+        found[view] = (ours - marginal)[unit > 0] / unit[unit > 0, None]
+    return found
+
+
+def _losses(family: Family, truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    if not isinstance(family, Bernoulli | Categorical):
+        return (truth.astype(float) - guess) ** 2
+    of_zeros = (1 - truth) * np.log(np.maximum(1 - guess, _LEAST_PROBABILITY)) if isinstance(family, Bernoulli) else 0
+    return -truth * np.log(np.maximum(guess, _LEAST_PROBABILITY)) - of_zeros
 
 
 def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:

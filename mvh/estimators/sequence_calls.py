@@ -38,7 +38,7 @@ class SequenceCalls(SequenceQueries):
                 {block: self._finite(np.concatenate([one[block][i] for one in found])) for block in view.blocks}
                 for i in range(1 + bool(return_std))
             ]
-            means[name] = results.contain(
+            means[name] = results.contain_values(
                 view, results.to_values(view, view.decode(moments[0]).reshape(*batch, -1)), index
             )
             if return_std:

@@ -1,12 +1,13 @@
 """A harmonium over sequences, as an estimator: its rows are frames, and each is modelled given those before it."""
 
+import dataclasses
 import warnings
 from typing import Any, Self
 
 import numpy as np
 from flax import nnx
 
-from mvh._folds import Grouped, Grouping, grouping_of
+from mvh._folds import Grouped, grouping_of
 from mvh.energies.base import Energy
 from mvh.energies.factors import is_counts
 from mvh.energies.windows import Doubting, Windows, past_of
@@ -53,7 +54,8 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
                 del self._starts
 
     def _arranged(self, data: Data, dependence: Dependence) -> tuple[Grouped, list[str]]:
-        return Grouped(data, Grouping(len(next(iter(data.values()))), dependence.groups, serial=True)), []
+        rows, notes = super()._arranged(data, Dependence(serial=True))
+        return Grouped(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
 
     def _fit(self, data: Data) -> None:
         check_settings(self)
@@ -87,7 +89,7 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
         with warnings.catch_warnings():
             # Columns that follow their own past are predicted well, even if the hidden units add nothing.
             if any(np.mean(np.asarray(window.persistence[...]) ** 2) > 0.1 for window in windows.each):
-                warnings.filterwarnings("ignore", ".*predicts no better than the mean", FitWarning)
+                warnings.filterwarnings("ignore", ".*(no better|worse) than (the|its) mean", FitWarning)
             return static._fit_encoded(Schema.of_blocks(windows.tables, tables), tables)
 
     def _train(self, data: Data, checkpoint: Any) -> None:

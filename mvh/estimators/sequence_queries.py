@@ -24,10 +24,10 @@ TRAIL = ".trail"
 class SequenceQueries(EnergyQueries):
     """The hooks of an estimator whose `energy_` has `windows` of earlier frames."""
 
-    def _parts(self, source: Any, copies: int = 1) -> Iterator[Data]:
+    def _parts(self, source: Any, copies: int = 1, *, check_range: bool = True) -> Iterator[Data]:
         filters: dict[Any, Any] = {}
         stop = 0
-        for data in super()._parts(source, copies):
+        for data in super()._parts(source, copies, check_range=check_range):
             start, stop = stop, stop + len(next(iter(data.values())))
             first = np.zeros(stop - start, bool)
             first[source.starts[slice(*np.searchsorted(source.starts, [start, stop]))] - start] = True

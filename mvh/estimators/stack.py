@@ -26,6 +26,7 @@ from mvh.estimators.stack_queries import TUNED_SWEEPS, StackQueries
 from mvh.estimators.stack_tuning import FineTuning, tuning_recipe
 from mvh.families.base import positive_integer
 from mvh.inference.tower import Tower
+from mvh.training.starts.marginals import spaced_rows
 
 _OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
 
@@ -159,14 +160,20 @@ class Stack(StackQueries):
             epochs = self._tuning_epochs(data) if isinstance(tune, bool | np.bool_) else tune
             sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
             recipe = functools.partial(self._tuning_recipe, sweeps=sweeps, epochs=epochs)
-            tuning = FineTuning(self.schema_, data, greedy, recipe, self._validate, checkpoint, self.devices)
+            tuning = FineTuning(
+                self.schema_, data, greedy, recipe, self._validate, checkpoint, self.devices, self._check_views
+            )
             self._levels, self._tower, self.history_ = tuning.run(epochs is None, self.seed_, self.progress)
             if "validation_score" in self.history_:
                 diagnostics.check_skill(self.history_["validation_score"].max())
         else:
             self._levels = greedy(data, checkpoint)
             self._tower = tower_of(self._levels, self.schema_.stems)
-        self._method()
+        gibbs, _ = self._method()
+        # Sampling is too slow to check every fit by, and it is probabilities that a layer above can ruin.
+        has_classes = any(family.n_values for family in self.schema_.blocks.values())
+        if "validation_score" not in self.history_ and len(self._levels) > 1 and (has_classes or not gibbs):
+            self._check_views(self._tower, spaced_rows(data, 128), "its own training", self.inference)
         # Private units may have nothing in common, so an upper layer that finds nothing is no cause for alarm.
         for level, doubt in doubts:
             if level or len(self.history_.get("step", ())):
@@ -182,10 +189,17 @@ class Stack(StackQueries):
         return tuning_recipe(tower, sweeps, epochs)
 
     def _validate(self, tower: Tower, held: Data) -> float:
+        return float(np.nan_to_num(scoring.skill(self._trial(tower, None), held)))
+
+    def _check_views(self, tower: Tower, rows: Data, which: str = "held-out", inference: str | None = None) -> None:
+        diagnostics.check_views(scoring.excess_losses(self._trial(tower, inference), rows), which)
+
+    def _trial(self, tower: Tower, inference: str | None) -> "Stack":
+        """A copy of the stack with this tower and this inference, which gives no warnings."""
         trial = copy.copy(self)
-        trial._quiet = True
-        trial._tower, trial.inference, trial.sweeps = tower, None, None if self.inference == "gibbs" else self.sweeps
-        return float(np.nan_to_num(scoring.skill(trial, held)))
+        trial._quiet, trial._tower, trial.inference = True, tower, inference
+        trial.sweeps = None if self.inference == "gibbs" and inference is None else self.sweeps
+        return trial
 
     # Saving.
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from sklearn.base import clone
@@ -24,7 +25,7 @@ from mvh.estimators.harmonium_model import HarmoniumModel
 from mvh.estimators.recipes import check_settings
 from mvh.estimators.schema import Schema
 from mvh.estimators.stack_rows import upper_rows, upper_schema, with_inputs
-from mvh.families.base import Family
+from mvh.families import Family, Gaussian
 from mvh.inference.tower import Link, Part, Tower
 
 Level = list[EnergyModel]
@@ -47,14 +48,30 @@ def links_of(model: EnergyModel, stems: dict[Name, str]) -> dict[Name, Link]:
     return links
 
 
-def tower_of(levels: Sequence[Level], stems: dict[Name, str], *, open_top: bool = False) -> Tower:
-    """The levels' energies, linked, with full trust. The top's private blocks lead nowhere unless it is `open_top`."""
+def tower_of(levels: Sequence[Level], stems: dict[Name, str], trust: float = 1.0, *, open_top: bool = False) -> Tower:
+    """The levels' energies, linked. The top's private blocks lead nowhere unless it is `open_top`.
+
+    A model of several views gives the level above this `trust`, except for a view that it `_knows_best`.
+    """
     parts = []
     for i, level in enumerate(levels):
         for model in level:
             links = list(links_of(model, stems).values()) if open_top or i < len(levels) - 1 else []
             parts.append(Part(model.energy_, i, links, model.schema_.means, joint=len(model.schema_.groups) > 1))
+            if len(model.schema_.groups) > 1:
+                weights = [0.0 if _knows_best(model, link) else trust for link in links]
+                parts[-1].trust[...] = jnp.asarray(np.array(weights, parts[-1].trust.dtype))
     return Tower(parts)
+
+
+def _knows_best(model: EnergyModel, link: Link) -> bool:
+    """Whether a view has yes/no or class units with Gaussian private units.
+
+    The model's own inference sums those out. Their mean from the level above would all but dictate one class.
+    """
+    energy, near = model.energy_, structure(model.energy_).neighbours
+    gaussian = (name for name in link.private if isinstance(energy.hidden[name], Gaussian))
+    return any(energy.visible[name]._midpoint is not None for own in gaussian for name in near[own] & set(link.view))
 
 
 def train_greedily(

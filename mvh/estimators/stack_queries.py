@@ -30,7 +30,7 @@ class StackQueries(Estimator):
     _tower: Tower
     _tuned: bool
     _quiet = False
-    """Set on a throwaway copy, to give no warnings of gaps in the inputs."""
+    """Set on a throwaway copy, to give no warnings."""
 
     def _check_inference(self) -> None:
         if self.inference not in (None, "mean_field", "gibbs"):
@@ -52,7 +52,7 @@ class StackQueries(Estimator):
         gibbs, sweeps = self._method()
         self._note_input_gaps(data)
         means, change = tower_rows.means(self._tower, data, sweeps, gibbs=gibbs)
-        if not self._tuned:  # A fine-tuned stack has learned to answer in its number of sweeps.
+        if not (self._tuned or self._quiet):  # A fine-tuned stack has learned to answer in its number of sweeps.
             diagnostics.check_convergence(change, sweeps)
         return means
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -45,6 +44,8 @@ class FineTuning:
     validate: Callable[[Tower, Data], float]
     checkpoint: Checkpoint
     devices: Any
+    review: Callable[[Tower, Data], None]
+    """Is shown the tower that early stopping chose, and the held-out rows."""
 
     def run(self, stops_early: bool, seed: int, progress: bool | None) -> tuple[list[Level], Tower, History]:
         """The levels, which hold the trained tower's energies; the tower; and its history."""
@@ -70,7 +71,17 @@ class FineTuning:
 
         recipe, checkpoint = self.recipe(first), self.checkpoint.within("fine-tuning")
         fitting = Fitting(
-            self.schema, self.data, recipe, seed, checkpoint, progress, start, self.validate, None, split, self.devices
+            self.schema,
+            self.data,
+            recipe,
+            seed,
+            checkpoint,
+            progress,
+            start,
+            self.validate,
+            self.review,
+            split,
+            self.devices,
         )
         tower, history = fitting.run()
         for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):
@@ -78,11 +89,7 @@ class FineTuning:
         return levels, tower, history
 
     def _tower(self, levels: list[Level], trust: float) -> Tower:
-        tower = tower_of(levels, self.schema.stems)
-        for part in tower.parts:
-            if isinstance(part.trust, nnx.Param):
-                part.trust[...] = jnp.asarray(np.full(len(part.links), trust, part.trust.dtype))
-        return tower
+        return tower_of(levels, self.schema.stems, trust)
 
 
 def tuning_recipe(tower: Tower, sweeps: int, epochs: float | None) -> Recipe:

@@ -51,9 +51,10 @@ class Starter:
         chosen = ~np.isin(self.numbers, [] if held is None else held)
         energy = nnx.clone(self.blank)
         start_terms(energy, self.moments, self.n)
-        if self.initialize:
-            self.initialize(energy, take_rows(self.sample, chosen))
-        energy.constrain()
+        with jax.default_matmul_precision("highest"):  # A start or a constraint may factorise.
+            if self.initialize:
+                self.initialize(energy, take_rows(self.sample, chosen))
+            energy.constrain()
         return energy
 
     def _fill(self, seed: int) -> None:

@@ -1,7 +1,7 @@
 """What the public calls share: reading their input in chunks of rows, and filling their results chunk by chunk."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ from sklearn.utils.validation import check_is_fitted
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing
 from mvh.errors import DivergenceError, FitWarning
-from mvh.estimators import limits, results
+from mvh.estimators import diagnostics, limits, results
 from mvh.estimators.arguments import Input, as_seed, read
 from mvh.estimators.encoding import Data, Encoding
 from mvh.estimators.hooks import Hooks
+from mvh.estimators.outliers import beyond_training
 from mvh.estimators.progress import bar
 from mvh.estimators.schema import Schema
 
@@ -60,12 +61,18 @@ class Steps(Hooks):
     def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
         return read(self._schema, X, y, ignore)
 
-    def _parts(self, source: Input, copies: int = 1) -> Iterator[Data]:
+    def _parts(self, source: Input, copies: int = 1, *, check_range: bool = True) -> Iterator[Data]:
         self._check_inputs(source.tables)
+        unwarned = dict(source.tables) if check_range else {}
         several = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
         with bar(source.n_rows, "Rows", self.progress if several else False) as shown:
             for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
-                yield self.schema_.encode(source.tables, rows)
+                data = self.schema_.encode(source.tables, rows)
+                for name, table in list(unwarned.items()):
+                    if sentence := beyond_training(self.schema_.views[name], table, data, rows.start):
+                        diagnostics.warn(sentence)
+                        del unwarned[name]
+                yield data
                 shown.update(rows.stop - rows.start)
 
     def _features(self, data: Data) -> np.ndarray:
@@ -99,10 +106,10 @@ class Steps(Hooks):
                 if std:
                     spreads[view.name].add(np.where(seen, 0, view.decode_std(variances)))
 
-        def contained(found: dict[Name, limits.Gathered]) -> dict:
-            return {v.name: results.contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
+        def contained(found: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict:
+            return {v.name: contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
 
-        return contained(values), contained(spreads) if std else {}
+        return contained(values, results.contain_values), contained(spreads, results.contain) if std else {}
 
     def _sampled(self, n: int, source: Input | None, seed: int) -> dict[Name, np.ndarray]:
         """View -> `n` draws of its flat columns, or `n` for each row of the source."""

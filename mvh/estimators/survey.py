@@ -40,8 +40,33 @@ class Survey:
 
     @property
     def constant(self) -> np.ndarray:
-        """Columns that hold one value, give or take rounding."""
-        return ~self.empty & (self.high - self.low <= 2 * np.spacing(np.abs(self.high)))
+        """Columns that hold one value, give or take the rounding of some arithmetic in single or double precision.
+
+        That includes a difference that should have been 0. It is a small multiple of the precision of its terms, and
+        so has only a few bits, where a column in tiny units has them all.
+        """
+        ends = np.nan_to_num(np.stack([self.low, self.high]))
+        size, span = np.abs(ends).max(axis=0), np.where(self.high > self.low, ends[1] / 2 - ends[0] / 2, 0)
+        with np.errstate(over="ignore"):
+            single = np.all(ends.astype(np.float32) == ends, axis=0) & ~self.whole
+        rounding = np.where(single, 4 * np.finfo(np.float32).eps, np.where(self.whole, 1, 16) * np.finfo(float).eps)
+        few_bits = np.all(np.frexp(ends)[0] * 2**8 % 1 == 0, axis=0)
+        return ~self.empty & ((span <= rounding * size) | (few_bits & (size < 1e-12)))
+
+    @property
+    def plausible_range(self) -> np.ndarray:
+        """(2, columns): the range of the values, with a margin on each side that new ones should stay well within.
+
+        The margin is about twice the range. It is wider for few values, and up to 30 times the range for a heavy tail,
+        which shows as skew or as a range of many deviations. A constant column has no bounds.
+        """
+        with np.errstate(all="ignore"):
+            span = self.high - self.low
+            asymmetry = (self.high - self.mean) / (self.mean - self.low)
+            tail = np.maximum.reduce([asymmetry, 1 / asymmetry, (span / self.std) ** 2 / 20])
+            margin = span * tail.clip(2, 30) * (1 + 20 / self.count)
+            bounds = np.stack([self.low - margin, self.high + margin])
+        return np.where(np.isnan(bounds) | self.constant, [[-np.inf], [np.inf]], bounds)
 
     @property
     def binary(self) -> np.ndarray:

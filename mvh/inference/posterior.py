@@ -99,7 +99,9 @@ def moments(
     small. Every row uses the same random numbers, so its result doesn't depend on the others. With `few`,
     compiling counts for more than running: chunks are short, and complete rows get no program of their own.
     """
-    return Moments(*_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few, one_program=few))
+    return Moments(
+        *_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few, one_program=few)
+    )
 
 
 def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:

@@ -157,7 +157,9 @@ def _chunks(tower: Tower, gaps: Rows) -> Iterator[tuple[bool, bool, np.ndarray]]
     energies = [part.energy for part in tower.parts]
     width = sum(family.size for energy in energies for family in energy.blocks.values())
     width += sum(family.size for family in tower.inputs.values())
-    dense = max(sum(energy.blocks[name].size for name in posterior_layout(outline(energy)).dense) for energy in energies)
+    dense = max(
+        sum(energy.blocks[name].size for name in posterior_layout(outline(energy)).dense) for energy in energies
+    )
     flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
     views = [link.view for part in tower.parts if not part.level for link in part.links] or [tuple(flat)]
     whole = np.all([np.ptp(np.hstack([flat[n] for n in view]).view(np.int8), axis=1) == 0 for view in views], axis=0)

@@ -99,7 +99,7 @@ def _set_noise(term: Factors, gains: Mapping[str, np.ndarray]) -> None:
 
 
 def _information(term: Factors, names: Iterable[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """For these views: each one's loadings on all their factors over its noise, and the factors' covariance given all."""
+    """Each of these views' loadings on all their factors over its noise, and the factors' covariance given them."""
     views = {name: term.loadings[name] for name in names}
     shared = np.vstack([np.asarray(view.shared[...], float) for view in views.values()])
     private = linalg.block_diag(*(np.asarray(view.private[...], float) for view in views.values()))
@@ -147,7 +147,12 @@ def calibrate(
             step /= 2
         current = {
             name: _corrected(
-                current[name], scored[name], shares[name], share_seen, step, name in scaled and turn < _ROUNDS_WITH_GAINS
+                current[name],
+                scored[name],
+                shares[name],
+                share_seen,
+                step,
+                name in scaled and turn < _ROUNDS_WITH_GAINS,
             )
             for name in blocks
         }
@@ -167,7 +172,9 @@ class _Fold:
         self.energy, self.n_rows = energy, held.grouping.n_rows
         self.blocks = {name: energy.visible[name] for name in shares}
         tasks = _tasks(shares, alone=len(energy.factors.views) == len(shares))
-        self.questions = {name: np.concatenate([_as_evidence(energy, name, x)] * len(tasks)) for name, x in held.items()}
+        self.questions = {
+            name: np.concatenate([_as_evidence(energy, name, x)] * len(tasks)) for name, x in held.items()
+        }
         self.truth = {}
         for name, family in self.blocks.items():
             hidden = np.repeat([task[name] for task in tasks], self.n_rows, axis=0)
@@ -211,7 +218,9 @@ def _as_evidence(energy: Any, name: str, x: np.ndarray) -> np.ndarray:
     if not energy.visible[name].quadratic:
         return x
     absent = np.isnan(x).all(axis=tuple(range(1, x.ndim)), keepdims=True)
-    return np.where(np.isnan(x) & ~absent, np.asarray(energy.factors.loadings[name].offset[...]).reshape(x.shape[1:]), x)
+    return np.where(
+        np.isnan(x) & ~absent, np.asarray(energy.factors.loadings[name].offset[...]).reshape(x.shape[1:]), x
+    )
 
 
 def _corrected(

@@ -89,7 +89,9 @@ def plan_labelled_factors(
     def fit(part: list[np.ndarray], own: np.ndarray) -> FactorStart:
         return as_modelled(fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values())
 
-    return FactorPlan(shared, sizes, count, *tune_confidence(tables, grouping_of(data), counts, labels, smoothing, fit), {})
+    return FactorPlan(
+        shared, sizes, count, *tune_confidence(tables, grouping_of(data), counts, labels, smoothing, fit), {}
+    )
 
 
 def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
 from mvh._folds import Grouping
@@ -51,7 +52,7 @@ def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int
         return Search(tables, grouping, max_prototypes).choose(n_shared)
     # An entry would help to pick its own prototype, so those are judged by predicting half of the columns.
     choice = Search(tables, grouping, 0).choose(n_shared)
-    columns = np.argsort(_kurtosis(tables[0]), kind="stable")
+    columns = _in_standard_order(_kurtosis(tables[0]), grouping)
     halves = [tables[0][:, columns[::2]], tables[0][:, columns[1::2]]]
     if max_prototypes and halves[1].size:
         between = Search(halves, grouping, max_prototypes).choose(n_shared)
@@ -62,8 +63,13 @@ def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int
 
 
 def _kurtosis(table: np.ndarray) -> np.ndarray:
-    """The fourth moment of each standardised column, which gives the columns an order that isn't the caller's."""
+    """The fourth moment of each standardised column."""
     return np.mean(np.square(np.nan_to_num(table) ** 2), axis=0)
+
+
+def _in_standard_order(statistics: ArrayLike, grouping: Grouping) -> np.ndarray:
+    """The positions of some columns or views, sorted by a statistic so that the caller's order has no effect."""
+    return np.arange(np.size(statistics)) if grouping.legacy else np.argsort(statistics, kind="stable")
 
 
 class Search:
@@ -77,7 +83,7 @@ class Search:
     def __init__(self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int) -> None:
         n = self.rows = len(tables[0])
         self.independent_rows = n if grouping.labels is None else grouping.n_units
-        self.view_order = np.argsort([_kurtosis(table).sum() for table in tables], kind="stable").tolist()
+        self.view_order = _in_standard_order([_kurtosis(table).sum() for table in tables], grouping).tolist()
         tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
         self.n_prototypes = min(max_prototypes, max(400, n // 4))
         self.folds = [self._fold(tables, held) for held in grouping.held_out(self.held_out)] if n > 2 else []
