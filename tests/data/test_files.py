@@ -114,7 +114,7 @@ def test_what_is_skipped_or_assumed_is_reported(read, content, warning):
         ('id,x\na,"1,234"\nb,"2,500"\n', r"could be 1234 or 1.234.*--decimal"),
         ("id;x\na;1.234\nb;2.500\n", r"could be 1.234 or 1234.*--decimal"),
         ("3,7,5\n4,2,2\n1,0,9\n", r"could be a header or data.*--header 1.*--header 0"),
-        (CLEAN.replace("Köln", "Москва").replace("ü", "u").encode("cp1251"), r"row 3 isn't UTF-8.*--encoding"),
+        (CLEAN.replace("Köln", "東京、").replace("ü", "u").encode("shift_jis"), r"row 3 isn't UTF-8.*--encoding"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR\x01\x02", "isn't a text file"),
         ("s1,cat\ns2,dog\ns3,cat\n", "could be a header or data"),
