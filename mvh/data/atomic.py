@@ -40,6 +40,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.replace(target)
         with contextlib.suppress(OSError):  # Not every system can sync a folder.
             _sync(target.parent, os.O_RDONLY)
+    except OSError as error:
+        if error.errno is None or error.filename is not None:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error  # A full disk names no file.
     finally:
         temporary.unlink(missing_ok=True)
 

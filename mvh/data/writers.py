@@ -1,7 +1,10 @@
 """Write tables: atomically, with their ids, and with text that stays text."""
 
+import contextlib
 import csv
 import gzip
+import io
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +21,7 @@ from mvh.data.reading import require
 FORMATS = ("csv", "tsv", "txt", "csv.gz", "tsv.gz", "txt.gz", "xlsx", "parquet")
 _SIGNED_NUMBER = re.compile(r"-\d+(\.\d+)?")
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+_CELL_CHARACTERS = 32_767
 
 
 def check_table_path(path: str | os.PathLike[str]) -> str:
@@ -88,12 +92,26 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
     sheet = book.create_sheet("data")
 
     def cell(value: Any) -> Any:
+        if isinstance(value, float) and math.isinf(value):  # A sheet has no such number, and would store a gap.
+            value = str(value)
         if not isinstance(value, str):
             return value
+        if len(value) > _CELL_CHARACTERS:
+            raise ValueError(f"The text {value[:30]!r}... is too long for a sheet's cell. Write CSV or Parquet.")
         text = openpyxl.cell.WriteOnlyCell(sheet, openpyxl.cell.cell.ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))
         text.data_type, text.quotePrefix = "s", True
         return text
 
-    for row in _rows(frame):
-        sheet.append([cell(value) for value in row])
-    book.save(path)
+    # After a failure, whatever openpyxl left open would print a traceback of its own as it is collected.
+    # So the sheet is always closed, and the archive is built in memory.
+    try:
+        for row in _rows(frame):
+            sheet.append([cell(value) for value in row])
+        sheet.close()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            sheet.close()
+        raise
+    archive = io.BytesIO()
+    book.save(archive)
+    path.write_bytes(archive.getbuffer())

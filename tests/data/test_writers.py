@@ -50,6 +50,43 @@ def test_rows_without_ids_get_none_and_float32_prints_short(tmp_path):
     assert (tmp_path / "t.csv").read_text() == "x\n0.1\n2.0\n"
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.float32("-inf")])
+def test_an_infinity_never_comes_back_as_a_gap(tmp_path, kind, value):
+    write_table(pd.DataFrame({"x": np.array([1.5, value, 2.5], type(value))}), tmp_path / f"t.{kind}")
+    with pytest.raises(ValueError, match=f"column 'x' is '{value}', which is infinite"):
+        read_views({"a": tmp_path / f"t.{kind}"})
+
+
+def test_text_is_not_cut_to_fit_a_workbook(tmp_path):
+    with pytest.raises(ValueError, match="too long for a sheet's cell"):
+        write_table(pd.DataFrame({"x": ["a", "b" * 40_000]}), tmp_path / "t.xlsx")
+
+
+# A limit on the size of files makes writes fail as they do on a full disk, those of temporary files too.
+FULL_DISK = """
+import gc, resource, sys
+import numpy as np, openpyxl, pandas as pd, pyarrow.parquet
+from mvh.data.writers import write_table
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+for name, rows in [("xlsx", 1), ("xlsx", 100), ("xlsx", 5000), ("csv", 5000), ("csv.gz", 5000), ("parquet", 5000)]:
+    try:
+        write_table(pd.DataFrame({"x": np.sqrt(np.arange(rows))}), f"{sys.argv[1]}/t.{name}")
+    except OSError as error:
+        print(error.filename == f"{sys.argv[1]}/t.{name}")
+    gc.collect()
+"""
+
+
+def test_a_full_disk_is_one_error_that_names_the_file(tmp_path):
+    pytest.importorskip("resource")
+    run = subprocess.run([sys.executable, "-B", "-c", FULL_DISK, tmp_path], capture_output=True, text=True)
+    assert run.stderr == ""
+    assert run.stdout.split() == ["True"] * 6
+    assert not list(tmp_path.iterdir())
+
+
 def test_unknown_extension(tmp_path):
     with pytest.raises(ValueError, match=r"End its name in \.csv"):
         write_table(TABLE, tmp_path / "t.doc")
