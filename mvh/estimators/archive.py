@@ -61,9 +61,11 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarra
         if not opening:
             raise ValueError(f"{name} is empty or truncated, and is not an mvh model file.") from error
         raise ValueError(damaged if _OPENING.startswith(opening) else foreign) from error
-    if not intact:
+    packages = document.get("packages", {})  # The checksum doesn't cover this entry.
+    well_formed = isinstance(packages, dict) and all(isinstance(package, str) for package in packages.values())
+    if not (intact and well_formed):
         raise ValueError(damaged)
-    check_packages(document.get("packages", {}), name)
+    check_packages(packages, name)
     return document["content"], arrays
 
 
