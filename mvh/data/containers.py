@@ -22,9 +22,9 @@ class Table:
 
     name: Name
     values: Any
-    """An ndarray of any rank, a CSR matrix or a DataFrame."""
+    """An ndarray of any rank, a CSR matrix, a `BackedMatrix` or a DataFrame."""
     matrix: Any
-    """The same cells as one ndarray or CSR matrix; None for a DataFrame that keeps them in several."""
+    """The same cells as one array or matrix; None for a DataFrame that keeps them in several."""
     shape: tuple[int, ...]
     """The shape of one row."""
     rows: Rows

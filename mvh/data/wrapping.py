@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mvh.data.backed import BackedMatrix, is_backed_by_rows
 from mvh.data.containers import Name, Table
 from mvh.data.messages import listing
 
@@ -36,6 +37,7 @@ Frame = pd.DataFrame | SparseFrame
 def as_table(name: Name, data: Any) -> Table:
     """Wrap one view."""
     ids = columns = attrs = None
+    values: Any
     shape: tuple[int, ...]
     if hasattr(data, "to_pandas") and not isinstance(data, pd.DataFrame | pd.Series):
         data = data.to_pandas()
@@ -45,6 +47,11 @@ def as_table(name: Name, data: Any) -> Table:
         values, shape, ids, columns = data.copy(deep=False), data.shape[1:], data.index, data.columns
     elif isinstance(data, SparseFrame):
         values, shape, ids, columns, attrs = data.matrix, data.shape[1:], data.index, data.columns, data.attrs
+    elif is_backed_by_rows(data):
+        values = BackedMatrix(data)
+        shape = values.shape[1:]
+        ids = pd.Index(data.obs_names)
+        columns = pd.Index(data.var_names)
     else:
         if hasattr(data, "obs_names") and hasattr(data, "var_names"):
             ids, columns, data = pd.Index(data.obs_names), pd.Index(data.var_names), data.X
