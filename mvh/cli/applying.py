@@ -81,7 +81,7 @@ def emit(table: pd.DataFrame, output: str) -> None:
 
 def _open(args: Namespace) -> tuple[Any, dict[str, str]]:
     model = load_model(args.saved, args.model)
-    paths = view_paths(args, [str(view) for view in model.schema_.views if view != model.schema_.target])
+    paths = view_paths(args, model)
     for view in paths:
         encoding_of(model, view)
     return model, paths

@@ -127,7 +127,8 @@ def _add_saved_model(parser: ArgumentParser) -> None:
 
 
 def _add_files(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="VIEW=FILE", help="a bare FILE is named after itself")
+    bare = "a bare FILE is named after itself, or gives a view for each .h5mu modality or 10x feature type"
+    parser.add_argument("files", nargs="+", metavar="VIEW=FILE", help=bare)
     group = parser.add_argument_group("reading files", "A value is for every file; VIEW=VALUE is for one.")
 
     def add(flag: str, metavar: str, text: str) -> None:

@@ -20,7 +20,7 @@ from mvh.estimators.schema import resolve
 from mvh.evaluation.comparison import fit_and_compare
 from mvh.evaluation.trial import hold_out
 
-_TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".mtx", ".h5ad", ".h5mu", ".py")
+_TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".mtx", ".h5ad", ".h5mu", ".h5", ".py")
 
 
 def fit(args: Namespace) -> None:

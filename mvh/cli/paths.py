@@ -2,32 +2,54 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from mvh.cli.console import note
 from mvh.data.atomic import check_writable
-from mvh.data.files import read_all, readings_for, split_part
+from mvh.data.files import files_of, read_all, readings_for, split_part, views_in
 from mvh.data.messages import listing, suggest
+from mvh.data.reading import fold
 from mvh.data.views import Views
 
 
-def view_paths(args: Namespace, known: Sequence[str] = ()) -> dict[str, str]:
-    """View -> file, from the VIEW=FILE arguments. `known` are a fitted model's input views."""
+def view_paths(args: Namespace, model: Any = None) -> dict[str, str]:
+    """View -> file, from the VIEW=FILE arguments. A fitted model helps to name the views of a bare FILE."""
     paths: dict[str, str] = {}
     for argument in args.files:
-        view, equals, source = argument.partition("=")
+        name, equals, source = argument.partition("=")
+        views = [name]
         if not equals or os.path.exists(argument):
-            file, part = split_part(argument)
-            stem = Path(file.stem).stem if file.suffix.lower() in (".gz", ".bz2", ".xz") else file.stem
-            view, source = known[0] if len(known) == len(args.files) == 1 else part or stem, argument
-        if not view or not source:
+            source = argument
+            views = _views_of_bare_file(source, model, alone=len(args.files) == 1)
+        if not all(views) or not source:
             raise ValueError(f"Expected VIEW=FILE, with no spaces around '=', such as rna=rna.csv; got {argument!r}.")
-        if view in paths:
-            raise ValueError(f"The view {view!r} is given twice. Give each file its own name, as in a={source}.")
-        paths[view] = source
+        for view in views:
+            if view in paths:
+                raise ValueError(f"The view {view!r} is given twice. Give each file its own name, as in a={source}.")
+            paths[view] = source
     return paths
+
+
+def _views_of_bare_file(source: str, model: Any, *, alone: bool) -> list[str]:
+    """A file's modalities or feature types, if it has several. Otherwise one view, usually named after the file."""
+    file, part = split_part(source)
+    stem = Path(file.stem).stem if file.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") else file.stem
+    inside = views_in(source) if file.exists() else []
+    if model is None:
+        if stem in inside and len(inside) > 1 and file.suffix.lower() == ".h5mu":
+            note(f"{source}: only the modality {stem!r} is read, since the file is named after it.")
+            return [stem]
+        is_named_inside = len(inside) > 1 or file.is_dir() or file.suffix.lower() == ".h5"
+        return inside if inside and is_named_inside else [part or stem]
+    fitted = [str(view) for view in model.schema_.views]
+    if known := [view for view in inside if view in fitted]:
+        if unknown := [view for view in inside if view not in fitted]:
+            note(f"{source}: left out {listing(unknown)}, which the model was not fitted on.")
+        return known
+    inputs = [str(view) for view in model.schema_.views if view != model.schema_.target]
+    return inputs if alone and len(inputs) == 1 else [part or stem]
 
 
 def read_inputs(args: Namespace, paths: dict[str, str], model: Any = None) -> Views:
@@ -53,6 +75,7 @@ def read_inputs(args: Namespace, paths: dict[str, str], model: Any = None) -> Vi
             reading.features = [str(name) for name in fitted.columns]
             labelled = [j for j, labels in fitted.classes.items() if any(isinstance(x, str) for x in labels)]
             reading.text = [*reading.text, *(reading.features[j] for j in labelled)]
+            reading.classes = {fold(reading.features[j]): set(map(str, fitted.classes[j])) for j in labelled}
             reading.numbers = [name for j, name in enumerate(reading.features) if j not in fitted.classes]
     views = read_all(paths, readings)
     for sentence in views._notes:
@@ -85,7 +108,7 @@ def _per_view(values: list[str], paths: dict[str, str], flag: str) -> dict[str, 
 
 def check_outputs(outputs: Iterable[str | Path | None], inputs: Iterable[str]) -> None:
     """Before any work: refuse outputs that can't be written, or would replace an input or each other."""
-    taken = {os.path.realpath(split_part(source)[0]): "one of the inputs" for source in inputs}
+    taken = {os.path.realpath(file): "one of the inputs" for source in inputs for file in files_of(source)}
     for output in outputs:
         if output is not None:
             if output == "-":

@@ -1,12 +1,14 @@
 """Turn a column of text into numbers or categories, without guessing."""
 
 import re
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from mvh.data.numerals import is_ambiguous, is_number, proves, to_number
+from mvh.data.messages import listing
+from mvh.data.numerals import is_ambiguous, is_number, proves, to_number, unit_of
 from mvh.data.reading import TEXT, RawTable, Reading, fold, option
 
 # Gaps in any column, and gaps only among numbers: "none" or "-" may well be a category.
@@ -22,6 +24,7 @@ _DATE = re.compile(
     re.I,
 )
 _SPACES = re.compile(r"\s+")
+_ABBREVIATION = re.compile("[A-Z]{2,5}")
 
 
 def is_gap(text: str, *, among_numbers: bool = True) -> bool:
@@ -49,16 +52,40 @@ def as_text(column: np.ndarray) -> np.ndarray:
     return np.array(["" if value != value else str(value).removesuffix(".0") for value in column.tolist()], TEXT)
 
 
-def as_categories(column: np.ndarray) -> pd.Categorical:
-    """A column as labels."""
+def row_as_text(table: RawTable, i: int) -> list[str]:
+    """One sample's cells."""
+    return [as_text(column[i : i + 1])[0] for column in table.columns]
+
+
+def as_categories(column: np.ndarray, classes: Collection[str] = ()) -> pd.Categorical:
+    """A column as labels. A spelling of a gap is a label too if it is among `classes`."""
     texts = as_text(column).tolist()
     distinct = set(texts)
     signs = any("+" in text for text in distinct)  # "-" beside "+" is a test's result
-    labels = {
-        text: np.nan if is_gap(text, among_numbers=False) or (text in _DASHES and not signs) else _SPACES.sub(" ", text)
-        for text in distinct
-    }
+    gaps = {text for text in distinct if is_gap(text, among_numbers=False) or (text in _DASHES and not signs)}
+    gaps.difference_update(classes)
+    labels = {text: np.nan if text in gaps else _SPACES.sub(" ", text) for text in distinct}
     return pd.Categorical([labels[text] for text in texts])
+
+
+def column_of_labels(name: str, column: np.ndarray, reading: Reading, *, literal: bool) -> pd.Categorical:
+    """A column as labels. If it is `literal`, because the user or the format says that it is text, so is "NA".
+
+    A fitted model's own classes settle the matter for its columns.
+    """
+    if fold(name) in reading.classes:
+        return as_categories(column, reading.classes[fold(name)])
+    values = as_categories(column)
+    gaps = set(as_text(column)[values.isna()].tolist())
+    words = sorted(text for text in gaps if text.lower() not in ("", "nan"))
+    if not words or all(map(is_number, values.categories)):  # Among numbered classes, "NA" is a gap.
+        return values
+    if literal:
+        reading.notes.append(f"in {name!r}, {listing(words)} is a class. Leave a cell empty if it is missing.")
+        return as_categories(column, words)
+    if "NA" in words and all(_ABBREVIATION.fullmatch(label) for label in values.categories):
+        reading.notes.append(f"in {name!r}, 'NA' is missing. If it is a class, pass {option('text', name)}.")
+    return values
 
 
 class ColumnParser:
@@ -73,7 +100,7 @@ class ColumnParser:
         column = self.table.columns[j]
         values = column if column.dtype != TEXT else self._numbers(j)
         if values is None:
-            return as_categories(column)
+            return column_of_labels(self.table.names[j], column, self.reading, literal=self.table.literal)
         infinite = np.flatnonzero(np.isinf(values))
         if infinite.size:
             raise ValueError(f"{self._cell(infinite[0], j)}, which is infinite. Correct it, or leave the cell empty.")
@@ -126,7 +153,22 @@ class ColumnParser:
                     f"{self._cell(i, j)}, but the column's decimal mark is {mark!r}. Use one mark throughout."
                 )
             values[i] = value
+        self._refuse_mixed_units(j, written, values)
         return values
+
+    def _refuse_mixed_units(self, j: int, written: list[str], values: np.ndarray) -> None:
+        """Beside 25%, 30 could be 30% or 3000%. A bare amount beside $25 is plain, and zero is zero in any unit."""
+        rows: dict[str, list[int]] = {}
+        for i in np.flatnonzero(np.abs(values) > 0).tolist():
+            rows.setdefault(unit_of(written[i]), []).append(i)
+        if "%" not in rows:
+            rows.pop("", None)
+        if len(rows) > 1:
+            rare, *_, usual = sorted(rows.values(), key=len)
+            raise ValueError(
+                f"{self._cell(rare[0], j)}, but {self.table.place(usual[0])} is"
+                f" {str(self.table.columns[j][usual[0]])!r}. Write all its numbers in one unit, with the same sign."
+            )
 
     def _mark(self, j: int, written: list[str]) -> str:
         if self.reading.decimal:
@@ -151,8 +193,9 @@ class ColumnParser:
     def _points_are_decimal(self) -> bool:
         if self.reading.decimal:
             return self.reading.decimal == "."
-        # Semicolons come from spreadsheets in countries where 1.234 is a thousand and more.
-        return not self._has_decimal_commas and (self.table.separator != ";" or self._has_decimal_points)
+        # Semicolons come from spreadsheets in countries where 1.234 is a thousand and more. So may a workbook's text.
+        doubtful = self.table.separator == ";" or self.table.typed is not None
+        return not self._has_decimal_commas and (not doubtful or self._has_decimal_points)
 
     @cached_property
     def _has_decimal_commas(self) -> bool:

@@ -1,19 +1,24 @@
 """Read people's files into views."""
 
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import pandas as pd
+
+from mvh.data.annotated_files import modalities, read_annotated
 from mvh.data.binary_files import read_parquet
 from mvh.data.delimited import read_delimited
 from mvh.data.layout import find_table
-from mvh.data.matrix_files import read_annotated, read_matrix_market, read_numpy
+from mvh.data.matrix_files import read_matrix_market, read_numpy
 from mvh.data.messages import count, listing, suggest
 from mvh.data.pairing import check_pairing
 from mvh.data.reading import Reading, fold
 from mvh.data.tables import to_frame
+from mvh.data.tenx import feature_types, files_beside, matrices_in, read_tenx
 from mvh.data.views import Views
 from mvh.data.workbooks import read_workbook
 from mvh.data.wrapping import Frame
@@ -33,12 +38,12 @@ _CONTAINERS = {
     ".h5ad": read_annotated,
     ".h5mu": read_annotated,
 }
-_WITH_PARTS = (*_WORKBOOKS, ".npz", ".h5ad", ".h5mu")
+_WITH_PARTS = (*_WORKBOOKS, ".npz", ".h5ad", ".h5mu", ".h5", ".mtx", ".mtx.gz")
 _FOREIGN = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".mat", ".rds", ".pkl", ".zip", ".mvh")
 
 
 def read_views(
-    paths: Paths,
+    paths: Paths | str | os.PathLike[str],
     *,
     id: PerView[str | bool | None] = None,
     transpose: PerView[bool] = False,
@@ -55,16 +60,19 @@ def read_views(
     rows at a time; its DataFrame is built only by `views[name]`.
 
     Args:
-        paths: view name -> CSV or TSV (also compressed), xlsx, Parquet, npy, npz, mtx, h5ad or h5mu file.
-            `"book.xlsx:Sheet2"` picks a sheet, array, layer or modality.
+        paths: view name -> CSV or TSV (also compressed), xlsx, Parquet, npy, npz, mtx, h5ad or h5mu file, or a
+            10x Genomics folder or h5 file. `"book.xlsx:Sheet2"` picks a sheet, array, layer, modality or feature
+            type. In place of the dict, one h5mu or 10x path gives a view for each modality or feature type.
         id: the column of ids, or False to pair rows by position. By default it is the first column if its
             header is blank or id-like, or its values are unique text.
         transpose: whether features are in rows.
         header: the header's row number, from 1, or 0 if there is none. By default it is found.
         decimal: `"."` or `","`. By default the numbers themselves tell.
         encoding: a text file's encoding, if it is not Unicode or Windows-1252.
-        text: columns to read as categories whatever they hold.
+        text: columns to read as categories whatever they hold. Beside other words, `NA` is then a class.
     """
+    if isinstance(paths, str | os.PathLike):
+        paths = dict.fromkeys(views_in(os.fspath(paths)), paths)
     options = {"id": id, "transpose": transpose, "header": header, "decimal": decimal, "encoding": encoding}
     return read_all(paths, readings_for(paths, text=text, **options))
 
@@ -72,8 +80,9 @@ def read_views(
 def readings_for(paths: Paths, **options: Any) -> dict[str, Reading]:
     """Check the options of `read_views`, and deal them out to the views."""
     if not isinstance(paths, Mapping) or not paths:
-        raise ValueError("Give a dict of view name -> path, such as {'rna': 'rna.csv'}.")
-    readings = {view: Reading(view) for view in paths}
+        raise ValueError("Give a dict of view name -> path, such as {'rna': 'rna.csv'}, or one .h5mu or 10x path.")
+    parsed: dict[str, Any] = {}
+    readings = {view: Reading(view, parsed=parsed) for view in paths}
     for name, value in options.items():
         for view, setting in (value if isinstance(value, Mapping) else dict.fromkeys(paths, value)).items():
             if view not in readings:
@@ -102,19 +111,76 @@ def read_all(paths: Paths, readings: Mapping[str, Reading]) -> Views:
     for name in asked:
         if fold(name) not in map(fold, columns):
             raise ValueError(f"No file has the column {name!r} to read as text.{suggest(name, columns)}")
-    arrays = [view for view, path in paths.items() if _suffix(split_part(os.fspath(path))[0]) in _ARRAYS]
-    check_pairing(frames, readings, arrays)
+    _check_absent_ids(paths, readings)
+    check_pairing(frames, readings, _followers(paths, frames))
+    for view, reading in readings.items():
+        frames[view].attrs["notes"] = [f"{os.fspath(paths[view])}: {note}" for note in reading.notes + reading.cautions]
     views = Views(frames)
     views._notes[:0] = [note for frame in frames.values() for note in frame.attrs["notes"]]  # for a model's notes_
     return views
 
 
+def views_in(source: str) -> list[str]:
+    """The modalities of an .h5mu file or the feature types of 10x data. Any other file, or one part, has none."""
+    path, part = split_part(source)
+    if part is not None:
+        return []
+    _check_exists(path)
+    try:
+        if _suffix(path) == ".h5mu":
+            return _binary(modalities, path)
+        return _binary(feature_types, path) if _is_tenx(path) else []
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error.__cause__
+
+
+def files_of(source: str) -> list[Path]:
+    """Every file that reading `source` may open."""
+    path, _ = split_part(source)
+    if not _is_tenx(path):
+        return [path]
+    matrices = matrices_in(path) if path.is_dir() else [path]
+    return [path, *matrices, *(file for matrix in matrices for file in files_beside(matrix).values())]
+
+
 def split_part(source: str) -> tuple[Path, str | None]:
     """Separate "book.xlsx:Sheet2" into the file and the part of it."""
     file, _, part = source.rpartition(":")
-    if file.lower().endswith(_WITH_PARTS) and not os.path.exists(source):
+    is_drive = re.fullmatch("[A-Za-z]", file) and part.startswith(("/", "\\"))
+    has_parts = file.lower().endswith(_WITH_PARTS) or (os.path.isdir(os.path.expanduser(file)) and not is_drive)
+    if has_parts and not os.path.exists(os.path.expanduser(source)):
         return Path(file).expanduser(), part
     return Path(source).expanduser(), None
+
+
+def _check_absent_ids(paths: Paths, readings: Mapping[str, Reading]) -> None:
+    """A file with ids of its own may lack the column that `id` names, but only if another file has it."""
+    found = [reading.id for reading in readings.values() if not reading.absent_id]
+    for view, reading in readings.items():
+        if reading.absent_id and reading.id not in found:
+            raise ValueError(f"{paths[view]}: {reading.absent_id} Without id= (--id), the file's own ids are used.")
+        if reading.absent_id:
+            reading.cautions.append(f"{reading.absent_id} The file's own ids are used.")
+            warnings.warn(f"{paths[view]}: {reading.cautions[-1]}", stacklevel=4)
+
+
+def _followers(paths: Paths, frames: Mapping[str, Frame]) -> list[str]:
+    """The views that may take the others' ids by position: arrays, or any without ids beside only .mtx files."""
+    suffixes = {view: _suffix(split_part(os.fspath(path))[0]) for view, path in paths.items()}
+    plain = [view for view in paths if isinstance(frames[view].index, pd.RangeIndex)]
+    if {suffixes[view] for view in paths if view not in plain} == {".mtx"}:
+        return plain
+    return [view for view in plain if suffixes[view] in _ARRAYS]
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+        raise FileNotFoundError(f"{path}: there is no such file.{near}")
+
+
+def _is_tenx(path: Path) -> bool:
+    return path.is_dir() or _suffix(path) == ".h5" or (_suffix(path) == ".mtx" and "barcodes" in files_beside(path))
 
 
 def _suffix(path: Path) -> str:
@@ -124,17 +190,15 @@ def _suffix(path: Path) -> str:
 def _read(source: str, reading: Reading) -> Frame:
     path, part = split_part(source)
     suffix = _suffix(path)
-    if not path.exists():
-        near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-        raise FileNotFoundError(f"{path}: there is no such file.{near}")
+    _check_exists(path)
     try:
-        if path.is_dir():
-            raise ValueError("it is a folder. Name a file.")
         if path.is_file() and not path.stat().st_size:
             raise ValueError("the file is empty.")
-        if suffix in _FOREIGN:
+        if _is_tenx(path):
+            frame = _binary(read_tenx, path, part, reading)
+        elif suffix in _FOREIGN:
             raise ValueError(f"{suffix} files can't be read as tables. Save it as CSV, xlsx or Parquet.")
-        if suffix in _CONTAINERS:
+        elif suffix in _CONTAINERS:
             frame = _binary(_CONTAINERS[suffix], path, part, reading)
         else:
             grid = (
@@ -144,7 +208,6 @@ def _read(source: str, reading: Reading) -> Frame:
         _check_numbered(frame, reading)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error.__cause__
-    frame.attrs["notes"] = [f"{source}: {note}" for note in (*reading.notes, *reading.cautions)]
     for caution in reading.cautions:
         warnings.warn(f"{source}: {caution}", stacklevel=4)
     return frame
@@ -160,12 +223,13 @@ def _check_numbered(frame: Frame, reading: Reading) -> None:
         )
 
 
-def _binary(reader: Any, path: Path, part: str | None, reading: Reading) -> Any:
+def _binary(reader: Any, path: Path, *arguments: Any) -> Any:
     try:
-        return reader(path, part, reading)
+        return reader(path, *arguments)
     except (ValueError, ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:  # each library reports a broken file in its own way
         raise ValueError(
-            f"it is damaged, protected by a password, or not a {path.suffix} file ({type(error).__name__}: {error})."
+            f"it is damaged, protected by a password, or not a {path.suffix or '10x'} file "
+            f"({type(error).__name__}: {error})."
         ) from error

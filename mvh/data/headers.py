@@ -1,5 +1,7 @@
 """Find where a table starts, and whether its first row is a header."""
 
+import re
+from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -106,17 +108,68 @@ def _numbers_are_names(rows: list[list[str]], line: int) -> bool:
         return True
     if words[0].any():  # a name among numbered columns, or a stray word in the first sample
         return True if words[0][0] and all(cell.isdigit() for cell in cells) else _ask(rows[0], line)
-    if len(set(cells)) < len(cells):
-        return False
-    if not all(cell.isdigit() for cell in cells):
-        steps = np.diff(values)
-        if len(values) < 8 or not ((steps > 0).all() or (steps < 0).all()):
+    if len(set(cells)) < len(cells) or not all(cell.isdigit() for cell in cells):
+        if not could_name_columns(rows):
             return False
     elif (values.tolist() == list(range(len(values))) and (len(values) > 2 or any(value % 1 for value in below))) or (
         len(values) > 2 and np.mean([value % 1 != 0 for value in below] or [False]) > 0.9
     ):
         return True
     _ask(rows[0], line)
+
+
+def could_name_columns(rows: list[list[str]]) -> bool:
+    """Whether a first row of numbers, such as doses or times, stands apart from the rows below it."""
+    numbers, _ = _kinds(rows)
+    texts = [[row[j] for row in rows] for j in np.flatnonzero(~numbers.any(axis=0))]
+    among_labels = any(column[0] in column[1:] and not is_gap(column[0]) for column in texts)
+    if not among_labels and any(map(_is_title, texts)):
+        return True
+    values = np.where(numbers, [[_value(cell) for cell in row] for row in rows], np.nan)[:, numbers[0]]
+    first = values[0]
+    below = values[1:][numbers[1:, numbers[0]].all(axis=1)]
+    if len(first) < 2 or not _is_ordered(first):
+        return False
+    if len(first) >= 8:
+        return True
+    if _is_scale(first) and sum(map(_is_scale, below)) < len(below) / 2:
+        return True
+    if len(first) >= 5 and sum(map(_is_ordered, below)) < len(below) / 2:
+        return True
+    if len(below) < 4:
+        return False
+    return bool((np.abs(first - np.median(below, axis=0)) > 3 * np.ptp(below, axis=0)).any())
+
+
+def _is_title(column: Sequence[str]) -> bool:
+    """Whether the first cell of a column of text is unlike the others, as "cell line" is above "L1" and "L2"."""
+    first = column[0]
+    others = [cell for cell in column[1:] if not is_gap(cell)]
+    if is_gap(first) or len(others) < 2:
+        return False
+    if len(set(others)) <= len(others) / 2:  # classes, of which the first cell is none
+        return True
+    forms = {_form(cell) for cell in others}
+    return _form(first) not in forms and len(forms) <= max(1, len(others) / 4)
+
+
+def _form(label: str) -> str:
+    """A label's pattern: each run of letters is an "a", and each run of digits a "0"."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", label))
+
+
+def _is_ordered(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def _is_scale(values: np.ndarray) -> bool:
+    """Whether ordered values go by equal steps, or by about equal factors as dilutions do, apart from a zero."""
+    steps = np.diff(values)
+    if len(steps) > 1 and np.allclose(steps, steps[0], rtol=1e-6, atol=0):
+        return True
+    factors = np.diff(np.log(values[values > 0]))
+    return len(factors) > 1 and bool(abs(factors[0]) > 0.6) and np.allclose(factors, factors[0], rtol=0.1, atol=0)
 
 
 def _ask(row: list[str], line: int) -> NoReturn:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mvh.data.cells import is_gap
-from mvh.data.headers import FEATURE_TITLES, find_top
+from mvh.data.headers import FEATURE_TITLES, could_name_columns, find_top
 from mvh.data.messages import listing
 from mvh.data.numerals import is_number
 from mvh.data.reading import TEXT, Grid, RawTable, Reading
@@ -115,12 +115,20 @@ def _upright(header: np.ndarray | None, body: Grid, keep: np.ndarray) -> RawTabl
     )
 
 
+def _could_name_rows(header: np.ndarray, cells: np.ndarray) -> bool:
+    """Whether a first column of numbers could name the features, as gene ids or doses do."""
+    labels = cells[:, 0].tolist()
+    if len(set(labels)) == len(labels) and all(label.isdigit() for label in labels):
+        return True
+    return could_name_columns(np.vstack([header[:100], cells[:60, :100]]).T.tolist())
+
+
 def _transposed(header: np.ndarray | None, body: Grid, keep: np.ndarray, reading: Reading) -> RawTable:
     labels = body.cells[:, keep[0]].tolist()
     named = not all(is_number(label) or is_gap(label) for label in labels)
     if header is not None and not named:  # numbers that name features, such as gene ids or wavelengths
         named = not header[0] or is_id_name(header[0]) or header[0].lower() in FEATURE_TITLES
-        if not named and len(set(labels)) == len(labels) and all(label.isdigit() for label in labels):
+        if not named and _could_name_rows(header, body.cells[:, keep]):
             raise ValueError(
                 f"the first column, {header[0]!r}, could name the features or be a sample. "
                 "Leave its header blank if it names them; otherwise add a column of names before it."

@@ -1,8 +1,7 @@
-"""Read the formats that hold one matrix: NumPy, SciPy, Matrix Market, AnnData and MuData. Sparse ones stay sparse."""
+"""Read the formats that hold one matrix: NumPy, SciPy and Matrix Market. Sparse ones stay sparse."""
 
 import inspect
 import math
-import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,9 @@ import pandas as pd
 import scipy.io
 from scipy import sparse
 
-from mvh.data.binary_files import raw_column, row_number
-from mvh.data.cells import as_categories, as_text
-from mvh.data.reading import Reading, check_cells, check_sparse_size, choose_part, require
-from mvh.data.row_ids import check_ids
+from mvh.data.binary_files import raw_column
+from mvh.data.cells import column_of_labels
+from mvh.data.reading import Reading, check_cells, check_sparse_size, choose_part
 from mvh.data.wrapping import Frame, SparseFrame
 
 
@@ -38,10 +36,17 @@ def read_numpy(path: Path, part: str | None, reading: Reading) -> Frame:
 
 def read_matrix_market(path: Path, part: str | None, reading: Reading) -> Frame:
     """An .mtx file, which may be gzipped."""
+    if part is not None:
+        raise ValueError(f"it has no feature type {part!r}, since no barcodes.tsv lies beside it. Give just its name.")
+    return _numbered(load_matrix_market(path), reading)
+
+
+def load_matrix_market(path: Path) -> Any:
+    """The matrix of an .mtx file, if it fits in memory."""
     rows, columns, entries, *_ = scipy.io.mminfo(path)
     check_sparse_size(rows, columns, entries)
     options = {"spmatrix": False} if "spmatrix" in inspect.signature(scipy.io.mmread).parameters else {}
-    return _numbered(scipy.io.mmread(path, **options), reading)
+    return scipy.io.mmread(path, **options)
 
 
 def _numbered(array: Any, reading: Reading) -> Frame:
@@ -58,46 +63,11 @@ def _numbered(array: Any, reading: Reading) -> Frame:
     check_sparse_size(array.shape[0], array.shape[1], 0)
     reading.numbered = True
     reading.notes.append("an array has no ids, so rows are paired by position.")
-    return _frame(array, None, [str(j) for j in range(array.shape[1])], reading)
+    return matrix_frame(array, None, [str(j) for j in range(array.shape[1])], reading)
 
 
-def read_annotated(path: Path, part: str | None, reading: Reading) -> Frame:
-    """`X` or a layer of an .h5ad file, or `X` of one modality of an .h5mu file. Nothing else in it is loaded."""
-    read = require("anndata.io", "anndata").read_elem
-    with require("h5py", "anndata").File(path, "r") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="anndata")
-        if "mod" in file:
-            group = file["mod"][choose_part(list(file["mod"]), part, reading, "modality")]
-            matrix = group["X"]
-        else:
-            group = file
-            layers = {"X": file["X"]} if "X" in file else {}
-            layers.update(file.get("layers", {}))
-            matrix = layers[choose_part(list(layers), part or ("X" if "X" in layers else None), reading, "layer")]
-        if hasattr(matrix, "shape"):
-            check_cells(*matrix.shape)
-        else:
-            rows, columns = map(int, matrix.attrs["shape"])
-            check_sparse_size(rows, columns, len(matrix["data"]))
-        values, samples, features = read(matrix), read(group["obs"]), read(group["var"])
-    if reading.transpose:
-        values, samples, features = values.T, features, samples
-    ids = None
-    if reading.id is False:
-        reading.notes.append("rows are paired by position, as asked.")
-    else:
-        named = reading.id in samples.columns
-        labels = as_text(raw_column(samples[reading.id] if named else samples.index.to_series()))
-        check_ids(labels, row_number)
-        ids = pd.Index(labels.tolist(), name=reading.id if named else samples.index.name)
-        reading.notes.append(f"ids are in obs[{reading.id!r}], as asked." if named else "ids are the obs_names.")
-    if features.index.has_duplicates:
-        twice = features.index[features.index.duplicated()][0]
-        raise ValueError(f"more than one feature is named {twice!r}. var_names_make_unique() tells them apart.")
-    return _frame(values, ids, [str(name) for name in features.index], reading)
-
-
-def _frame(values: Any, ids: pd.Index | None, names: list[str], reading: Reading) -> Frame:
+def matrix_frame(values: Any, ids: pd.Index | None, names: list[str], reading: Reading) -> Frame:
+    """A matrix with its rows and columns named. It stays sparse unless a column is to be read as text."""
     if sparse.issparse(values):
         if hasattr(values, "check_format"):
             values.check_format()  # SciPy trusts a file's indices.
@@ -108,5 +78,5 @@ def _frame(values: Any, ids: pd.Index | None, names: list[str], reading: Reading
     frame = pd.DataFrame(values, index=ids, columns=names, copy=False)
     for name in reading.text:
         if name in frame.columns:
-            frame[name] = as_categories(raw_column(frame[name]))
+            frame[name] = column_of_labels(name, raw_column(frame[name]), reading, literal=True)
     return frame

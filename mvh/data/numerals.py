@@ -36,6 +36,12 @@ def to_number(text: str, mark: str) -> float | None:
     return value / 100 if unit == "%" else value
 
 
+def unit_of(text: str) -> str:
+    """The percent or currency sign that a number is written with, if any."""
+    sign = re.search("[%$€£¥]", unicodedata.normalize("NFKC", text))
+    return sign[0] if sign else ""
+
+
 def is_number(text: str) -> bool:
     """Whether `text` is a number under either decimal mark."""
     return to_number(text, ".") is not None or to_number(text, ",") is not None

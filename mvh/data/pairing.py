@@ -10,7 +10,7 @@ import pandas as pd
 from mvh.data.containers import Table
 from mvh.data.messages import listing
 from mvh.data.reading import Reading, fold, option
-from mvh.data.row_ids import is_id_name
+from mvh.data.row_ids import BY_POSITION, is_id_name
 from mvh.data.wrapping import Frame
 
 Frames = dict[str, Frame]
@@ -18,6 +18,7 @@ Frames = dict[str, Frame]
 
 def check_pairing(frames: Frames, readings: Mapping[str, Reading], arrays: Collection[str]) -> None:
     """Refuse files whose rows can't be paired safely. The views in `arrays` take the ids that all the others list."""
+    _key_by_row_numbers(frames, readings, arrays)
     for pair in itertools.combinations(frames, 2):
         _check_overlooked_ids(*pair, frames, readings)
     keyed = {view: frame for view, frame in frames.items() if not isinstance(frame.index, pd.RangeIndex)}
@@ -64,6 +65,24 @@ def ids_among_features(tables: Iterable[Table]) -> Iterator[str]:
                         f"Column {name!r} of view {table.name!r} seems to hold ids, but is used as a feature, and rows"
                         f" are paired by the index. Use set_index({name!r})."
                     )
+
+
+def _key_by_row_numbers(frames: Frames, readings: Mapping[str, Reading], arrays: Collection[str]) -> None:
+    """Make ids of the row numbers that pandas stored in Parquet files, if those are slices of a larger table."""
+    ranges = {view: rows for view in frames if (rows := readings[view].row_numbers) is not None}
+    others = [frame.index for view, frame in frames.items() if view not in ranges and view not in arrays]
+    if any(index.name is not None for index in others):  # Real ids may be small numbers too, but aren't these.
+        return
+    by_position = any(isinstance(index, pd.RangeIndex) for index in others)
+    if by_position and len(set(ranges.values())) == 1:
+        return
+    sliced = any(rows != range(len(rows)) for rows in ranges.values())
+    if not sliced and not any(reading.integer_index for reading in readings.values()):
+        return
+    for view, rows in ranges.items():
+        frames[view].index = pd.Index([str(row) for row in rows[: len(frames[view])]])
+        notes = readings[view].notes
+        notes[notes.index(BY_POSITION)] = f"ids are the row numbers of the table's index, from {rows[0]}."
 
 
 def _check_overlooked_ids(one: str, other: str, frames: Frames, readings: Mapping[str, Reading]) -> None:

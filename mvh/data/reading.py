@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +33,17 @@ class Reading:
     # Columns that a fitted model expects: they are never taken for ids.
     features: Sequence[str] = ()
     numbers: Sequence[str] = ()  # those of them that held numbers in training
+    classes: dict[str, set[str]] = field(default_factory=dict)  # the others' labels, by folded name
     numbered: bool = False  # whether the file names no columns, so that their positions stand in
     # Where rows go by position or by row number: columns that might be ids, with their text in each row.
     possible_ids: dict[str, list[str]] = field(default_factory=dict)
+    # Parquet: the row numbers that pandas stored, if no column holds ids.
+    row_numbers: range | None = None
+    integer_index: bool = False  # Parquet: whether its ids are such row numbers, stored one by one
+    # What to say if the file has ids of its own, but not the column that `id` names.
+    absent_id: str = ""
+    # Files that hold several views, shared between those views' readings so that each is parsed once.
+    parsed: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
@@ -61,6 +70,7 @@ class RawTable:
     feature: str = "column"  # what a feature is in the file: "row" if it was transposed
     typed: list[np.ndarray] | None = None
     separator: str | None = None
+    literal: bool = False  # whether the format has a missing value of its own, so that no word stands for one
 
 
 def fold(name: object) -> str:

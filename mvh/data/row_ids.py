@@ -10,6 +10,7 @@ from mvh.data.messages import listing, suggest
 from mvh.data.numerals import is_number
 from mvh.data.reading import RawTable, Reading, fold, option
 
+BY_POSITION = "no column holds ids, so rows are paired by position."
 _THINGS = "sample|patient|subject|participant|specimen|donor|case|cell|record|row|obs|user|customer|item"
 _SURE = re.compile(rf"(.* )?(id|ids|identifier|uuid|barcode)|id .*|({_THINGS})(id|s? (names?|no|nr|number|code))")
 _LIKELY = re.compile(rf"({_THINGS})s?|index|key|names?|row ?names?|unnamed 0( \d+)?")
@@ -41,7 +42,7 @@ def id_columns(table: RawTable, reading: Reading) -> list[int]:
     for j, name in enumerate(table.names):
         if (j == 0 and (table.keyed or not name)) or (is_id_name(name) and fold(name) not in features):
             column = as_text(table.columns[j])
-            measured = any(_FRACTION.fullmatch(text) for text in column[:100].tolist())
+            measured = any(map(_has_fraction, column[:100].tolist()))
             unnamed = j == 0 and (table.keyed or not name)
             presumed = j == 0 and reading.id is None  # so that a repeated sample is reported
             if unnamed or (not measured and (presumed or _distinct(column) or _is_sure(name))):
@@ -57,6 +58,8 @@ def choose_key(table: RawTable, reading: Reading, candidates: list[int]) -> int 
     if isinstance(reading.id, str):
         if table.keyed and fold(reading.id) not in map(fold, table.names):
             reading.notes.append(f"{table.keyed}.")
+            if not reading.transpose:
+                reading.absent_id = f"there is no column {reading.id!r}.{suggest(reading.id, table.names)}"
             return 0
         key = find_column(table.names, reading.id)
         reading.notes.append(f"ids are in {table.feature} {table.names[key]!r}, as asked.")
@@ -71,7 +74,8 @@ def choose_key(table: RawTable, reading: Reading, candidates: list[int]) -> int 
         reading.notes.append(f"ids are in the first column, because {reason}.")
         return 0
     expected = fold(name) in map(fold, (*reading.features, *reading.text))
-    if not expected and _is_unique_text(first) and not (others and is_dates(first)):
+    unique = _is_unique_text(first) and (_distinct(first) or not table.literal)
+    if not expected and unique and not (others and is_dates(first)):
         reading.notes.append(f"ids are in the first column, {name!r}, because its values are unique text.")
         return 0
     if len(others) > 1:
@@ -82,7 +86,7 @@ def choose_key(table: RawTable, reading: Reading, candidates: list[int]) -> int 
     if others:
         reading.notes.append(f"ids are in column {table.names[others[0]]!r}, because its header is id-like.")
         return others[0]
-    reading.notes.append("no column holds ids, so rows are paired by position.")
+    reading.notes.append(BY_POSITION)
     if not expected and len(first) > 4 and _distinct(first) and np.strings.isdigit(first).all():
         reading.cautions.append(
             f"the first column, {name!r}, is used as a feature, though its whole numbers never repeat. "
@@ -103,7 +107,7 @@ def possible_ids(table: RawTable, reading: Reading, key: int | None) -> dict[str
     for j, name in enumerate(table.names):
         start = as_text(table.columns[j][:20])
         plausible = j != key and fold(name) not in features and _distinct(start)
-        if plausible and not any(map(_FRACTION.fullmatch, start.tolist())) and _distinct(as_text(table.columns[j])):
+        if plausible and not any(map(_has_fraction, start.tolist())) and _distinct(as_text(table.columns[j])):
             found[name] = as_text(table.columns[j]).tolist()
     return found
 
@@ -120,6 +124,13 @@ def check_ids(ids: np.ndarray, place: Callable[[int], str]) -> None:
                 f"duplicate id {text!r}, in {place(seen[text])} and {place(row)}. "
                 f"A sample may appear only once. {remedy}"
             )
+
+
+def _has_fraction(text: str) -> bool:
+    """A spreadsheet writes a whole number as 1.2E+05, which has none."""
+    if not _FRACTION.fullmatch(text):
+        return False
+    return "e" not in text.lower() or not float(text.replace(",", ".")).is_integer()
 
 
 def _is_sure(name: str) -> bool:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh.data.cells import ColumnParser, as_categories, as_text, is_dates, is_gap
+from mvh.data.cells import ColumnParser, as_text, column_of_labels, is_dates, row_as_text
 from mvh.data.messages import count, listing
 from mvh.data.numerals import is_number
 from mvh.data.reading import TEXT, RawTable, Reading, fold
 from mvh.data.row_ids import check_ids, choose_key, id_columns, possible_ids
+from mvh.data.summary_rows import find_summary_rows, report_summary_ids
 
 _DATE_NAME = re.compile("date|datum|dob|birth|visit", re.I)
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 # With fewer values than this, a column of categories may well have no repeats.
 _FEWEST_NAMES = 8
 
@@ -31,7 +31,7 @@ def to_frame(table: RawTable, reading: Reading) -> pd.DataFrame:
         )
     if not table.columns or not len(table.columns[0]):
         raise ValueError("there is no data in it.")
-    table = _without_summary(table, reading)
+    table = _rows(table, ~find_summary_rows(table, reading))
     candidates = id_columns(table, reading)
     key = choose_key(table, reading, candidates)
     index = None
@@ -41,6 +41,7 @@ def to_frame(table: RawTable, reading: Reading) -> pd.DataFrame:
         if np.strings.endswith(ids, ".0").all() and all(text[:-2].isdigit() for text in ids.tolist()):
             ids = np.strings.replace(ids, ".0", "")  # whole numbers that once were floats
         check_ids(ids, table.place)
+        report_summary_ids(ids.tolist(), reading)
         index = pd.Index(ids.tolist(), name=table.names[key] or None)
     reading.possible_ids = possible_ids(table, reading, key)
     spare = [table.names[j] or "the unnamed first column" for j in candidates if j != key]
@@ -48,9 +49,11 @@ def to_frame(table: RawTable, reading: Reading) -> pd.DataFrame:
         _leave_out(spare, "it seems to hold ids", reading)
     features = _features(table, [j for j in range(len(table.names)) if j != key and j not in candidates], reading)
     if not features:
+        split = "If cells were not split, put sep=X on a first line of its own, where X is the separator."
+        is_text_file = table.typed is None and not table.literal
         raise ValueError(
-            "no column is left to use as a feature. If the first column is one, pass id=False (--no-id); "
-            "if cells were not split, put sep=X on a first line of its own, where X is the separator."
+            "no column is left to use as a feature. If the first column is one, pass id=False (--no-id). "
+            + (split if is_text_file else "To keep a column as categories, name it with text= (--text).")
         )
     frame = pd.DataFrame(features, index=index)
     if index is None and (empty := np.flatnonzero(frame.isna().all(axis=1))).size:
@@ -73,9 +76,10 @@ def _features(table: RawTable, places: list[int], reading: Reading) -> dict[str,
     parser = ColumnParser(table, reading)
     features, dates, labels = {}, [], []
     for j, name in enumerate(table.names):
-        values = as_categories(table.columns[j]) if fold(name) in text else parser.parse(j)
+        column = table.columns[j]
+        values = column_of_labels(name, column, reading, literal=True) if fold(name) in text else parser.parse(j)
         guessed = isinstance(values, pd.Categorical) and fold(name) not in text and fold(name) not in expected
-        if guessed and is_dates(table.columns[j]):
+        if guessed and is_dates(column):
             dates.append(name)
         elif guessed and _hardly_repeats(values):
             labels.append(name)
@@ -132,37 +136,15 @@ def _rows(table: RawTable, keep: np.ndarray) -> RawTable:
     )
 
 
-def _row(table: RawTable, i: int) -> list[str]:
-    return [as_text(column[i : i + 1])[0] for column in table.columns]
-
-
-def _without_summary(table: RawTable, reading: Reading) -> RawTable:
-    """Drop the rows of totals or means that a spreadsheet has below its data."""
-    keep = np.ones(len(table.columns[0]), dtype=bool)
-    for i in range(len(keep) - 1, 1, -1):
-        cells = _row(table, i)
-        words = [(j, cell) for j, cell in enumerate(cells) if not is_gap(cell) and not is_number(cell)]
-        if not any(cells) and not keep.all():
-            keep[i] = False
-        elif len(words) == 1 and words[0][1].lower().rstrip(":") in _SUMMARIES:
-            if (table.columns[words[0][0]] == words[0][1]).sum() > 1:  # one of the column's categories
-                break
-            keep[i] = False
-            reading.cautions.append(f"skipped {table.place(i)}, {words[0][1]!r}, which sums up the others.")
-        else:
-            break
-    return _rows(table, keep)
-
-
 def _samples(table: RawTable, key: int, reading: Reading) -> np.ndarray:
     """Which rows are samples: not the empty ones, nor a row of units below the header."""
     ids = as_text(table.columns[key])
     keep = np.ones(len(ids), dtype=bool)
     for i in np.flatnonzero(ids == "").tolist():
-        keep[i] = any(_row(table, i))
+        keep[i] = any(row_as_text(table, i))
     first = int(np.argmax(keep))
     units = table.columns[key].dtype == TEXT and ids[first].lower().strip("[]()") in ("", "-", "unit", "units")
-    if units and keep.sum() > 1 and not any(map(is_number, _row(table, first))):
+    if units and keep.sum() > 1 and not any(map(is_number, row_as_text(table, first))):
         keep[first] = False
         reading.cautions.append(f"skipped {table.place(first)}, which has no id and no numbers, as a row of units.")
     return keep

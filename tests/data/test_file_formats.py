@@ -61,6 +61,13 @@ def test_stored_numbers_ignore_the_decimal_mark_of_text(tmp_path):
     assert read(tmp_path / "a.xlsx").to_numpy().tolist() == [[1.234, 1234], [2.5, 7]]
 
 
+def test_text_in_a_workbook_that_could_be_thousands(tmp_path):
+    workbook(tmp_path / "a.xlsx", data=[["id", "x"], ["a", "1.658"], ["b", 846]])
+    with pytest.raises(ValueError, match=r"could be 1\.658 or 1658"):
+        read(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx", decimal=",").x.tolist() == [1658, 846]
+
+
 @pytest.mark.parametrize(("cell", "message"), [("#DIV/0!", "row 4, column 'x'"), ("=1+1", "B4 has a formula")])
 def test_broken_cells_are_not_gaps(tmp_path, cell, message):
     workbook(tmp_path / "a.xlsx", data=[*ROWS, ["c", cell, True]])
