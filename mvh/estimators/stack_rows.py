@@ -71,5 +71,8 @@ def _joined(name: Name, parts: list[Encoding]) -> Encoding:
         {block: family for part in parts for block, family in part.blocks.items()},
         {block: at + start for part, start in placed for block, at in part.positions.items()},
         {at + start: labels for part, start in placed for at, labels in part.classes.items()},
-        *(np.concatenate([getattr(p, field) for p in parts]) for field in ("offset", "scale", "modelled", "constant")),
+        offset=np.concatenate([part.offset for part in parts]),
+        scale=np.concatenate([part.scale for part in parts]),
+        modelled=np.concatenate([part.modelled for part in parts]),
+        constant=np.concatenate([part.constant for part in parts]),
     )

@@ -32,7 +32,8 @@ def will_classify(target: object, families: Any) -> bool:
 def _target_being_split() -> Any:
     """The `y` of the nearest caller in `sklearn.model_selection`; None if there is none."""
     frame = inspect.currentframe()
-    while frame := frame.f_back:
+    while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("sklearn.model_selection") and "y" in frame.f_locals:
             return frame.f_locals["y"]
+        frame = frame.f_back
     return None

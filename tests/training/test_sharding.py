@@ -7,13 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import mvh
-from mvh.estimators.validation_rows import MOST_VALIDATION_ROWS, validation_rows
 from mvh.training.devices import chosen_devices
-from mvh.training.starts.validation import held_out_rows
 from tests.training.four_devices import POINTS
 from tests.training.helpers import DataEnergy, Squares
 
@@ -53,10 +49,3 @@ def test_bad_devices_are_refused_before_any_work(model, devices, message):
 
 def test_the_default_device_alone_takes_the_plain_path():
     assert chosen_devices(None) == chosen_devices(1) == chosen_devices(jax.devices()[:1]) == ()
-
-
-@settings(derandomize=True, deadline=None, max_examples=50)
-@given(st.integers(16, 30_000), st.integers(0, 99), st.sampled_from([16, 40]))
-def test_held_out_rows_are_a_thinned_fold(n, seed, longest):
-    fold = np.flatnonzero(held_out_rows(n, seed % 8, folds=8, longest=longest))
-    np.testing.assert_equal(validation_rows(n, seed, longest), fold[:: -(-len(fold) // MOST_VALIDATION_ROWS)])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import linalg
 
+from mvh._folds import Grouping
 from mvh.training.starts.calibration import noise_multiples
 from mvh.training.starts.completion import completed_tables
 from mvh.training.starts.components import principal_components
@@ -14,7 +15,7 @@ from mvh.training.starts.factor_start import fit_factors
 from mvh.training.starts.mixture import Smoothing, smoothed_mixture
 from mvh.training.starts.prototypes import find_prototypes
 from mvh.training.starts.selection import Search
-from mvh.training.starts.validation import Fold, held_out_rows
+from mvh.training.starts.validation import Fold
 
 RAW = Smoothing(trust=(1.0, 1.0, 1.0), shrinkage=0.003)
 
@@ -45,7 +46,7 @@ def test_the_start_has_the_covariance_that_made_the_data(prototypes):
 
 
 def test_the_search_finds_the_sizes_and_no_prototypes_in_gaussian_data():
-    choice = Search(factor_tables(800)[0], 400).choose(None)
+    choice = Search(factor_tables(800)[0], Grouping(800), 400).choose(None)
     assert (choice.n_shared, choice.smoothing.neighbours) == (2, 0) and choice.n_private <= 3
 
 
@@ -53,13 +54,13 @@ def test_the_search_uses_prototypes_where_no_line_fits():
     rng = np.random.default_rng(0)
     t = rng.uniform(-1, 1, (400, 1))
     tables = [np.hstack([f(t) + 0.1 * rng.normal(size=(400, 1)) for _ in range(3)]) for f in (np.positive, np.square)]
-    choice = Search([(x - x.mean(axis=0)) / x.std(axis=0) for x in tables], 400).choose(None)
+    choice = Search([(x - x.mean(axis=0)) / x.std(axis=0) for x in tables], Grouping(400), 400).choose(None)
     # The square follows from the line, and not the line from the square; a covariance would explain neither.
     assert choice.smoothing.neighbours and 0.3 < choice.score < 0.55
 
 
 def test_a_fold_scores_the_mixtures_true_conditional_mean():
-    tables, held = factor_tables(200)[0], held_out_rows(200, 0)
+    tables, held = factor_tables(200)[0], np.arange(200) % 5 == 0
     fold, smoothing = Fold(tables, held, 30), Smoothing((1.0, 0.8, 0.55), 0.1, 0.3, neighbours=16)
     mixture, x = fold.mixture(smoothing), fold.scores
     y, seen = fold.components.spans[0], slice(8, None)
@@ -75,7 +76,7 @@ def test_completion_restores_covariances_that_means_would_halve():
     tables, truth = factor_tables(3000)
     rng = np.random.default_rng(1)
     gappy = [np.where((rng.random((3000, 1)) < 0.3) | (rng.random(x.shape) < 0.15), np.nan, x) for x in tables]
-    filled = np.hstack(completed_tables(gappy, lambda part: fit_factors(part, RAW, 2, [1, 1, 1], 0)))
+    filled = np.hstack(completed_tables(gappy, Grouping(3000), lambda part: fit_factors(part, RAW, 2, [1, 1, 1], 0)))
     seen = ~np.isnan(joined := np.hstack(gappy))
     assert_allclose(filled[:3000][seen], joined[seen], atol=1e-9)
     assert_allclose(np.cov(filled.T), truth, atol=0.15)

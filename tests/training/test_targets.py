@@ -10,7 +10,7 @@ from scipy import special
 import mvh
 from mvh._streams import as_stream
 from mvh.estimators.schema import Schema
-from mvh.estimators.validation_rows import held_rows
+from mvh.estimators.validation_rows import validation_split
 from mvh.training.starts import targets
 from mvh.training.starts.components import principal_components
 from mvh.training.starts.confidence import tempered
@@ -106,6 +106,6 @@ def test_early_stopping_holds_out_labelled_rows_or_none():
     plain = Schema.of_blocks(dict.fromkeys(data, mvh.Gaussian(1)), data)
     schema = Schema(plain.views, plain.stems, plain.means, "y")
     data["y"][7::100] = 1
-    assert not len(held_rows(schema, data, 0))
+    assert not len(validation_split(schema, data, 0).held)
     data["y"][7::25] = 1
-    assert_array_equal(data["y"][held_rows(schema, data, 0)], np.ones((10, 1)))
+    assert_array_equal(data["y"][validation_split(schema, data, 0).held], np.ones((10, 1)))
