@@ -46,8 +46,9 @@ class Perceptron(nnx.Module):
 class Radial(nnx.Module):
     """Kernel ridge regression of one block on a vector, as a layer of radial units that is solved and not trained.
 
-    At a landmark it gives what the other landmarks predict there. So training rows look to the rest of the energy as
-    new rows will, and it learns the layer's real errors.
+    At a landmark it gives what the other landmarks predict there, without the landmark's copies, its group or its
+    stretch of a series. So training rows look to the rest of the energy as new rows will, and it learns the layer's
+    real errors.
     """
 
     def __init__(self, n_inputs: int, n_outputs: int, n_landmarks: int) -> None:

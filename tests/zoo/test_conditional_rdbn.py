@@ -14,6 +14,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 import mvh
 from mvh import zoo
+from mvh._folds import Grouped, Grouping
 from mvh.energies.networks import Radial
 from mvh.estimators import stack_rows
 from mvh.training.starts import kernels
@@ -118,11 +119,12 @@ def test_an_upper_layer_without_inputs_is_not_shown_them():
     assert list(stack.layers_[1].schema_.views) == ["y"] and stack.inputs_ == ("x",)
 
 
-def test_the_radial_layer_is_kernel_ridge_and_leaves_its_own_row_out(monkeypatch):
+@pytest.mark.parametrize("units", [np.arange(20), np.arange(20) ** 2 // 50], ids=["rows", "groups"])
+def test_the_radial_layer_is_kernel_ridge_and_leaves_its_own_unit_out(monkeypatch, units):
     monkeypatch.setattr(kernels, "_choose", lambda *_: (kernels.Kernel(), 0.1))
     rng, layer = np.random.default_rng(0), Radial(3, 2, 32)
     x, y = rng.normal(size=(25, 3)), rng.normal(size=(20, 2))
-    errors = kernels.start_radial(layer, x[:20], y)
+    errors = kernels.start_radial(layer, x[:20], y, units)
     found, places = jax.jit(jax.vmap(lambda x: layer(x)[1]))(x), x @ np.asarray(layer.projection[...], float)
     gram = Matern(3**0.5, nu=1.5)(places)
 
@@ -132,8 +134,23 @@ def test_the_radial_layer_is_kernel_ridge_and_leaves_its_own_row_out(monkeypatch
         )
 
     assert_allclose(found[20:], ridge(np.arange(20), slice(20, None)), atol=1e-4)
-    assert_allclose(found[:20], [ridge(np.delete(np.arange(20), i), [i])[0] for i in range(20)], atol=1e-4)
+    assert_allclose(found[:20], [ridge(np.flatnonzero(units != units[i]), [i])[0] for i in range(20)], atol=1e-4)
     assert_allclose(errors, y - found[:20], atol=1e-4)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05], ids=["copies", "groups"])
+def test_repeated_rows_do_not_hide_the_radial_layers_error(jitter):
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(80), 3)
+    x = rng.normal(size=(80, 4))
+    rows = {"x": x, "y": x[:, :3] + rng.normal(size=(80, 3))}
+    rows = {name: v[labels] + jitter * rng.normal(size=v[labels].shape) for name, v in rows.items()}
+    energy = zoo.ConditionalRDBN.Energy({"x": mvh.Gaussian(4), "y": mvh.Gaussian(3)}, rngs=nnx.Rngs(0), n_landmarks=256)
+    energy.initialize(Grouped(rows, Grouping(240, labels)))
+    term = energy.conditioning
+    guess = jax.jit(jax.vmap(lambda x: term.radial["y"](term.flat({"x": x}))[1]))(rows["x"])
+    # The noise has deviation 1, which 240 independent values give to within 0.05.
+    assert 0.85 < np.std(rows["y"] - rows["y"].mean(axis=0) - guess) < 1.2
+    assert 0.85 < term.drives["y"].scale[...].mean() < 1.2
 
 
 def test_it_learns_a_curve_its_error_and_a_label():

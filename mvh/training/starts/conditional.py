@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._folds import grouping_of
 from mvh._threads import one_blas_thread
 from mvh.energies.conditioning import Conditioning
 from mvh.energies.networks import Standardised, is_heavy_tailed
 from mvh.families import Gaussian
-from mvh.training.starts.kernels import start_radial
+from mvh.training.starts.kernels import start_radial, units_to_leave_out
 from mvh.training.starts.loadings import LEAST_DISCRETE_SCALE, as_parameter
 from mvh.training.starts.marginals import marginals
 
@@ -19,6 +20,7 @@ from mvh.training.starts.marginals import marginals
 @one_blas_thread()
 def start_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping[str, Any]) -> None:
     """Set the term from rows whose gaps are NaN, and the `own` terms of Gaussian views, which see their errors."""
+    grouping = grouping_of(data)
     data = {name: np.asarray(x) for name, x in data.items()}
     means, variances = marginals(data)
     inputs = {name: np.where(np.isnan(data[name]), means[name], data[name]) for name in term.given}
@@ -34,7 +36,8 @@ def start_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping
         if name in term.radial and len(known) > 1:
             layer = term.radial[name]
             rows = known[np.linspace(0, len(known) - 1, min(len(known), layer.in_use.size)).astype(int)]
-            errors = start_radial(layer, x[rows], np.nan_to_num(y[rows]).astype(float))
+            units = units_to_leave_out(grouping.take(rows))
+            errors = start_radial(layer, x[rows], np.nan_to_num(y[rows]).astype(float), units)
             seen = ~np.isnan(y[rows])
             left = (np.sum(errors**2 * seen, axis=0) + variance.ravel()) / (seen.sum(axis=0) + 1)
             variance = left.reshape(variance.shape)

@@ -1,4 +1,4 @@
-"""Solve a `Radial` layer: kernel ridge regression, with its kernel and penalty chosen by leave-one-out error."""
+"""Solve a `Radial` layer: kernel ridge regression, with its kernel and penalty chosen on rows that are left out."""
 
 import functools
 from typing import NamedTuple
@@ -7,12 +7,14 @@ import numpy as np
 from scipy import linalg
 from sklearn.metrics.pairwise import euclidean_distances
 
+from mvh._folds import Grouping, left_out_residuals, members_by_size
 from mvh.energies.networks import Radial
 from mvh.training.starts.components import inverse, principal_components
 from mvh.training.starts.loadings import as_parameter
 from mvh.training.starts.selection import walk
 
 _ROWS_TO_CHOOSE = 800
+_STRETCHES = 10
 _PENALTIES = 10 ** np.arange(-3.5, 3.1, 0.25)
 _GRIDS = {
     "whitening": (0.0, 0.25, 0.5, 0.75, 1.0),
@@ -44,16 +46,47 @@ class Kernel(NamedTuple):
         return (1 + self.smooth * r) * np.exp(-r)
 
 
-def start_radial(layer: Radial, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Fit complete tables, with `y` centred and no more rows than landmarks. Returns each row's error when left out."""
+def units_to_leave_out(grouping: Grouping) -> np.ndarray:
+    """`Grouping.units`, but with a series in ten stretches: a smoother bridges a short run from the rows around it."""
+    if grouping.serial and grouping.labels is None:
+        return np.arange(grouping.n_rows) * min(_STRETCHES, grouping.n_rows) // grouping.n_rows
+    return grouping.units()
+
+
+def left_out_errors(vectors: np.ndarray, inverses: np.ndarray, projected: np.ndarray) -> np.ndarray:
+    """The errors of kernel ridge regression on some units of rows of one size, each when it is left out of the fit.
+
+    This is `left_out_residuals` from an eigendecomposition, so no penalty needs the whole inverse of the Gram matrix.
+
+    Args:
+        vectors: (units, size, components), the units' rows of the Gram matrix's eigenvectors.
+        inverses: (components,), one over each eigenvalue plus the penalty.
+        projected: (components, targets), the targets in the basis of the eigenvectors.
+
+    Returns:
+        (units, size, targets).
+    """
+    n_units, size, n_components = vectors.shape
+    scaled = vectors * inverses
+    weights = (scaled.reshape(-1, n_components) @ projected).reshape(n_units, size, -1)
+    blocks = scaled @ vectors.mT
+    return weights / blocks if size == 1 else np.linalg.solve(blocks, weights)
+
+
+def start_radial(layer: Radial, x: np.ndarray, y: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
+    """Fit complete tables, with `y` centred and no more rows than landmarks.
+
+    Returns each row's error when it is left out with the rest of its unit. By default each row is a unit of its own.
+    """
+    units = np.arange(len(x)) if units is None else units
     inputs, outputs = principal_components([x - x.mean(axis=0)]), principal_components([y])
     deviations, size = np.sqrt(np.diag(inputs.covariance)), np.sqrt(outputs.covariance[0, 0]) + 1e-9
     few = np.random.default_rng(0).permutation(len(x))[:_ROWS_TO_CHOOSE]
-    kernel, penalty = _choose(inputs.scores[few], deviations, outputs.scores[few])
+    kernel, penalty = _choose(inputs.scores[few], deviations, outputs.scores[few], units[few])
     projection, scores = inputs.axes[0] * kernel.scales(deviations), outputs.scores / size
     precision = inverse(kernel.gram(x @ projection) + penalty * np.eye(len(x)))
     weights = precision @ scores
-    errors = weights / np.diag(precision)[:, None]
+    errors = left_out_residuals(precision, weights, units)
     found = {
         "projection": projection,
         "landmarks": x @ projection,
@@ -70,17 +103,18 @@ def start_radial(layer: Radial, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return y - (scores - errors) @ found["axes"]
 
 
-def _choose(scores: np.ndarray, deviations: np.ndarray, y: np.ndarray) -> tuple[Kernel, float]:
+def _choose(scores: np.ndarray, deviations: np.ndarray, y: np.ndarray, units: np.ndarray) -> tuple[Kernel, float]:
     """One setting at a time, each for as long as the error falls. One decomposition serves for every penalty."""
     y = y[:, :64].astype(np.float32)
+    members = members_by_size(units)
 
     @functools.cache
     def error(kernel: Kernel) -> tuple[float, float]:
         values, vectors = linalg.eigh(kernel.gram(scores * kernel.scales(deviations)), driver="evd")
         values, vectors = np.maximum(values, 0).astype(np.float32), vectors.astype(np.float32)
-        turned, squares = vectors.T @ y, vectors**2
+        turned, parts = vectors.T @ y, [vectors[rows] for rows in members]
         inverses = (1 / (values + np.float32(penalty)) for penalty in _PENALTIES)
-        errors = [np.sum((vectors @ (w[:, None] * turned) / (squares @ w)[:, None]) ** 2) for w in inverses]
+        errors = [sum(np.sum(left_out_errors(part, w, turned) ** 2) for part in parts) for w in inverses]
         return float(min(errors)), float(_PENALTIES[np.argmin(errors)])
 
     best = Kernel()
