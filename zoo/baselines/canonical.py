@@ -7,6 +7,7 @@ import scipy.linalg
 
 from mvh.data.containers import Name
 from mvh.zoo.baselines.factor_model import FactorLayout, FactorModel
+from mvh.zoo.baselines.sameness import factor_signs
 from mvh.zoo.baselines.spectrum import padded, thin_svd
 
 MAX_RANK = 512
@@ -60,8 +61,8 @@ class Canonical:
             private = (directions * np.sqrt(np.maximum(residual - floor, 0)))[:, ::-1]
             both = np.hstack([padded(own, k), padded(private, layout.n_private[name])])
             loadings[np.ix_(columns, layout.factors(name))] = self.axes[name] @ both
-        largest = loadings[np.abs(loadings).argmax(axis=0), np.arange(layout.n_factors)]
-        return FactorModel(self.mean, loadings * np.sign(largest), noise)
+        deviations = np.sqrt((loadings**2).sum(axis=1) + noise)
+        return FactorModel(self.mean, loadings * factor_signs(loadings / deviations[:, None]), noise)
 
     def _variances(self, name: Name, regularization: float) -> np.ndarray:
         return (1 - regularization) * self.values[name] + regularization * self.total[name] / len(self.views[name])

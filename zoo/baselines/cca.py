@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mvh._folds import Grouping
 from mvh.data.containers import Name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.zoo.baselines import validation
@@ -11,14 +12,16 @@ from mvh.zoo.baselines.canonical import Canonical
 from mvh.zoo.baselines.columns import Data, fill, real_number, whole_number
 from mvh.zoo.baselines.factor_em import affordable_factors, fit_factors
 from mvh.zoo.baselines.factor_model import FactorLayout, FactorModel
+from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.linear import LinearModel
+from mvh.zoo.baselines.sameness import distinct_rows
 from mvh.zoo.baselines.search import descend
 
 _REGULARIZATIONS = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9)
 _IMPUTER_STEPS = 25
 
 
-class CCA(LinearModel):
+class CCA(Hedged, LinearModel):
     """Regularised CCA of two or more views, in the probabilistic form of Bach and Jordan (2005).
 
     v_m = W_m c + noise_m, where each view's noise has a full covariance. `transform` gives the posterior mean of c,
@@ -64,17 +67,21 @@ class CCA(LinearModel):
     def _feature_names(self) -> list[str]:
         return super()._feature_names()[: self.n_components_]
 
-    def _fit_fast(self, x: np.ndarray) -> FactorModel:
+    def _refit_settings(self) -> dict[str, Any]:
+        return {"n_components": self.n_components_, "regularization": self.regularization_, "inference": "fast"}
+
+    def _fit_fast(self, x: np.ndarray, grouping: Grouping) -> FactorModel:
         if len(self._views) < 2:
             raise UnsuitableDataError("CCA needs at least two views. For a single view use LinearGaussian.")
-        ranks = list(self._signal_ranks(x).values())
-        n_components, self.regularization_ = self._choose(x, ranks)
+        distinct = distinct_rows(x, grouping)[0]
+        ranks = list(self._signal_ranks(x[distinct]).values())
+        n_components, self.regularization_ = self._choose(x, grouping, ranks, len(distinct))
         canonical = self._covariance(x, self._views, sum(ranks))
         self._layout = FactorLayout(self._views, n_components, canonical.ranks())
         self.correlations_ = canonical.correlations(self.regularization_, n_components)
         return canonical.model(self.regularization_, self._layout)
 
-    def _choose(self, x: np.ndarray, ranks: list[int]) -> tuple[int, float]:
+    def _choose(self, x: np.ndarray, grouping: Grouping, ranks: list[int], n_distinct: int) -> tuple[int, float]:
         n_components = None if self.n_components is None else whole_number("n_components", self.n_components, 1)
         strength = None if self.regularization is None else real_number("regularization", self.regularization)
         if strength is not None and strength >= 1:
@@ -84,19 +91,18 @@ class CCA(LinearModel):
 
         views = self._views
         widths = sorted(map(len, views.values()))
-        most = max(1, min(sum(widths[:-1]), len(x) - 1))
+        most = max(1, min(sum(widths[:-1]), n_distinct - 1))
         sizes = tuple(sorted({min(size, most) for size in validation.SIZES}))
         # Training rows span only part of a wide view. Its variance elsewhere comes from the regularisation alone.
-        least = 0.3 if widths[-1] > 2 * len(x) else 0
+        least = 0.3 if widths[-1] > 2 * n_distinct else 0
         grids, start = zip(
             validation.grid(n_components, sizes, np.median(ranks)),
             validation.grid(strength, tuple(r for r in _REGULARIZATIONS if r >= least), 0.1),
             strict=True,
         )
         kept, views = validation.narrowed(views)
-        trials = [
-            (self._covariance(fit, views, sum(ranks)), held) for fit, held in validation.folds(x[:, kept], self.seed_)
-        ]
+        folds = validation.folds(x[:, kept], grouping, self.seed_)
+        trials = [(self._covariance(fit, views, sum(ranks)), held) for fit, held in folds]
 
         def error(size: int, regularization: float) -> float:
             errors = [

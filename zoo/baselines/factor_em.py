@@ -7,9 +7,11 @@ from mvh.data.containers import Name
 from mvh.zoo.baselines.canonical import Canonical
 from mvh.zoo.baselines.columns import column_moments, fill
 from mvh.zoo.baselines.factor_model import FactorLayout, FactorModel
+from mvh.zoo.baselines.sameness import factor_signs
 
 _START_REGULARIZATION = 0.2
 _STEP_BUDGET = 5e9
+_JITTER_ROWS = 1000
 
 
 class Priors:
@@ -43,7 +45,9 @@ def fit_factors(
     """Climb from the canonical-correlation solution until the covariance settles, for at most `steps` steps."""
     priors = Priors(x, regularization)
     loadings = (start or mean_filled(x, layout.views)).model(_START_REGULARIZATION, layout).loadings
-    jitter = 0.01 * np.random.default_rng(0).standard_normal(loadings.shape) * np.sqrt(priors.variance)[:, None]
+    # Random mixtures of rows follow the columns wherever they stand, as random numbers for each column would not.
+    some = fill(x[:_JITTER_ROWS] - priors.mean, 0.0)
+    jitter = 0.01 * some.T @ np.random.default_rng(0).standard_normal((len(some), layout.n_factors)) / len(some) ** 0.5
     for view, columns in layout.views.items():  # a factor that starts at zero would stay there
         block = np.ix_(columns, layout.factors(view))
         loadings[block] += jitter[block] * ~loadings[block].any(axis=0)
@@ -54,7 +58,8 @@ def fit_factors(
         moved = ((model.loadings - before.loadings) ** 2).sum(axis=1) + (model.mean - before.mean) ** 2
         if np.mean(moved / priors.variance + np.log(model.noise / before.noise) ** 2) < 1e-9:
             break
-    return FactorModel(model.mean + priors.mean, model.loadings, model.noise)
+    signs = factor_signs(model.loadings / np.sqrt(priors.variance)[:, None])
+    return FactorModel(model.mean + priors.mean, model.loadings * signs, model.noise)
 
 
 def _step(model: FactorModel, x: np.ndarray, layout: FactorLayout, priors: Priors) -> FactorModel:

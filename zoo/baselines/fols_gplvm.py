@@ -12,13 +12,14 @@ from mvh.data.containers import Name
 from mvh.zoo.baselines.columns import real_number, whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.gplvm import GPLVM
+from mvh.zoo.baselines.hedging import Hedged
 
 _MAX_SHARED, _MAX_PRIVATE = 15, 5
 _REFERENCE_ROWS, _REFERENCE_ENERGY = 100, 2000.0
 """The weights hold as written for 100 rows of 20 standardised columns. Other data is rescaled to that."""
 
 
-class FOLSGPLVM(GPLVM):
+class FOLSGPLVM(Hedged, GPLVM):
     """A GPLVM in which view m is a function of shared latents X and its own Z_m (Salzmann et al. 2010).
 
     With s the singular values of a latent space and E_m a view's energy, three penalties replace the prior:
@@ -35,8 +36,10 @@ class FOLSGPLVM(GPLVM):
         orthogonality, low_rank, conservation: The penalties' weights. `low_rank` decays a hundredfold over the fit.
 
     Attributes:
-        embedding_: The latent points of the training rows.
+        embedding_: The latent points of the training rows, in the order in which they were given.
     """
+
+    _most_refits = 1
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 from sklearn.cluster import kmeans_plusplus
 
+from mvh._folds import grouping_of, positions_of
 from mvh.errors import DivergenceError
 from mvh.estimators.limits import check_dense_size
 from mvh.estimators.progress import bar
@@ -20,6 +21,7 @@ from mvh.zoo.baselines.factor_em import fit_factors
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.latent import LatentBaseline
 from mvh.zoo.baselines.per_task import nearest
+from mvh.zoo.baselines.sameness import distinct_rows
 
 AUTO_EXACT_ROWS = 500
 MAX_EXACT_ROWS = 5000
@@ -39,6 +41,11 @@ class GPLVM(LatentBaseline):
     n_inducing: int | str | None
     steps: int
     _streams = True
+
+    @functools.cached_property
+    def _points(self) -> np.ndarray:
+        """The latent point of each of `_rows`. A fit sets it; older pickles have only `embedding_`, in that order."""
+        return self.embedding_
 
     @abc.abstractmethod
     def _choose_layout(self, x: np.ndarray) -> FactorLayout:
@@ -71,12 +78,15 @@ class GPLVM(LatentBaseline):
 
     def _fit(self, data: Data) -> None:
         steps, n = whole_number("steps", self.steps, 1), len(next(iter(data.values())))
-        n_inducing, chosen = self._inducing_points(n), np.arange(min(n, MAX_ROWS))
+        chosen = np.arange(min(n, MAX_ROWS))
         check_dense_size(self, len(chosen), self.schema_.size)
         if n > MAX_ROWS:
             self.notes_.append(f"The fit uses a random {MAX_ROWS:,} of the {n:,} rows.")
             chosen = np.sort(np.random.default_rng(self.seed_).choice(n, MAX_ROWS, replace=False))
         x = self._columns.join({name: block[chosen] for name, block in data.items()})
+        # Copies of a row would share a point, and look like measurements without noise.
+        distinct, numbers = distinct_rows(x, grouping_of(data).take(chosen))
+        x, n_inducing = x[distinct], self._inducing_points(n - len(x) + len(distinct))
         self._mean, variance = column_moments(x)
         self._deviation = np.empty_like(variance)
         for columns in self._views.values():
@@ -94,10 +104,9 @@ class GPLVM(LatentBaseline):
             targets.append(filled[np.ix_(rows, columns)].astype(np.float32))
             kernels.append(self._first_kernel(latent[places[-1]], linear.noise[columns].mean(), n_inducing))
         with jax.default_matmul_precision("highest"):
-            self.embedding_, kernels = self._optimise((latent, kernels), places, targets, steps)
-        self._decoders = [
-            gp.decoder(k, self.embedding_[p], y) for k, p, y in zip(kernels, places, targets, strict=True)
-        ]
+            self._points, kernels = self._optimise((latent, kernels), places, targets, steps)
+        self._decoders = [gp.decoder(k, self._points[p], y) for k, p, y in zip(kernels, places, targets, strict=True)]
+        self.embedding_: np.ndarray = self._points[numbers[np.argsort(positions_of(data)[chosen])]]
 
     def _first_kernel(self, latent: np.ndarray, noise: float, n_inducing: int | None) -> gp.Kernel:
         inducing = None
@@ -140,8 +149,8 @@ class GPLVM(LatentBaseline):
         views = list(self._views.values())
         factors = tuple(tuple(self._layout.factors(view).tolist()) for view in self._views)
         if shown.any():
-            starts = self.embedding_[nearest(x[:, shown], self._rows[:, shown].astype(np.float64), _STARTS)[0]]
-            decoders, scale = jax.device_put(self._decoders), self.embedding_.std(axis=0) + 1e-6
+            starts = self._points[nearest(x[:, shown], self._rows[:, shown].astype(np.float64), _STARTS)[0]]
+            decoders, scale = jax.device_put(self._decoders), self._points.std(axis=0) + 1e-6
             used = tuple(bool(shown[columns].any()) for columns in views)
             with bar(len(x), "New rows", self.progress) as progress, jax.default_matmul_precision("highest"):
                 for first in range(0, len(x), _BATCH):
@@ -152,7 +161,7 @@ class GPLVM(LatentBaseline):
                         mean[np.ix_(rows, columns)], variance[np.ix_(rows, columns)] = centre, spread
                     progress.update(min(_BATCH, len(x) - first))
         empty = np.isnan(x).all(axis=1)
-        latent[empty], mean[empty], variance[empty] = self.embedding_.mean(axis=0), 0, column_moments(self._rows)[1]
+        latent[empty], mean[empty], variance[empty] = self._points.mean(axis=0), 0, column_moments(self._rows)[1]
         return latent, self._mean + mean * self._deviation, variance * self._deviation**2
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
@@ -163,7 +172,8 @@ class GPLVM(LatentBaseline):
         return self._place(data)[0]
 
     def _state(self) -> tuple[dict[str, Any], Data]:
-        arrays = {"rows": self._rows, "mean": self._mean, "deviation": self._deviation, "embedding": self.embedding_}
+        arrays = {"rows": self._rows, "mean": self._mean, "deviation": self._deviation, "embedding": self._points}
+        arrays["given_embedding"] = self.embedding_
         for i, decoder in enumerate(self._decoders):
             arrays |= {f"{i}/{field}": value for field, value in decoder._asdict().items()}
         return self._sizes(), arrays
@@ -171,7 +181,7 @@ class GPLVM(LatentBaseline):
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
         self._restore_sizes(meta)
         self._rows, self._mean, self._deviation = arrays["rows"], arrays["mean"], arrays["deviation"]
-        self.embedding_ = arrays["embedding"]
+        self._points, self.embedding_ = arrays["embedding"], arrays.get("given_embedding", arrays["embedding"])
         self._decoders = [
             gp.Decoder(*(arrays[f"{i}/{f}"] for f in gp.Decoder._fields)) for i in range(len(self._views))
         ]

@@ -10,13 +10,16 @@ from scipy.optimize import nnls
 from sklearn.decomposition import non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
 
+from mvh._folds import grouping_of
 from mvh._rows import alike
 from mvh.data.containers import Name
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.progress import bar
 from mvh.zoo.baselines.columns import Data, Moments, column_moments, fill, whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
+from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.latent import LatentBaseline
+from mvh.zoo.baselines.sameness import column_order, distinct_rows
 
 _MAX_SHARED, _MAX_PRIVATE = 50, 20
 _GAP_WEIGHT = 0.003
@@ -26,37 +29,12 @@ _HEADROOM = 5.0
 _SAVED = ("bases", "floor", "noise", "prior_mean", "prior_root")
 
 
-class GroupNMF(LatentBaseline):
-    """V_m = C W_m + H_m P_m in least squares over the observed entries, with every matrix non-negative.
+class _Factorisation(LatentBaseline):
+    """The fit and the answers of `GroupNMF`, before its class probabilities are hedged."""
 
-    The views are paired row by row and share the activations C. (The group NMF of Lee and Choi (2009) instead has
-    common basis vectors.) `scale=True` scales but does not centre.
-    A new row's activations are their non-negative posterior mode under a normal prior fitted to the training rows'.
-
-    Args:
-        n_shared: The number of factors that reach every view. By default twice the most components above noise in a
-            view, at most 50.
-        n_private: The number that reach one view alone, or view -> number. By default half the view's components
-            above noise, at most 20.
-        steps: The number of multiplicative updates.
-    """
-
-    def __init__(
-        self,
-        n_shared: int | None = None,
-        n_private: int | Mapping[Name, int] | None = None,
-        *,
-        steps: int = 300,
-        families: Any = None,
-        scale: bool = False,
-        target: Name | None = None,
-        random_state: Any = None,
-        progress: bool | None = None,
-    ) -> None:
-        super().__init__(families=families, scale=scale, target=target, random_state=random_state, progress=progress)
-        self.n_shared = n_shared
-        self.n_private = n_private
-        self.steps = steps
+    n_shared: int | None
+    n_private: int | Mapping[Name, int] | None
+    steps: int
 
     @property
     def _origin(self) -> np.ndarray:
@@ -95,7 +73,7 @@ class GroupNMF(LatentBaseline):
         least, deviation = np.fmin.reduce(x), np.sqrt(column_moments(x)[1])
         self._floor = np.where((deviation > 0) & (least > _HEADROOM * deviation), least, 0)
         x -= self._floor
-        self._layout = self._choose_layout(x)
+        self._layout = self._choose_layout(x[distinct_rows(x, grouping_of(data))[0]])
         (mean, variance), spread = column_moments(x), np.empty(x.shape[1])
         for columns in self._views.values():  # every view gets the same weight, whatever its width and units
             spread[columns] = np.sqrt(variance[columns].sum()) or 1.0
@@ -127,13 +105,14 @@ class GroupNMF(LatentBaseline):
 
     def _start(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A plain factorisation of the joined views. Each view then takes the factors most confined to it."""
-        layout = self._layout
+        layout, standard = self._layout, column_order(x)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             init = "nndsvda" if layout.n_factors <= min(x.shape) else "random"
             codes, bases, _ = non_negative_factorization(
-                x, n_components=layout.n_factors, init=init, max_iter=100, random_state=self.seed_
+                x[:, standard], n_components=layout.n_factors, init=init, max_iter=100, random_state=self.seed_
             )
+        bases = bases[:, np.argsort(standard)]
         free, private = list(range(layout.n_factors)), []
         for view, columns in layout.views.items():
             share = (bases[:, columns] ** 2).sum(axis=1) / ((bases**2).sum(axis=1) + 1e-30)
@@ -164,3 +143,36 @@ class GroupNMF(LatentBaseline):
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
         self._restore_sizes(meta)
         self._bases, self._floor, self._noise, self._prior_mean, self._prior_root = (arrays[name] for name in _SAVED)
+
+
+class GroupNMF(Hedged, _Factorisation):
+    """V_m = C W_m + H_m P_m in least squares over the observed entries, with every matrix non-negative.
+
+    The views are paired row by row and share the activations C. (The group NMF of Lee and Choi (2009) instead has
+    common basis vectors.) `scale=True` scales but does not centre.
+    A new row's activations are their non-negative posterior mode under a normal prior fitted to the training rows'.
+
+    Args:
+        n_shared: The number of factors that reach every view. By default twice the most components above noise in a
+            view, at most 50.
+        n_private: The number that reach one view alone, or view -> number. By default half the view's components
+            above noise, at most 20.
+        steps: The number of multiplicative updates.
+    """
+
+    def __init__(
+        self,
+        n_shared: int | None = None,
+        n_private: int | Mapping[Name, int] | None = None,
+        *,
+        steps: int = 300,
+        families: Any = None,
+        scale: bool = False,
+        target: Name | None = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        super().__init__(families=families, scale=scale, target=target, random_state=random_state, progress=progress)
+        self.n_shared = n_shared
+        self.n_private = n_private
+        self.steps = steps

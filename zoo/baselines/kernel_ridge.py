@@ -1,16 +1,20 @@
-"""Kernel ridge regression, tuned per task by exact leave-one-out error."""
+"""Kernel ridge regression, tuned per task by the exact error on rows that are left out."""
 
 import numpy as np
 import scipy.linalg
 
+from mvh._folds import Grouping
 from mvh._rows import alike
+from mvh.training.starts.kernels import left_out_errors
 from mvh.zoo.baselines.columns import column_moments, fill
+from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.per_task import (
     PerTaskBaseline,
     Predictor,
     fill_targets,
     mean_square,
     nearest,
+    scored_units,
     squared_distances,
     tuning_columns,
 )
@@ -26,7 +30,8 @@ _LOCAL_ROWS = 200
 class _Kernels:
     """Eigendecompositions of the tuning rows' Gaussian kernel, one per width, each made when first needed."""
 
-    def __init__(self, x: np.ndarray) -> None:
+    def __init__(self, x: np.ndarray, units: np.ndarray) -> None:
+        self.scored = scored_units(Grouping(len(x), units).take(slice(_TUNING_ROWS)).units(), _SCORED_ROWS)
         self.origin, variance = column_moments(x)
         self.x = fill(x - self.origin, 0.0)
         self.typical = 2 * variance.mean() or 1.0
@@ -34,20 +39,18 @@ class _Kernels:
         self.spectra: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def leave_one_out(self, y: np.ndarray, width: float, penalties: np.ndarray) -> np.ndarray:
-        """For each penalty, every column's mean squared error on rows left out of the fit. `y` is centred."""
+        """For each penalty, every column's mean squared error on units left out of the fit. `y` is centred."""
         if width not in self.spectra:
             values, vectors = scipy.linalg.eigh(np.exp(-self.distances / width), driver="evd")
             self.spectra[width] = np.maximum(values, 0), vectors
         values, vectors = self.spectra[width]
-        projected, scored = vectors.T @ fill(y[: len(values)], 0.0), vectors[:_SCORED_ROWS]
-        diagonals = (1 / (values + penalties[:, None])) @ (scored**2).T
-        gaps = np.where(np.isnan(y[: len(scored)]), np.nan, 0.0)
-        return np.array(
-            [
-                mean_square(scored @ (projected / (values + penalty)[:, None]) / diagonal[:, None] + gaps)
-                for penalty, diagonal in zip(penalties, diagonals, strict=True)
-            ]
-        )
+        projected, parts = vectors.T @ fill(y[: len(values)], 0.0), [vectors[rows] for rows in self.scored]
+        gaps = np.where(np.isnan(y[np.concatenate(self.scored, axis=None)]), np.nan, 0.0)
+        squares = []
+        for penalty in penalties:
+            errors = [left_out_errors(part, 1 / (values + penalty), projected) for part in parts]
+            squares.append(mean_square(np.vstack([found.reshape(-1, y.shape[1]) for found in errors]) + gaps))
+        return np.array(squares)
 
 
 class KernelRidge(Predictor):
@@ -87,18 +90,18 @@ class KernelRidge(Predictor):
         return scipy.linalg.cho_factor(kernel.T, overwrite_a=True)
 
 
-class KernelRidgeBaseline(PerTaskBaseline):
+class KernelRidgeBaseline(Hedged, PerTaskBaseline):
     """Gaussian-kernel regression from the views that a row shows to each view that it lacks.
 
-    Each task gets its own width and penalty, by exact leave-one-out error within 1,500 rows, when it is first asked
+    Each task gets its own width and penalty, by the error on left-out rows among 1,500, when it is first asked
     for, and is then solved on at most 5,000. Gaps inside a shown view are regressed on the row's 200 nearest training
     rows. The model keeps its training rows, and so does its saved file.
     """
 
     _max_rows = 5000
 
-    def _tune(self, x: np.ndarray, targets: list[np.ndarray]) -> list[Predictor]:
-        kernels = _Kernels(x)
+    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> list[Predictor]:
+        kernels = _Kernels(x, units)
         return [KernelRidge(kernels, y) for y in targets]
 
     def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: KernelRidge) -> np.ndarray:

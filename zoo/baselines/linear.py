@@ -11,6 +11,7 @@ import numpy as np
 import scipy.special
 import scipy.stats
 
+from mvh._folds import Grouping, grouping_of
 from mvh.errors import FitWarning
 from mvh.families import Binomial, Categorical, Family, Gaussian
 from mvh.zoo.baselines import bayesian
@@ -33,7 +34,7 @@ class LinearModel(LatentBaseline):
     _learns_noise: ClassVar[bool]
 
     @abc.abstractmethod
-    def _fit_fast(self, x: np.ndarray) -> FactorModel:
+    def _fit_fast(self, x: np.ndarray, grouping: Grouping) -> FactorModel:
         """Set `_layout` and `regularization_`, and return the point estimate."""
 
     def numpyro_model(self, X: Any) -> None:
@@ -52,7 +53,7 @@ class LinearModel(LatentBaseline):
         if self.inference not in _METHODS:
             raise ValueError(f"inference must be one of {', '.join(map(repr, _METHODS))}; got {self.inference!r}.")
         n_draws, x = whole_number("n_draws", self.n_draws, 1), self._columns.join(data)
-        mode = self._fit_fast(x)
+        mode = self._fit_fast(x, grouping_of(data))
         self._draws, self.posterior_ = [mode], {}
         if self.inference == "fast":
             return

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from mvh._folds import Grouping
 from mvh.data.containers import Name
 from mvh.zoo.baselines import validation
 from mvh.zoo.baselines.columns import column_moments, real_number, whole_number
 from mvh.zoo.baselines.factor_em import affordable_factors, fit_factors, mean_filled, step_cost
 from mvh.zoo.baselines.factor_model import FactorLayout, FactorModel
+from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.linear import LinearModel
+from mvh.zoo.baselines.sameness import column_order, distinct_rows
 from mvh.zoo.baselines.search import descend
 
 _REGULARIZATIONS = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3)
@@ -19,7 +23,7 @@ _TRIAL_ROWS = 2000
 _FIT_BUDGET = 1e10
 
 
-class LinearGaussian(LinearModel):
+class LinearGaussian(Hedged, LinearModel):
     """v_m = W_m c + P_m h_m + noise, with standard normal factors and a noise variance for each column.
 
     Conditionals and the likelihood are exact. Settings left at None are chosen by prediction of held-out rows.
@@ -66,12 +70,16 @@ class LinearGaussian(LinearModel):
         """View -> the number of its private factors."""
         return dict(self._layout.n_private)
 
-    def _fit_fast(self, x: np.ndarray) -> FactorModel:
-        self._layout, self.regularization_ = self._choose(x)
+    def _refit_settings(self) -> dict[str, Any]:
+        sizes = {"n_shared": self.n_shared_, "n_private": self.n_private_}
+        return sizes | {"regularization": self.regularization_, "inference": "fast"}
+
+    def _fit_fast(self, x: np.ndarray, grouping: Grouping) -> FactorModel:
+        self._layout, self.regularization_ = self._choose(x, grouping)
         steps = int(np.clip(_FIT_BUDGET / step_cost(x, self._layout.n_factors), 30, 400))
         return fit_factors(x, self._layout, self.regularization_, steps)
 
-    def _choose(self, x: np.ndarray) -> tuple[FactorLayout, float]:
+    def _choose(self, x: np.ndarray, grouping: Grouping) -> tuple[FactorLayout, float]:
         views, given = self._views, self._private_sizes(self.n_private)
         n_shared = None if self.n_shared is None else whole_number("n_shared", self.n_shared, 1)
         strength = None if self.regularization is None else real_number("regularization", self.regularization)
@@ -82,7 +90,8 @@ class LinearGaussian(LinearModel):
         if n_shared is not None and strength is not None and len(given) == len(views):
             return layout(n_shared, 0), strength
 
-        ranks, most = self._signal_ranks(x), min(affordable_factors(x), len(x))
+        distinct = distinct_rows(x, grouping)[0]
+        ranks, most = self._signal_ranks(x[distinct]), min(affordable_factors(x), len(distinct))
         shared_sizes = tuple(size for size in validation.SIZES if size <= max(1, min(most // 2, x.shape[1])))
         private_sizes = tuple(size for size in (0, *validation.SIZES) if size * len(views) <= most // 2)
         typical = np.median(list(ranks.values()))
@@ -93,11 +102,14 @@ class LinearGaussian(LinearModel):
             strict=True,
         )
         (kept, narrow), trials = validation.narrowed(views), []
-        for train, held in validation.folds(x[:, kept], self.seed_):
+        for train, held in validation.folds(x[:, kept], grouping, self.seed_):
             train = validation.without_scattered_gaps(train[:_TRIAL_ROWS], column_moments(train)[0], narrow)
             trials.append((train, mean_filled(train, narrow), held))
         # Private factors show only in predictions within a view, so a quarter of the units is a task too.
-        tasks = [np.flatnonzero(self._columns.units()[kept] % 4 == 0), *(narrow.values() if len(views) > 1 else ())]
+        units = self._columns.units()[kept]
+        ordered = [own[column_order(x[:, kept[own]])] for own in narrow.values()]
+        quarter = pd.unique(units[np.concatenate(ordered)])[::4]
+        tasks = [np.flatnonzero(np.isin(units, quarter)), *(narrow.values() if len(views) > 1 else ())]
 
         def error(shared: int, private: int, regularization: float) -> float:
             trial = layout(shared, private, narrow)

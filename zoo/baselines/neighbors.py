@@ -1,9 +1,10 @@
-"""Nearest neighbours, tuned per task by leave-one-out error."""
+"""Nearest neighbours, tuned per task by the error on rows that are left out."""
 
 import numpy as np
 import scipy.sparse
 
 from mvh.zoo.baselines.columns import column_moments, fill
+from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.per_task import PerTaskBaseline, Predictor, mean_square, nearest, tuning_columns
 
 _COUNTS = (1, 2, 3, 5, 8, 12, 20, 30, 50, 80, 128, 200)
@@ -54,20 +55,17 @@ class Neighbors(Predictor):
         return _Averager(targets)(*nearest(x, inputs, self.k), self.k, self.power)
 
 
-class NeighborsBaseline(PerTaskBaseline):
+class NeighborsBaseline(Hedged, PerTaskBaseline):
     """The weighted mean of the training rows nearest in the views that a row shows.
 
-    Each task gets its own number of neighbours and distance weighting, by leave-one-out error, when it is first asked
+    Each task gets its own number of neighbours and distance weighting, by left-out rows' error, when it is first asked
     for. A task uses at most 20,000 training rows. The model keeps its training rows, and so does its saved file.
     """
 
     _max_rows = 20_000
 
-    def _tune(self, x: np.ndarray, targets: list[np.ndarray]) -> list[Predictor]:
-        index, squared = nearest(x[:_TUNING_ROWS], x, max(_COUNTS) + 1)
-        itself = index == np.arange(len(index))[:, None]
-        others = np.argsort(itself, axis=1, kind="stable")[:, :-1]
-        index, squared = (np.take_along_axis(found, others, axis=1) for found in (index, squared))
+    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> list[Predictor]:
+        index, squared = nearest(x[:_TUNING_ROWS], x, max(_COUNTS), units)
         return [Neighbors(x, y, index, squared) for y in targets]
 
     def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: Neighbors) -> np.ndarray:

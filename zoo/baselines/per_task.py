@@ -5,22 +5,26 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from scipy.sparse.linalg import LinearOperator, cg
 
+from mvh._folds import Grouping, grouping_of, members_by_size
 from mvh._rows import alike
 from mvh.estimators.base import Estimator
 from mvh.estimators.progress import bar
+from mvh.training.starts.kernels import units_to_leave_out
 from mvh.zoo.baselines.columns import Columns, Data, Moments, chunks, column_moments, fill, spread
 
 TUNING_COLUMNS = 1000
 _MIN_ROWS = 3
 _MIN_COMPLETE_ROWS = 30
+_MIN_SCORED_UNITS = 30
 _FOLDS = 4
 _CACHE_BYTES = 2**30
 
 
 class Predictor(abc.ABC):
-    """A regression for one task, with the mean squared leave-one-out error of each target column."""
+    """A regression for one task, with each target column's mean squared error on rows left out of the fit."""
 
     variance: np.ndarray
 
@@ -44,7 +48,7 @@ class Constant(Predictor):
 
 
 class PerTaskBaseline(Estimator):
-    """`fit` only keeps the rows. A task is (the blocks that a row shows, a block to predict).
+    """`_fit` only keeps the rows. A task is (the blocks that a row shows, a block to predict).
 
     Gaps inside a block that the row shows have too many patterns to tune for each. They take their settings from a
     stand-in task, which predicts a quarter of the shown columns from the rest.
@@ -52,10 +56,12 @@ class PerTaskBaseline(Estimator):
 
     _max_rows: ClassVar[int]
     """The most training rows that one task uses."""
+    _units: np.ndarray | None = None
+    """For each kept row, a number shared by the rows that are left out with it. None if each is left out alone."""
 
     @abc.abstractmethod
-    def _tune(self, x: np.ndarray, targets: list[np.ndarray]) -> Iterable[Predictor]:
-        """A cross-validated predictor of each target from `x`. Both may have gaps."""
+    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> Iterable[Predictor]:
+        """A predictor of each target from `x`, validated by leaving out whole `units`. Both may have gaps."""
 
     @abc.abstractmethod
     def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: Any) -> np.ndarray:
@@ -63,16 +69,18 @@ class PerTaskBaseline(Estimator):
 
     def _fit(self, data: Data) -> None:
         rows = Columns(self.schema_.blocks).join(data, np.float32)
-        self._restore({}, {"rows": rows[np.random.default_rng(self.seed_).permutation(len(rows))]})
+        units, order = units_to_leave_out(grouping_of(data)), np.random.default_rng(self.seed_).permutation(len(rows))
+        alone = units.max() + 1 == len(rows)
+        self._restore({}, {"rows": rows[order]} | ({} if alone else {"units": units[order]}))
         if len(rows) > self._max_rows:
             self.notes_.append(f"Each task uses a random {self._max_rows:,} of the {len(rows):,} training rows.")
 
     def _state(self) -> tuple[dict[str, Any], Data]:
-        return {}, {"rows": self._rows}
+        return {}, {"rows": self._rows} | ({} if self._units is None else {"units": self._units})
 
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
         self._columns = Columns(self.schema_.blocks)
-        self._rows = arrays["rows"]
+        self._rows, self._units = arrays["rows"], arrays.get("units")
         self._empty = np.asarray(np.isnan(self._rows).all(axis=0))
         self._shows = self._blocks_shown(self._rows)
         self._cache: dict[tuple[tuple[str, ...], str | int], Predictor] = {}
@@ -116,7 +124,8 @@ class PerTaskBaseline(Estimator):
     def _fitted(self, rows: np.ndarray, inputs: np.ndarray, targets: list[np.ndarray]) -> Iterable[Predictor]:
         if len(rows) < _MIN_ROWS or not len(inputs):
             return [Constant(self._rows[:, target]) for target in targets]
-        return self._tune(self._take(rows, inputs), [self._take(rows, target) for target in targets])
+        units = Grouping(len(self._rows), self._units).take(rows).units()
+        return self._tune(self._take(rows, inputs), [self._take(rows, target) for target in targets], units)
 
     def _predictors(self, given: tuple[str, ...], names: list[str]) -> dict[str, Predictor]:
         """Targets seen on the same rows are tuned together, to share one decomposition of the inputs."""
@@ -171,6 +180,14 @@ def tuning_columns(y: np.ndarray) -> np.ndarray:
     return y[:, spread(y.shape[1], TUNING_COLUMNS)]
 
 
+def scored_units(units: np.ndarray, enough: int) -> list[np.ndarray]:
+    """The units that settings are scored on, as from `members_by_size`: the first to hold `enough` rows, or 30."""
+    numbers = pd.factorize(units)[0]
+    count = max(int(np.searchsorted(np.cumsum(np.bincount(numbers)), enough)) + 1, _MIN_SCORED_UNITS)
+    rows = np.flatnonzero(numbers < count)
+    return [rows[members] for members in members_by_size(numbers[rows])]
+
+
 def mean_square(errors: np.ndarray) -> np.ndarray:
     """Each column's mean squared error over the entries that are known; 1 where there are none."""
     mean, variance = column_moments(errors)
@@ -206,17 +223,21 @@ def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.divide(total, count, out=np.full_like(total, np.inf), where=count > 0)
 
 
-def nearest(x: np.ndarray, train: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def nearest(x: np.ndarray, train: np.ndarray, k: int, units: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The `k` nearest training rows of each row, nearest first, and their mean squared distances.
 
     Distances are floored and rounded, and ties go to the earlier row, so that rounding errors, which vary with the
-    batch, don't decide between equally distant rows.
+    batch, don't decide between equally distant rows. With the training rows' `units`, `x` must be the first of those
+    rows, and each is infinitely far from its own unit.
     """
     k = min(k, len(train))
     floor = 1e-6 * column_moments(train[:1000])[1].mean() + 1e-30
     keys = np.empty((len(x), k), np.int64)
     for part in chunks(len(x), len(train)):
-        bits = (squared_distances(x[part], train) + floor).astype(np.float32).view(np.int32)
+        squared = squared_distances(x[part], train)
+        if units is not None:
+            squared[units[: len(x)][part, None] == units] = np.inf
+        bits = (squared + floor).astype(np.float32).view(np.int32)
         ranked = bits.astype(np.int64) << 32 | np.arange(len(train))
         keys[part] = np.sort(np.partition(ranked, k - 1, axis=1)[:, :k], axis=1)
     return keys & 0xFFFFFFFF, (keys >> 32).astype(np.int32).view(np.float32).astype(np.float64)

@@ -9,12 +9,14 @@ from mvh.data.containers import Name
 from mvh.zoo.baselines.columns import whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.gplvm import GPLVM
+from mvh.zoo.baselines.hedging import Hedged
+from mvh.zoo.baselines.sameness import factor_signs
 from mvh.zoo.baselines.spectrum import padded, thin_svd
 
 _MAX_COMPONENTS = 20
 
 
-class SharedGPLVM(GPLVM):
+class SharedGPLVM(Hedged, GPLVM):
     """One latent space, and a Gaussian process with its own kernel for each view (Shon et al. 2005).
 
     Minimises sum_m [D_m/2 log|K_m| + 1/2 tr(K_m^-1 Y_m Y_m')] + |X|^2 / 2, from the views' joint principal components.
@@ -26,8 +28,10 @@ class SharedGPLVM(GPLVM):
         steps: The number of full-batch Adam steps.
 
     Attributes:
-        embedding_: The latent points of the training rows.
+        embedding_: The latent points of the training rows, in the order in which they were given.
     """
+
+    _most_refits = 1
 
     def __init__(
         self,
@@ -54,8 +58,8 @@ class SharedGPLVM(GPLVM):
         return FactorLayout(self._views, size, dict.fromkeys(self._views, 0))
 
     def _start(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        u, s, _ = thin_svd(np.hstack([x[:, c] / np.sqrt(len(c)) for c in self._views.values()]), factors.shape[1])
-        scores = padded(u * s, factors.shape[1])
+        u, s, v = thin_svd(np.hstack([x[:, c] / np.sqrt(len(c)) for c in self._views.values()]), factors.shape[1])
+        scores = padded(u * s * factor_signs(v), factors.shape[1])
         return scores / (scores.std() or 1.0) + 0.01 * np.random.default_rng(self.seed_).standard_normal(scores.shape)
 
     def _penalty(self, latent: Array, done: Array) -> Array:

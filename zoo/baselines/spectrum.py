@@ -3,6 +3,8 @@
 import numpy as np
 import scipy.linalg
 
+from mvh.zoo.baselines.sameness import column_order
+
 
 def thin_svd(x: np.ndarray, at_most: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`u, s, v` with `x = (u * s) @ v.T`, largest first, through the smaller Gram matrix. Null directions are cut."""
@@ -19,7 +21,7 @@ def signal_rank(x: np.ndarray, seed: int) -> int:
     """How many principal components of centred data exceed those of the same data with each column shuffled."""
     x = x / np.maximum(x.std(axis=0), 1e-12)
     values = thin_svd(x)[1]
-    null = thin_svd(np.random.default_rng(seed).permuted(x, axis=0))[1]
+    null = thin_svd(np.random.default_rng(seed).permuted(x[:, column_order(x)], axis=0))[1]
     return int(np.sum(values > null.max(initial=0)))
 
 

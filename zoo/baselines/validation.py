@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mvh._folds import FOLDS, Grouping
 from mvh.data.containers import Name
+from mvh.training.starts.kernels import units_to_leave_out
 from mvh.zoo.baselines.columns import column_moments, fill, spread
 from mvh.zoo.baselines.factor_model import FactorModel
 
@@ -13,7 +15,6 @@ SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 _MAX_ROWS = 5000
 _MAX_COLUMNS = 1500
 _HELD_OUT_ROWS = 150
-_FOLDS = 5
 
 
 def narrowed(views: dict[Name, np.ndarray]) -> tuple[np.ndarray, dict[Name, np.ndarray]]:
@@ -23,13 +24,15 @@ def narrowed(views: dict[Name, np.ndarray]) -> tuple[np.ndarray, dict[Name, np.n
     return kept, {view: np.searchsorted(kept, columns) for view, columns in chosen.items()}
 
 
-def folds(x: np.ndarray, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Training and validation rows: as many folds of five as hold out 150 rows. None for fewer than ten rows."""
-    x = x[np.random.default_rng(seed).permutation(len(x))[:_MAX_ROWS]]
-    if len(x) >= 2 * _FOLDS:
-        for fold in range(min(_FOLDS, -(-_HELD_OUT_ROWS * _FOLDS // len(x)))):
-            held = np.arange(len(x)) % _FOLDS == fold
-            yield x[~held], x[held]
+def folds(x: np.ndarray, grouping: Grouping, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Training and validation rows, each in random order: as many folds of five as hold out 150 independent units.
+
+    There are none for fewer than ten rows.
+    """
+    chosen = np.random.default_rng(seed).permutation(len(x))[:_MAX_ROWS]
+    if len(chosen) >= 2 * FOLDS:
+        for held in Grouping(len(x), units_to_leave_out(grouping)).take(chosen).held_out(_HELD_OUT_ROWS):
+            yield x[chosen[~held]], x[chosen[held]]
 
 
 def without_scattered_gaps(x: np.ndarray, mean: np.ndarray, views: dict[Name, np.ndarray]) -> np.ndarray:

@@ -84,7 +84,7 @@ def test_em_finds_the_mode_of_the_numpyro_model_despite_gaps():
 
 
 def test_default_sizes_separate_shared_from_private_factors():
-    views, z = linear_views(600, (12, 12), n_shared=1)
+    views, z = linear_views(600, (12, 12), n_shared=1, seed=1)
     model = zoo.LinearGaussian(random_state=0).fit(views)
     assert list(model.get_feature_names_out()) == ["shared_0", "private_a_0", "private_b_0"]
     assert min(map(abs_correlation, model.transform(views).T, z.T)) > 0.97
