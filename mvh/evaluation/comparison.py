@@ -15,6 +15,7 @@ from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.base import Estimator
 from mvh.estimators.energy_model import EnergyModel
 from mvh.estimators.limits import UnsuitableDataError
+from mvh.evaluation.dependent_rows import fit_arguments
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
 from mvh.evaluation.tasks import Task, plan, without_sequences
@@ -31,7 +32,14 @@ FAILURES = (
 
 
 def compare(
-    models: Mapping[str, Estimator], train: Any, test: Any, *, tasks: Any = None, metrics: Any = None
+    models: Mapping[str, Estimator],
+    train: Any,
+    test: Any,
+    *,
+    tasks: Any = None,
+    metrics: Any = None,
+    groups: Any = None,
+    time: Any = None,
 ) -> pd.DataFrame:
     """Fit a copy of each model on `train`, and score its predictions for `test`.
 
@@ -42,29 +50,38 @@ def compare(
         tasks: a list of (given views, target view). By default, each view from all the others.
         metrics: names, or functions of (truth, prediction), in a list or a dict. By default, those that suit
             each target.
+        groups, time: the group and the time of each row of `train`, as for `fit`.
 
     Returns:
         Rows of model, task, metric, value, fit_seconds and note. `fit_seconds` covers the fit and the predictions for
         all tasks, since some models put off their work until asked. A model that diverges or can't answer has the
         value NaN, with the reason in its note.
     """
-    return fit_and_compare(models, train, test, tasks=tasks, metrics=metrics)[0]
+    return fit_and_compare(models, train, test, tasks=tasks, metrics=metrics, groups=groups, time=time)[0]
 
 
 def fit_and_compare(
-    models: Mapping[str, Estimator], train: Any, test: Any, *, tasks: Any = None, metrics: Any = None
+    models: Mapping[str, Estimator],
+    train: Any,
+    test: Any,
+    *,
+    tasks: Any = None,
+    metrics: Any = None,
+    groups: Any = None,
+    time: Any = None,
 ) -> tuple[pd.DataFrame, dict[str, Estimator]]:
     """`compare`, and the fitted copies of the models that could be fitted."""
     _check_models(models)
     train, test = Views(train), Views(test)
     planned = plan(list(models.values()), train, test, tasks, metrics)
+    arguments = {name: fit_arguments(model, train, groups=groups, time=time) for name, model in models.items()}
     rows, fitted = [], {}
     for name, model in models.items():
         notes: list[str] = []
         seen, unseen = (without_sequences(views, models.values(), but=model) for views in (train, test))
         start = perf_counter()
         with _noting(notes, name):
-            fitted[name] = clone(model).fit(seen)
+            fitted[name] = clone(model).fit(seen, **arguments[name])
         rows += score_model(name, fitted.get(name), unseen, planned, perf_counter() - start, notes)
     table = tabulate(rows, models)
     table.attrs["inputs"] = {n: [t.name for t in planned if t.target in m.inputs_] for n, m in fitted.items()}

@@ -16,11 +16,12 @@ from mvh.estimators.base import Estimator
 from mvh.estimators.schema import Schema, learn_schema
 from mvh.evaluation import sections
 from mvh.evaluation.comparison import COLUMNS, FAILURES, title_of
+from mvh.evaluation.dependent_rows import described
 from mvh.evaluation.factor_plots import align_labels
 from mvh.evaluation.image_plots import Shape, picture_shape
 from mvh.evaluation.page import Markup, document, tag
 from mvh.evaluation.tasks import is_sequential, without_sequences
-from mvh.evaluation.trial import beside_baselines, refit_without_some
+from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some, split_seed
 from mvh.evaluation.verdict import Verdict, find, judge
 
 MAX_PLOTTED_ROWS = 3000
@@ -37,6 +38,8 @@ def write_report(
     labels: Any = None,
     image_shapes: Mapping[Name, Shape] | None = None,
     title: str = "Multi-view report",
+    groups: Any = None,
+    time: Any = None,
 ) -> None:
     """Write a page with a verdict, scores beside baselines, the data that went in, and plots.
 
@@ -50,11 +53,14 @@ def write_report(
         labels: a value for each row of `train`, to colour the latent scatter. A Series is matched by id.
         image_shapes: view -> (height, width), for flat views that are pictures.
         title: the page's heading.
+        groups, time: the group and the time of each row of `train`, as for `fit`. Models that are fitted now get them,
+            and rows that are held out now are whole groups, or the latest.
     """
     check_writable(path)
     _check(model, comparison)
     train, test = Views(train), None if test is None else Views(test)
     labels = None if labels is None else align_labels(labels, train)
+    dependence = described(train, groups=groups, time=time)
     if model is None:
         schema, _, notes = learn_schema(train, None, scale=True, target=None, supported=None)
     else:
@@ -67,13 +73,14 @@ def write_report(
     if model is not None and comparison is None:
         if test is None:
             try:
-                scored, seen, held_out = refit_without_some(model, train)
-                comparison = beside_baselines(scored, seen, held_out)
+                held = hold_out([model], train, split_seed(model), **dependence)
+                scored, seen, held_out = refit_without_some(model, train, held=held, **dependence)
+                comparison = beside_baselines(scored, seen, held_out, **described(train, ~held, **dependence))
                 remarks.append(f"To get these scores, a copy of the model was fitted on {seen.shape[0]:,} rows.")
             except (ValueError, *FAILURES) as error:  # The split is ours, so its faults aren't the caller's.
                 scored, held_out, remarks = model, None, [str(error)]
         else:
-            comparison = beside_baselines(model, train, test)
+            comparison = beside_baselines(model, train, test, **dependence)
     if comparison is None:
         verdict = Verdict(None, "mixed", "The model has no held-out score.", [])
     else:

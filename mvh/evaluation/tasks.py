@@ -9,6 +9,7 @@ import numpy as np
 from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
+from mvh.estimators.encoding import Data
 from mvh.estimators.schema import Schema, learn_schema, requests, resolve
 from mvh.estimators.sequences import split_sequences
 from mvh.estimators.survey import looks_like_classes
@@ -58,7 +59,7 @@ def without_sequences(views: Views, models: Iterable[Any], but: Any = None) -> V
 def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
     """Check the input, and turn `compare`'s tasks and metrics into `Task`s."""
     scorers = None if metrics is None else chosen_scorers(metrics)
-    schema, test = common_schema(models, train), without_sequences(test, models)
+    schema, test = common_encoding(models, train)[0], without_sequences(test, models)
     tables, _ = schema.match(test)
     layouts = {name: Layout.of(view) for name, view in schema.views.items()}
     truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
@@ -71,7 +72,7 @@ def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, m
     ]
 
 
-def common_schema(models: Collection[Estimator], train: Views) -> Schema:
+def common_encoding(models: Collection[Estimator], train: Views) -> tuple[Schema, Data]:
     """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
     classes, train = set(), without_sequences(train, models)
     for model in models:
@@ -81,7 +82,7 @@ def common_schema(models: Collection[Estimator], train: Views) -> Schema:
             target = resolve(model.target, train, " as the target: it must be a view of train")
             if asked.get(target) is None and looks_like_classes(train._tables[target]):
                 classes.add(target)
-    return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[0]
+    return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[:2]
 
 
 def _default_pairs(schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:

@@ -76,16 +76,15 @@ def test_rare_classes_stay_in_training_and_a_target_is_the_only_task():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_sparse_counts_never_look_like_yes_or_no_in_the_training_rows(seed):
-    counts = np.random.default_rng(0).integers(2, size=(40, 3))
-    counts[np.random.default_rng(seed).permutation(40)[0], 0] = 2
+    counts = np.random.default_rng(0).integers(2, size=(40, 20)) + 2 * np.eye(40, 20, dtype=int)
     held = hold_out([], mvh.Views(counts), seed)
-    assert counts[~held].max() == 2 and held.sum() == 7
+    assert counts[~held].max(axis=0).min() >= 2 and held.sum() == 8
 
 
 def test_the_largest_binomial_count_stays_in_training():
     counts = np.random.default_rng(0).integers(4, size=(40, 3))
-    counts[np.random.default_rng(0).permutation(40)[0], 0] = 9
-    assert counts[~hold_out([zoo.MeanBaseline(families="binomial")], mvh.Views(counts))].max() == 9
+    counts[-1, 0] = 9
+    assert counts[~hold_out([zoo.MeanBaseline(families="binomial")], mvh.Views(counts), time=True)].max() == 9
 
 
 def test_a_comparison_alone_even_after_a_trip_through_csv(tmp_path):
