@@ -9,6 +9,7 @@ import numpy as np
 
 FOLDS = 5
 _LONGEST_RUN = 40
+_STRETCHES = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,9 +79,10 @@ class Grouping:
 class Grouped(dict[str, Any]):
     """Training rows as block -> (rows, *shape), with the `Grouping` that any validation on them must respect."""
 
-    def __init__(self, blocks: Mapping[str, Any], grouping: Grouping) -> None:
+    def __init__(self, blocks: Mapping[str, Any], grouping: Grouping, positions: np.ndarray | None = None) -> None:
         super().__init__(blocks)
         self.grouping = grouping
+        self.positions = positions
 
     def __or__(self, other: Mapping[str, Any]) -> "Grouped":  # type: ignore[override]
         return Grouped({**self, **other}, self.grouping)
@@ -100,10 +102,23 @@ def grouping_of(data: Mapping[str, Any]) -> Grouping:
     return data.grouping if isinstance(data, Grouped) else Grouping(len(next(iter(data.values()))))
 
 
+def positions_of(data: Mapping[str, Any]) -> np.ndarray:
+    """Where each row stood in the caller's table, for rows as `arranged` returned them."""
+    positions = data.positions if isinstance(data, Grouped) else None
+    return np.arange(grouping_of(data).n_rows) if positions is None else positions
+
+
 def take_rows(data: Mapping[str, Any], rows: Any) -> Grouped:
     """Some rows of every block as float32 arrays, with their grouping."""
     blocks = {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
     return Grouped(blocks, grouping_of(data).take(rows))
+
+
+def units_to_leave_out(grouping: Grouping) -> np.ndarray:
+    """`Grouping.units`, but with a series in ten stretches: a smoother bridges a short run from the rows around it."""
+    if grouping.serial and grouping.labels is None:
+        return np.arange(grouping.n_rows) * min(_STRETCHES, grouping.n_rows) // grouping.n_rows
+    return grouping.units()
 
 
 def members_by_size(units: np.ndarray) -> list[np.ndarray]:

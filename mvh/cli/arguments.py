@@ -117,6 +117,9 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a model's option: n_shared=8, trainer__k=5")
     add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, poisson, multinomial, ...")
     add("--target", metavar="VIEW", help="the view to predict, such as labels")
+    add("--groups", metavar="COLUMN", help="names each row's group, such as its patient; it is not modelled")
+    add("--time", metavar="COLUMN", help="gives each row's time, as a number or a date; it is not modelled")
+    add("--in-time-order", action="store_true", help="the rows are a series, first to last")
     add("--report", metavar="FILE.html", help="write a page of plots, with held-out scores beside baselines")
     _add_seed(parser)
 

@@ -18,6 +18,7 @@ from mvh.data.views import Views
 from mvh.estimators.registry import kebab
 from mvh.estimators.schema import resolve
 from mvh.evaluation.comparison import fit_and_compare
+from mvh.evaluation.dependent_rows import described, fit_arguments
 from mvh.evaluation.trial import hold_out
 
 _TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".mtx", ".h5ad", ".h5mu", ".h5", ".py")
@@ -34,16 +35,16 @@ def fit(args: Namespace) -> None:
         if not has_option(model, "checkpoint"):
             raise ValueError(f"{args.model} doesn't train in steps, so it takes no --checkpoint.")
         model.set_params(checkpoint=os.path.expanduser(args.checkpoint))
-    views = read_inputs(args, paths)
+    views, dependence = _split_off_dependence(args, read_inputs(args, paths))
     say(f"Fitting {args.model} on {_describe(views)}.")
-    model.fit(views)
+    model.fit(views, **fit_arguments(model, views, **dependence))
     for sentence in model.notes_:
         note(sentence)
     model.save(args.output)
     say(f"Wrote {args.output}. Families: {', '.join(f'{view}={name}' for view, name in model.families_.items())}.")
     if args.report:
         say("For the report's scores, fitting a copy and baselines with some rows held out.")
-        report(args.report, model=model, train=views, title=os.path.basename(args.output))
+        report(args.report, model=model, train=views, title=os.path.basename(args.output), **dependence)
 
 
 def compare(args: Namespace) -> None:
@@ -57,10 +58,10 @@ def compare(args: Namespace) -> None:
     if len(models) < len(names):
         raise ValueError(f"Two of the models have the same name: {listing(names, 20)}.")
     _share_settings(models, parse_settings(args.set))
-    views = read_inputs(args, paths)
-    held = hold_out(models.values(), views, args.seed)
+    views, dependence = _split_off_dependence(args, read_inputs(args, paths))
+    held = hold_out(models.values(), views, args.seed, **dependence)
     train, test = views[~held], views[held]
-    comparison, fitted = run_comparison(models, train, test, args.target)
+    comparison, fitted = run_comparison(models, train, test, args.target, **described(views, ~held, **dependence))
     if args.output != "-":
         print_scores(comparison)
     if args.output:
@@ -71,12 +72,13 @@ def compare(args: Namespace) -> None:
 
 
 def run_comparison(
-    models: dict[str, Any], train: Views, test: Views, target: str | None = None
+    models: dict[str, Any], train: Views, test: Views, target: str | None = None, **dependence: Any
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The scores, and the fitted models. With a target, only it is predicted."""
     say(f"Fitting {', '.join(models)} on {count(train.shape[0], 'row')}, to score on {test.shape[0]:,} others.")
     given = [view for view in train if view != target]
-    comparison, fitted = fit_and_compare(models, train, test, tasks=[(given, target)] if target and given else None)
+    tasks = [(given, target)] if target and given else None
+    comparison, fitted = fit_and_compare(models, train, test, tasks=tasks, **dependence)
     for sentence in next((model.notes_ for model in fitted.values()), ()):
         note(sentence)
     for name, sentence in zip(comparison["model"], comparison["note"], strict=True):
@@ -103,6 +105,33 @@ def report(path: Any, **contents: Any) -> None:
 
     write_report(path, **contents)
     say(f"Wrote {path}.")
+
+
+def _split_off_dependence(args: Namespace, views: Views) -> tuple[Views, dict[str, Any]]:
+    """The views without the columns that --groups and --time name, and `fit`'s arguments of those names."""
+    if args.time and args.in_time_order:
+        raise ValueError("Pass --time or --in-time-order, not both.")
+    dependence: dict[str, Any] = {"time": True} if args.in_time_order else {}
+    for argument in (name for name in ("groups", "time") if getattr(args, name)):
+        column = getattr(args, argument)
+        columns = {name: [] if t.columns is None else list(map(str, t.columns)) for name, t in views._tables.items()}
+        if not (owners := [name for name in views if column in columns[name]]):
+            hint = suggest(column, [known for names in columns.values() for known in names])
+            raise ValueError(
+                f"No file has the column {column!r} that --{argument} names.{hint} If it was read as the ids, name"
+                " another column with --id, or pass --no-id."
+            )
+        for name in owners:
+            frame = pd.DataFrame(views[name])
+            values = frame.pop(frame.columns[columns[name].index(column)])
+            dependence[argument] = dependence.get(argument, values).combine_first(values)
+            if frame.shape[1]:
+                views = views._with(name, frame)
+            elif len(views) > 1:
+                views = object.__new__(Views)._set((t for t in views._tables.values() if t.name != name), views._notes)
+            else:
+                raise ValueError(f"There is nothing to model but the column {column!r}. Give another file.")
+    return views, dependence
 
 
 def _check_names(report: str | None, model: str = "") -> None:

@@ -18,6 +18,7 @@ from mvh._streams import reordered, summary
 from mvh.data.messages import count, plain
 from mvh.data.views import Views
 from mvh.estimators.encoding import Data
+from mvh.estimators.sequences import time_order
 from mvh.training import peers
 from mvh.training.starts.marginals import sample_size
 
@@ -47,6 +48,8 @@ class _Fingerprints(NamedTuple):
 def read_dependence(views: Views, groups: Any, time: Any) -> Dependence:
     """Check `fit`'s arguments of these names against the rows of `views`."""
     flag = time is None or isinstance(time, bool | np.bool_)
+    if flag and time and peers.alone() and np.any(np.diff(order := time_order(views)) < 0):
+        flag, time = False, np.argsort(order)  # The join has put the rows that the first view lacks last.
     found = Dependence(
         None if groups is None else _codes(views, groups, "groups"),
         None if flag else _codes(views, time, "time"),
@@ -95,7 +98,7 @@ def arranged(data: Data, dependence: Dependence, *, streams: bool) -> tuple[Grou
 
 
 def _in_order(data: Data, order: np.ndarray, grouping: Grouping) -> Grouped:
-    return Grouped({name: reordered(x, order) for name, x in data.items()}, grouping)
+    return Grouped({name: reordered(x, order) for name, x in data.items()}, grouping, order)
 
 
 def _codes(views: Views, values: Any, argument: str) -> np.ndarray:
@@ -194,5 +197,5 @@ def _series_notes(data: Data) -> list[str]:
         return []
     return [
         "Neighbouring rows resemble each other, as in a time series, so validation on random rows will favour a model"
-        " that memorises them. If they are in time order, pass time=True to fit (--time)."
+        " that memorises them. If they are in time order, pass time=True to fit (--in-time-order)."
     ]

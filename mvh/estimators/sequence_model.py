@@ -17,10 +17,10 @@ from mvh.estimators.base import Data
 from mvh.estimators.harmonium_model import HarmoniumModel
 from mvh.estimators.limits import UnsuitableDataError
 from mvh.estimators.recipes import check_settings
-from mvh.estimators.row_order import Dependence
+from mvh.estimators.row_order import Dependence, read_dependence
 from mvh.estimators.schema import Schema, resolve
 from mvh.estimators.sequence_calls import SequenceCalls
-from mvh.estimators.sequences import in_time_order, split_sequences
+from mvh.estimators.sequences import in_time_order, split_sequences, time_order
 from mvh.families.base import positive_integer
 from mvh.inference.layout import MAX_DENSE_UNITS, mean_field_holds, outline
 from mvh.training import peers
@@ -43,7 +43,10 @@ class SequenceModel(SequenceCalls, HarmoniumModel):
         if np.ndim(time):
             raise ValueError(f"{type(self).__name__} takes its rows in time order. Sort them, and leave time out.")
         with peers.together(spans_processes(chosen_devices(self.devices))):
-            views = in_time_order(join(X, y, self.target))
+            joined = join(X, y, self.target)
+            views = in_time_order(joined)
+            if groups is not None and views is not joined:
+                groups = read_dependence(joined, groups, None).groups[time_order(joined)]  # type: ignore[index]
             if self.sequences is not None:
                 resolve(self.sequences, views, " as sequences: pass it in X")
             views, starts = split_sequences(views, self.sequences)

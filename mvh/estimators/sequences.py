@@ -59,6 +59,14 @@ def in_time_order(views: Views) -> Views:
         raise ValueError("The views have their rows in different orders. Put each in time order.") from None
 
 
+def time_order(views: Views) -> np.ndarray:
+    """The positions of the rows from first to last, for views that are each in time order."""
+    ordered = in_time_order(views)
+    if views.index is None or ordered is views:
+        return np.arange(views.shape[0])
+    return views.index.get_indexer(ordered.index)
+
+
 def split_sequences(views: Views, name: Name | None) -> tuple[Views, np.ndarray | None]:
     """The views but for the one that names each row's sequence; and if it is there, each sequence's first row."""
     table = next((table for key, table in views._tables.items() if name is not None and str(key) == str(name)), None)

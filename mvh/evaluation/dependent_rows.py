@@ -8,7 +8,7 @@ import pandas as pd
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.row_order import read_dependence
-from mvh.estimators.sequences import in_time_order, split_sequences
+from mvh.estimators.sequences import in_time_order, split_sequences, time_order
 from mvh.evaluation.tasks import is_sequential
 
 
@@ -38,11 +38,3 @@ def fit_arguments(model: Estimator, views: Views, *, groups: Any = None, time: A
                 " sequence, and by time within each."
             )
     return found
-
-
-def time_order(views: Views) -> np.ndarray:
-    """The positions of the rows from first to last, for views that are each in time order."""
-    ordered = in_time_order(views)
-    if views.index is None or ordered is views:
-        return np.arange(views.shape[0])
-    return views.index.get_indexer(ordered.index)

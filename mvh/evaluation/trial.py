@@ -14,8 +14,9 @@ from mvh.estimators.encoding import Data
 from mvh.estimators.registry import model_class
 from mvh.estimators.row_order import Dependence, arranged, read_dependence
 from mvh.estimators.schema import Schema, requests
+from mvh.estimators.sequences import time_order
 from mvh.evaluation.comparison import compare, score_model, tabulate, title_of
-from mvh.evaluation.dependent_rows import described, fit_arguments, time_order
+from mvh.evaluation.dependent_rows import described, fit_arguments
 from mvh.evaluation.sheets import Layout
 from mvh.evaluation.tasks import common_encoding, is_sequential, plan, without_sequences
 

@@ -91,6 +91,12 @@ def test_named_times_give_honest_intervals_for_the_future():
     assert_allclose(shuffled.predict({"a": a}, "b"), aware.predict({"a": a}, "b"), atol=1e-3)
 
 
+def test_rows_that_the_first_view_lacks_keep_their_place_in_time():
+    x = pd.DataFrame({"t": np.arange(20.0)}, [f"day {i:02}" for i in range(20)])
+    model = Recorder(scale=False).fit({"other": x.drop(["day 03", "day 11"]), "x": x}, time=True)
+    assert_array_equal(model.rows_[:, 0], np.arange(20))
+
+
 def test_rows_that_are_equal_by_chance_are_no_copies():
     rng = np.random.default_rng(0)
     assert recorded(rng.random((2000, 7)) < 0.3).grouping_.labels is None

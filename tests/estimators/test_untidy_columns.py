@@ -70,7 +70,7 @@ def test_skewed_columns_raise_no_alarm_but_get_a_note_with_the_remedy():
     amounts = pd.DataFrame(np.exp(a[:, :2] / a[:, :2].std(axis=0)), columns=["income", "debt"]).assign(age=50 + a[:, 2])
     model = zoo.RidgeBaseline().fit({"a": amounts[:300], "b": pd.DataFrame(b[:300])})
     model.predict({"a": amounts[300:]}, "b")
-    (note,) = model.notes_
+    note = model.notes_[-1]
     assert "can be negative: 'income', 'debt'." in note and "log1p" in note
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.linalg import LinearOperator, cg
 
-from mvh._folds import Grouping, grouping_of, members_by_size
+from mvh._folds import Grouping, grouping_of, members_by_size, units_to_leave_out
 from mvh._rows import alike
 from mvh.estimators.base import Estimator
 from mvh.estimators.progress import bar
-from mvh.training.starts.kernels import units_to_leave_out
 from mvh.zoo.baselines.columns import Columns, Data, Moments, chunks, column_moments, fill, spread
 
 TUNING_COLUMNS = 1000

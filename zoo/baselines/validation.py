@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mvh._folds import FOLDS, Grouping
+from mvh._folds import FOLDS, Grouping, units_to_leave_out
 from mvh.data.containers import Name
-from mvh.training.starts.kernels import units_to_leave_out
 from mvh.zoo.baselines.columns import column_moments, fill, spread
 from mvh.zoo.baselines.factor_model import FactorModel
 

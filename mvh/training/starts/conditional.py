@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mvh._folds import grouping_of
+from mvh._folds import grouping_of, units_to_leave_out
 from mvh._threads import one_blas_thread
 from mvh.energies.conditioning import Conditioning
 from mvh.energies.networks import Standardised, is_heavy_tailed
 from mvh.families import Gaussian
-from mvh.training.starts.kernels import start_radial, units_to_leave_out
+from mvh.training.starts.kernels import start_radial
 from mvh.training.starts.loadings import LEAST_DISCRETE_SCALE, as_parameter
 from mvh.training.starts.marginals import marginals
 

@@ -7,14 +7,13 @@ import numpy as np
 from scipy import linalg
 from sklearn.metrics.pairwise import euclidean_distances
 
-from mvh._folds import Grouping, left_out_residuals, members_by_size
+from mvh._folds import left_out_residuals, members_by_size
 from mvh.energies.networks import Radial
 from mvh.training.starts.components import inverse, principal_components
 from mvh.training.starts.loadings import as_parameter
 from mvh.training.starts.selection import walk
 
 _ROWS_TO_CHOOSE = 800
-_STRETCHES = 10
 _PENALTIES = 10 ** np.arange(-3.5, 3.1, 0.25)
 _GRIDS = {
     "whitening": (0.0, 0.25, 0.5, 0.75, 1.0),
@@ -44,13 +43,6 @@ class Kernel(NamedTuple):
         """Between all pairs of rows."""
         r = euclidean_distances(places)
         return (1 + self.smooth * r) * np.exp(-r)
-
-
-def units_to_leave_out(grouping: Grouping) -> np.ndarray:
-    """`Grouping.units`, but with a series in ten stretches: a smoother bridges a short run from the rows around it."""
-    if grouping.serial and grouping.labels is None:
-        return np.arange(grouping.n_rows) * min(_STRETCHES, grouping.n_rows) // grouping.n_rows
-    return grouping.units()
 
 
 def left_out_errors(vectors: np.ndarray, inverses: np.ndarray, projected: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import kneighbors_graph
 from sklearn.utils.extmath import randomized_svd
 
-from mvh._folds import Grouping, left_out_residuals
+from mvh._folds import Grouping, left_out_residuals, units_to_leave_out
 from mvh.training.starts.components import column_weights, inverse, principal_components
 from mvh.training.starts.prototypes import agreement
 
@@ -58,7 +58,7 @@ def spread(tables: Sequence[np.ndarray], target: np.ndarray, known: np.ndarray, 
     precision = inverse(gram + noise * np.eye(len(rows)))
     dual = precision @ (truth - mean)
     everywhere = mean + np.vstack([kernel(part, rows) @ dual for part in parts])
-    return Spread(everywhere, truth, truth - left_out_residuals(precision, dual, grouping.units()[rows]))
+    return Spread(everywhere, truth, truth - left_out_residuals(precision, dual, units_to_leave_out(grouping)[rows]))
 
 
 def class_chances(found: Spread) -> Spread:
