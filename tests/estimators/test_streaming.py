@@ -24,9 +24,12 @@ from tests.estimators.helpers import Normal, make_frames, make_mixed
 
 
 class Keeper(Estimator):
-    """Keeps the streams that it is given, and answers every call with zeros."""
+    """Keeps the streams in the caller's order, and answers every call with zeros."""
 
     _streams = True
+
+    def _arranged(self, data, dependence):
+        return data, []
 
     def _fit(self, data):
         self.data_ = data
