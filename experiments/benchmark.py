@@ -196,13 +196,13 @@ def other_data(args: argparse.Namespace, seed: int) -> Iterator[tuple[str, Table
         yield f"150 x 1500, {name}", rows_of(views, np.arange(150)), rows_of(views, np.arange(150, 650)), None
 
 
-def one_out(model: Any, train: Tables, test: Tables) -> dict[str, float]:
+def one_out(model: Any, train: Tables, test: Tables, series: bool = False) -> dict[str, float]:
     """Each view's error from the others, in units of its training columns. No model means scikit-learn's ridge."""
     scaled_train, truth = standardised(train, test)
     if model is None:
         predicted = {view: sklearn_ridge(scaled_train)(truth, view) for view in test}
     else:
-        model.fit(train)
+        model.fit(train, time=series)
         predicted = standardised(train, {view: model.predict(test, view) for view in test})[1]
     return {"each view from the others": float(np.mean([rmse(predicted[view] - truth[view]) for view in test]))}
 
@@ -223,7 +223,8 @@ def run_others(args: argparse.Namespace, results: common.Results) -> None:
                 "mean": zoo.MeanBaseline(),
             }
             for label, model in models.items():
-                results.run(functools.partial(one_out, model, train, test), data=name, model=label, seed=seed)
+                measure = functools.partial(one_out, model, train, test, series=name == "pose")
+                results.run(measure, data=name, model=label, seed=seed)
         results.run(functools.partial(noise_score, seed), data="noise", model="MultiViewHarmonium", seed=seed)
 
 

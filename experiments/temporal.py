@@ -84,7 +84,7 @@ def temporal(train: Frames, test: Frames, seed: int) -> common.Outcome:
 
 def harmonium(train: Frames, test: Frames, seed: int, count: int) -> common.Outcome:
     seen, unseen = ({"silhouette": window(frames, VIEWS[:1], count)} for frames in (train, test))
-    model = zoo.MultiViewHarmonium(random_state=seed).fit(seen | {"pose": train["pose"]})
+    model = zoo.MultiViewHarmonium(random_state=seed).fit(seen | {"pose": train["pose"]}, time=True)
     return errors(test, model.predict(unseen, "pose"))
 
 

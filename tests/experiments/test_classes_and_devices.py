@@ -1,0 +1,22 @@
+"""The experiments on class columns and on devices, at the size of --quick."""
+
+import importlib
+from pathlib import Path
+
+import pandas as pd
+
+
+def quick_run(name, monkeypatch, folder):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
+    importlib.import_module(name).main(["--quick", "--out", str(folder)])
+    return pd.read_csv(folder / "results.csv").set_index("metric")["value"]
+
+
+def test_class_columns_are_scored_beside_their_peers(monkeypatch, tmp_path):
+    found = quick_run("classes", monkeypatch, tmp_path)
+    assert max(found["ours"], found["logistic"]) < found["shares"]
+
+
+def test_the_default_device_agrees_with_the_cpu(monkeypatch, tmp_path):
+    found = quick_run("accelerator", monkeypatch, tmp_path)
+    assert found["score, device"] > 0.1 and found["likelihood, nats apart"] < 0.01
