@@ -1,5 +1,6 @@
 """The commands that train: fit and compare."""
 
+import contextlib
 import copy
 import os
 from argparse import Namespace
@@ -117,13 +118,10 @@ def _split_off_dependence(args: Namespace, views: Views) -> tuple[Views, dict[st
         columns = {name: [] if t.columns is None else list(map(str, t.columns)) for name, t in views._tables.items()}
         if not (owners := [name for name in views if column in columns[name]]):
             hint = suggest(column, [known for names in columns.values() for known in names])
-            raise ValueError(
-                f"No file has the column {column!r} that --{argument} names.{hint} If it was read as the ids, name"
-                " another column with --id, or pass --no-id."
-            )
+            raise ValueError(f"No file has the column {column!r} that --{argument} names, apart from its ids.{hint}")
         for name in owners:
             frame = pd.DataFrame(views[name])
-            values = frame.pop(frame.columns[columns[name].index(column)])
+            values = frame.pop(frame.columns[columns[name].index(column)]).astype(object)
             dependence[argument] = dependence.get(argument, values).combine_first(values)
             if frame.shape[1]:
                 views = views._with(name, frame)
@@ -131,6 +129,9 @@ def _split_off_dependence(args: Namespace, views: Views) -> tuple[Views, dict[st
                 views = object.__new__(Views)._set((t for t in views._tables.values() if t.name != name), views._notes)
             else:
                 raise ValueError(f"There is nothing to model but the column {column!r}. Give another file.")
+    if args.time:
+        with contextlib.suppress(ValueError):  # Otherwise they must be dates.
+            dependence["time"] = pd.to_numeric(dependence["time"])
     return views, dependence
 
 

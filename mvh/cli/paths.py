@@ -70,6 +70,10 @@ def read_inputs(args: Namespace, paths: dict[str, str], model: Any = None) -> Vi
         encoding=last["encoding"],
         text=_per_view(args.text, paths, "text"),
     )
+    # Dates and labels that hardly repeat would otherwise be left out, or taken for the ids.
+    described = [column for flag in ("groups", "time") if (column := getattr(args, flag, None))]
+    for reading in readings.values():
+        reading.text = [*reading.text, *described]
     for view, reading in readings.items() if model is not None else ():
         if (fitted := encoding_of(model, view)) and fitted.columns is not None:
             reading.features = [str(name) for name in fitted.columns]

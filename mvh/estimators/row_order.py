@@ -160,12 +160,14 @@ def _copies(halves: np.ndarray) -> np.ndarray | None:
     """A label for each row that is equal among copies; None if there are none, or if equal rows arise by chance.
 
     Where rows are equal by chance, as in a few yes/no columns, far more of them agree in half of their columns. So they
-    count as copies only if half of the columns are enough to tell nearly all the distinct rows apart. A row that is far
-    commoner than the others, such as one of zeros, is a value that new rows will take too.
+    count as copies only if half of the columns are enough to tell most of the repeated rows from all others. A row that
+    is far commoner than the others, such as one of zeros, is a value that new rows will take too.
     """
     _, first, labels, counts = np.unique(halves.sum(axis=1), return_index=True, return_inverse=True, return_counts=True)
-    told_apart = max(len(np.unique(half)) for half in halves[first].T)
-    if len(counts) < _LEAST_DISTINCT_ROWS or told_apart < 0.9 * len(counts):
+    if len(counts) < _LEAST_DISTINCT_ROWS or counts.max() == 1:
+        return None
+    told_apart = [~pd.Series(half).duplicated(keep=False).to_numpy() for half in halves[first].T]
+    if max(alone[counts > 1].mean() for alone in told_apart) < 0.8:
         return None
     common = counts > 10 * np.median(counts)
     if common.sum() < _LEAST_DISTINCT_ROWS // 3:  # Many such rows are an oversampled class.

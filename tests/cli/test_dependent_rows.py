@@ -15,14 +15,14 @@ def visits(tables):
     days = pd.date_range("2024-01-01", periods=60)[np.random.default_rng(0).permutation(60)]
     table = pd.DataFrame({"patient": [f"p{i // 4}" for i in range(60)], "day": days}, tables["a"].index)
     table.to_csv("visits.csv")
-    return table
+    return table.assign(hour=24 * (days - days.min()).days)
 
 
 def test_the_named_columns_shape_the_folds_and_are_not_modelled(mvh, tables, visits):
     views = {name: tables[name] for name in "ab"}
-    for flags, column, argument in [("--groups patient", "patient", "groups"), ("--time day", "day", "time")]:
+    for argument, column in [("groups", "patient"), ("time", "day"), ("time", "hour")]:
         tables["a"].join(visits[column]).to_csv("with.csv")
-        mvh(f"fit a=with.csv b.csv {flags} {RIDGE}")
+        mvh(f"fit a=with.csv b.csv --{argument} {column} {RIDGE}")
         expected = zoo.RidgeBaseline(random_state=0).fit(views, **{argument: visits[column]})
         found = load("model.mvh").predict(views, "b", return_std=True)
         assert_allclose(found, expected.predict(views, "b", return_std=True), rtol=1e-4)

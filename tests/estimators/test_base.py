@@ -234,8 +234,8 @@ def test_a_failed_fit_changes_nothing():
 def test_fitting_on_encoded_data(model):
     data = model._encode(X)
     upper = Normal(ridge=0)._fit_encoded(Schema.of_blocks(model.schema_.blocks, data), data)
-    assert_array_equal(upper.transform(data), model.transform(X))
-    assert upper.score(data) == model.score(X)
+    assert_allclose(upper.transform(data), model.transform(X), atol=1e-12)  # Sums are taken in another order.
+    assert upper.score(data) == pytest.approx(model.score(X), abs=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from mvh.data.containers import Table
 from mvh.estimators import limits
 from mvh.estimators.base import Estimator
 from mvh.estimators.parameters import named_arrays
+from mvh.estimators.row_order import Dependence
 from mvh.training.starts import marginals
 from tests.estimators.helpers import Normal, make_frames, make_mixed
 
@@ -160,9 +161,10 @@ def test_fit_passes_over_numbers_once(tmp_path, monkeypatch):
     passed, read, of_dense, cells = [], [], _summaries._of_dense, Table._cells
     monkeypatch.setattr(_summaries, "_of_dense", lambda x: passed.append(len(x)) or of_dense(x))
     monkeypatch.setattr(Table, "_cells", lambda table, *rest: read.append(len(table)) or cells(table, *rest))
-    data = Keeper().fit(mapped(X["reals"], tmp_path / "a.npy")).data_
-    marginals.marginals(data)
-    assert (sum(passed), read) == (300, [])
+    model = Keeper().fit(mapped(make_views(25_000)["reals"], tmp_path / "a.npy"))
+    marginals.marginals(model.data_)
+    Estimator._arranged(model, model.data_, Dependence())
+    assert sum(passed) == 25_000 and sum(read) < 3000  # The checks for outliers, copies and a series read samples.
 
 
 def test_a_sample_is_bounded_in_bytes():

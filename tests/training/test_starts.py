@@ -85,7 +85,7 @@ def test_completion_restores_covariances_that_means_would_halve():
 
 def test_calibration_leaves_a_true_model_alone_and_undoes_inflated_noise():
     tables = factor_tables(1000, widths=(30, 30, 30))[0]
-    true = noise_multiples(tables, lambda part, _: fit_factors(part, RAW, 2, [1, 1, 1], 0))
+    true = noise_multiples(tables, Grouping(1000), lambda part, _: fit_factors(part, RAW, 2, [1, 1, 1], 0))
     assert np.abs(true[:, 0]).max() < 0.15
 
     def inflated(part, _):
@@ -93,7 +93,7 @@ def test_calibration_leaves_a_true_model_alone_and_undoes_inflated_noise():
         start.noise[:] = [2 * noise for noise in start.noise]
         return start
 
-    assert_allclose(noise_multiples(tables, inflated)[:, 0], -0.5, atol=0.1)
+    assert_allclose(noise_multiples(tables, Grouping(1000), inflated)[:, 0], -0.5, atol=0.1)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

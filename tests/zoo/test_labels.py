@@ -63,6 +63,7 @@ def test_features_ignore_the_target_and_a_file_keeps_the_chances(model, tmp_path
     assert_array_equal(mvh.load(tmp_path / "model.mvh").predict_proba(views), model.predict_proba(views))
 
 
+@pytest.mark.filterwarnings("ignore:.*no better than the mean")  # One shared unit goes to the nuisance factor.
 def test_private_units_that_were_asked_for_are_given_to_the_label_too():
     views, labels = draw(60, 0)
     model = zoo.MultiViewHarmonium(1, 1, target="kind", random_state=0).fit(views, labels)

@@ -45,6 +45,7 @@ def test_informed_models_beat_the_mean(model, data):
     assert error > 0.999 if type(model) in map(type, UNINFORMED) else error < 0.85
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside the range")  # Such rows are the hard case.
 def test_probabilities_are_valid(model, data):
     given = {"a": data[2]["a"] * 3}
     tags, kinds = model.predict_proba(given, "tags"), model.predict_proba(given, "kind")
