@@ -22,7 +22,7 @@ from mvh.training.starts.components import inverse
 from mvh.training.starts.loadings import as_parameter, discrete_scale
 from mvh.training.starts.marginals import marginals, spaced_rows
 
-_HELD_ROWS, _MOST_ROWS, _LEAST_ROWS, _MOST_CELLS = 300, 1000, 64, 20_000
+_MOST_ROWS, _LEAST_ROWS, _MOST_CELLS = 1000, 64, 20_000
 _ROUNDS, _ROUNDS_WITH_GAINS, _DAMPING = 7, 4, 0.75
 _LEAST_GAIN, _MOST_GAIN = 1e-4, 8.0
 _SWEEPS = 20
@@ -130,7 +130,7 @@ def calibrate(
     means, n_rows = marginals(data).means, data.grouping.n_rows
     shares = {name: _smoothed_shares(family, means[name], n_rows) for name, family in blocks.items()}
     most = np.clip(_MOST_CELLS // sum(map(len, shares.values())), _LEAST_ROWS, _MOST_ROWS)
-    splits = data.grouping.held_out(min(_HELD_ROWS, most))
+    splits = data.grouping.held_out(most)
     folds = [
         _Fold(started(take_rows(data, ~held)), spaced_rows(take_rows(data, held), -(-most // len(splits))), shares)
         for held in splits

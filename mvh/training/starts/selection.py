@@ -83,6 +83,7 @@ class Search:
     def __init__(self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int) -> None:
         n = self.rows = len(tables[0])
         self.independent_rows = n if grouping.labels is None else grouping.n_units
+        self.breaks_ties = not grouping.legacy
         self.view_order = _in_standard_order([_kurtosis(table).sum() for table in tables], grouping).tolist()
         tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
         self.n_prototypes = min(max_prototypes, max(400, n // 4))
@@ -162,7 +163,13 @@ class Search:
             best = mixed if error(mixed) < (1 - 4 * TOLERANCE) * error(best) else best
         for view in self.view_order if 1 < self.views <= MOST_VIEWS_TO_WEIGH else ():
             best = _tune(error, best, "trust", [(*best.trust[:view], t, *best.trust[view + 1 :]) for t in TRUSTS])
-        return shrink(best)
+        best = shrink(best)
+        if self.views == 1 or self.judged != slice(None) or not self.breaks_ties:
+            return best
+        # Whole views often can't tell one shrinkage from the next, where single entries clearly can.
+        close = [s for s in (dataclasses.replace(best, shrinkage=x) for x in SHRINKAGES if x <= best.shrinkage)][-2:]
+        close = [s for s in close if error(s) <= (1 + 10 * TOLERANCE) * error(best)]
+        return min(close, key=lambda s: self._combined([self._errors(f, f.mixture(s), s) for f in self.folds], 0.5))
 
 
 def _cut_down(

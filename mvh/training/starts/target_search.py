@@ -67,6 +67,7 @@ class ClassSearch(Search):
     ) -> None:
         self.labels = labels
         super().__init__(tables, grouping, max_prototypes)
+        self.breaks_ties = False
 
     def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> ClassFold:
         return ClassFold(tables, held, self.n_prototypes, self.labels)
