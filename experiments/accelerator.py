@@ -70,7 +70,8 @@ def answers(model: Any, test: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def check(model: Any, rows: int, seed: int) -> dict[str, float]:
     """The two fits' scores and seconds, and how far the backends' answers from one model are apart."""
-    views, cpu, figures = generated(rows + 200, seed), jax.devices("cpu")[0], {}
+    views, cpu = generated(rows + 200, seed), jax.devices("cpu")[0]
+    figures: dict[str, float] = {}
     train, test = ({name: x[part] for name, x in views.items()} for part in (slice(rows), slice(rows, None)))
     model.set_params(random_state=seed, progress=False)
     for name, device in (("CPU", cpu), ("device", jax.devices()[0])):

@@ -47,7 +47,7 @@ def measure(numbers: pd.DataFrame, classes: pd.DataFrame, seed: int) -> dict[str
     for name, column in classes.items():
         codes, labels = column.cat.codes, range(len(column.cat.categories))
         peer = LogisticRegression(max_iter=1000).fit(standard[train], codes[train])
-        logistic = np.full((np.sum(~train), len(labels)), 1 / len(codes))  # For a class that training lacks.
+        logistic = np.full((len(ours), len(labels)), 1 / len(codes))  # For a class that training lacks.
         logistic[:, peer.classes_] = peer.predict_proba(standard[~train])
         shares = np.tile(np.bincount(codes[train], minlength=len(labels)) + 0.5, (len(logistic), 1))
         guesses = np.asarray(ours if classes.shape[1] == 1 else ours[name]), logistic, shares

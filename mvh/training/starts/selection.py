@@ -167,7 +167,7 @@ class Search:
         if self.views == 1 or self.judged != slice(None) or not self.breaks_ties:
             return best
         # Whole views often can't tell one shrinkage from the next, where single entries clearly can.
-        close = [s for s in (dataclasses.replace(best, shrinkage=x) for x in SHRINKAGES if x <= best.shrinkage)][-2:]
+        close = [dataclasses.replace(best, shrinkage=x) for x in SHRINKAGES if x <= best.shrinkage][-2:]
         close = [s for s in close if error(s) <= (1 + 10 * TOLERANCE) * error(best)]
         return min(close, key=lambda s: self._combined([self._errors(f, f.mixture(s), s) for f in self.folds], 0.5))
 
