@@ -1,5 +1,6 @@
 """Multi-view learning with energy-based models."""
 
+from mvh._compat import serve_old_paths
 from mvh._lazy import lazy_getattr
 
 __version__ = "0.2.0"
@@ -20,11 +21,11 @@ _HOMES = {
     "Energy": "energies.base",
     "Coupling": "energies.terms",
     "Unary": "energies.terms",
-    "describe": "energies.description",
+    "describe": "energies.structure",
     "conditional": "energies.conditionals",
     "free_energy": "energies.marginals",
-    "init_state": "inference.sampling",
-    "gibbs": "inference.sampling",
+    "init_state": "inference.gibbs",
+    "gibbs": "inference.gibbs",
     "log_partition": "inference.partition",
     "export": "inference.exporting",
     "CD": "training.contrastive",
@@ -35,10 +36,10 @@ _HOMES = {
     "DivergenceError": "errors",
     "FitWarning": "errors",
     "Views": "data.views",
-    "read_views": "data.files",
+    "read_views": "data.io.files",
     "EnergyModel": "estimators.energy_model",
     "Stack": "estimators.stack",
-    "load": "estimators.persistence",
+    "load": "estimators.saving",
     "compare": "evaluation",
     "datasets": "datasets",
     "evaluation": "evaluation",
@@ -48,6 +49,7 @@ _HOMES = {
 
 __all__ = list(_HOMES)
 __getattr__ = lazy_getattr(__name__, _HOMES)
+serve_old_paths()
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,8 @@
 """Cross-validation folds that keep dependent rows together, and training rows that carry their grouping."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 FOLDS = 5
@@ -73,45 +71,6 @@ class Grouping:
         independent = self.n_rows if self.labels is None else self.n_units
         count = min(FOLDS, self.n_units, -(-FOLDS * enough // max(independent, 1)))
         return [numbers == fold for fold in range(count)]
-
-
-@jax.tree_util.register_pytree_node_class
-class Grouped(dict[str, Any]):
-    """Training rows as block -> (rows, *shape), with the `Grouping` that any validation on them must respect."""
-
-    def __init__(self, blocks: Mapping[str, Any], grouping: Grouping, positions: np.ndarray | None = None) -> None:
-        super().__init__(blocks)
-        self.grouping = grouping
-        self.positions = positions
-
-    def __or__(self, other: Mapping[str, Any]) -> "Grouped":  # type: ignore[override]
-        return Grouped({**self, **other}, self.grouping)
-
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
-        """JAX sees a plain dict, so that an energy's `initialize` may pass its data to `jit` or `tree.map`."""
-        return list(self.values()), tuple(self)
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> dict[str, Any]:
-        """The blocks without their grouping."""
-        return dict(zip(names, values, strict=True))
-
-
-def grouping_of(data: Mapping[str, Any]) -> Grouping:
-    """The grouping of some rows. Those of a plain dict are independent."""
-    return data.grouping if isinstance(data, Grouped) else Grouping(len(next(iter(data.values()))))
-
-
-def positions_of(data: Mapping[str, Any]) -> np.ndarray:
-    """Where each row stood in the caller's table, for rows as `arranged` returned them."""
-    positions = data.positions if isinstance(data, Grouped) else None
-    return np.arange(grouping_of(data).n_rows) if positions is None else positions
-
-
-def take_rows(data: Mapping[str, Any], rows: Any) -> Grouped:
-    """Some rows of every block as float32 arrays, with their grouping."""
-    blocks = {name: np.asarray(x[rows], np.float32) for name, x in data.items()}
-    return Grouped(blocks, grouping_of(data).take(rows))
 
 
 def units_to_leave_out(grouping: Grouping) -> np.ndarray:

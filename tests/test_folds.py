@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mvh
-from mvh._folds import Grouped, Grouping, left_out_residuals, take_rows
-from mvh.estimators.schema import Schema
-from mvh.estimators.validation_rows import MOST_VALIDATION_ROWS, validation_split
-from mvh.training.starts.marginals import spaced_rows
+from mvh._encoded import Encoded
+from mvh._folds import Grouping, left_out_residuals
+from mvh.estimators.fitting import MOST_VALIDATION_ROWS, validation_split
+from mvh.schema.schema import Schema
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=40)
 
 
 def split_of(grouping, seed, longest=40):
-    data = Grouped({"x": np.zeros((grouping.n_rows, 1), np.float32)}, grouping)
+    data = Encoded({"x": np.zeros((grouping.n_rows, 1), np.float32)}, grouping)
     return validation_split(Schema.of_blocks({"x": mvh.Gaussian(1)}, data), data, seed, longest)
 
 
@@ -44,7 +44,7 @@ def test_a_series_is_held_out_in_runs(n, seed, longest):
 def test_classes_that_take_turns_are_in_every_fold_and_sample():
     kind = np.arange(39_999) % 10
     grouping = Grouping(len(kind))
-    chosen = [kind[grouping.held_out(1)[0]], kind[split_of(grouping, 0).held], spaced_rows({"k": kind})["k"]]
+    chosen = [kind[grouping.held_out(1)[0]], kind[split_of(grouping, 0).held], Encoded({"k": kind}).sample()["k"]]
     for found in chosen:
         assert_allclose(np.bincount(found.astype(int)) / len(found), 0.1, atol=4 * np.sqrt(0.09 / len(found)))
 
@@ -61,6 +61,6 @@ def test_residuals_are_those_of_a_fit_without_each_group():
 
 
 def test_grouped_rows_keep_their_groups_and_are_a_dict_to_jax():
-    rows = take_rows(Grouped({"x": np.arange(4.0)}, Grouping(4, np.array([5, 5, 6, 7]))), [1, 3])
+    rows = Encoded(Encoded({"x": np.arange(4.0)}, Grouping(4, np.array([5, 5, 6, 7])))).take([1, 3])
     assert_array_equal((rows | {"y": np.ones(2)}).grouping.labels, [5, 7])
     assert jax.jit(lambda data: jax.tree.map(lambda x: x.sum(), data))(rows) == {"x": 4}

@@ -20,6 +20,7 @@ ORDER = [
     "inference",
     "training",
     "data",
+    "schema",
     "estimators",
     "datasets",
     "evaluation",

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from mvh import _matrices
-from mvh._streams import as_stream, without
-from mvh._summaries import summarise
+from mvh import _arrays as _matrices
+from mvh._streams import as_stream, summarise, without
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -1,23 +1,114 @@
-"""A harmonium with the shared filters of Lee, Grosse, Ranganath and Ng (2009), for images and other views."""
+"""A harmonium with the shared filters of Lee, Grosse, Ranganath and Ng (2009), for images and other views.
 
+Images under `nnx.Conv`: a layer that is fast to differentiate twice, as the training of an energy does.
+
+Between pixels that are standardised one by one, and filters that are the same everywhere.
+"""
+
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from sklearn.utils import Tags
 
+from mvh._encoded import Data
 from mvh.energies.base import Energy, State
-from mvh.energies.convolution import convolution, is_image
+from mvh.energies.conditionals import conditional
 from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.image_model import ImageModel
-from mvh.estimators.limits import UnsuitableDataError
-from mvh.estimators.predictive_model import usual_width
+from mvh.estimators.energy_model import SWEEPS, ModelSpec
+from mvh.estimators.fitting import TrainConfig
 from mvh.families import Bernoulli, Family
+from mvh.schema.limits import UnsuitableDataError
+from mvh.zoo._defaults import PredictiveModel, usual_width
+
+
+def is_image(family: Family) -> bool:
+    """Whether a block's units are laid out as (height, width) or (height, width, channels)."""
+    return len(family.unit_shape) in (2, 3)
+
+
+def convolution(image: Family, filters: int, size: int, stride: int, *, rngs: nnx.Rngs) -> nnx.Conv:
+    """A layer with no bias, for the image as (height, width, channels). Its maps are 1 / `stride` as high and wide."""
+    channels = image.size // (image.shape[0] * image.shape[1])
+    return nnx.Conv(
+        channels,
+        filters,
+        (size, size),
+        stride,
+        use_bias=False,
+        kernel_init=nnx.initializers.variance_scaling(0.1, "fan_in", "normal"),
+        conv_general_dilated=by_patches,
+        rngs=rngs,
+    )
+
+
+def by_patches(images: Array, kernel: Array, strides: Sequence[int], padding: str, *_: Any, **__: Any) -> Array:
+    """A plain 2-D convolution, channels last, as one matrix product.
+
+    On a CPU the derivatives of XLA's own are about ten times slower. Tiles of one stride become channels first, so that
+    a patch is a few slices.
+    """
+    sizes, window = images.shape[1:3], kernel.shape[:2]
+    spans = [-(-k // s) for k, s in zip(window, strides, strict=True)]
+    pads = jax.lax.padtype_to_pads(sizes, window, strides, padding)
+    counts = [(n + sum(pad) - k) // s + 1 for n, pad, k, s in zip(sizes, pads, window, strides, strict=True)]
+    tiles = _tiled(images, [low for low, _ in pads], [n + k - 1 for n, k in zip(counts, spans, strict=True)], strides)
+    weights = _tiled(jnp.moveaxis(kernel, -1, 0), (0, 0), spans, strides)
+    patches = [tiles[:, i : i + counts[0], j : j + counts[1]] for i in range(spans[0]) for j in range(spans[1])]
+    return jnp.concatenate(patches, axis=-1) @ weights.reshape(len(weights), -1).T
+
+
+def _tiled(x: Array, margins: Sequence[int], counts: Sequence[int], strides: Sequence[int]) -> Array:
+    """(batch, *counts, values in a tile), with zeros in the top and left margins and beyond the images."""
+    edges = [
+        (low, n * s - low - size, 0) for low, n, s, size in zip(margins, counts, strides, x.shape[1:3], strict=True)
+    ]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = x.reshape(len(x), counts[0], strides[0], counts[1], -1)
+    return x.swapaxes(2, 3).reshape(len(x), *counts, -1)
+
+
+class ImageModel(PredictiveModel):
+    """A model whose energy multiplies each image by `gain[name]`, and couples nothing to a pixel whose gain is 0."""
+
+    def _set_gains(self, energy: Any, _data: Data) -> None:
+        """Give each channel's pixels a common unit again. A constant or empty pixel is always a gap, and gets 0."""
+        for view in self.schema_.views.values():
+            for name in view.blocks.keys() & set(energy.gain):
+                family = view.blocks[name]
+                spread = (view.scale * view.modelled)[view.positions[name]].reshape(family.unit_shape)
+                usual = np.sqrt(np.sum(spread**2, axis=(0, 1)) / np.maximum(np.count_nonzero(spread, axis=(0, 1)), 1))
+                energy.gain[name][...] = family.per_element(jnp.asarray(spread / np.where(usual > 0, usual, 1), float))
+
+    def _recipe(self, energy: Energy, data: Data) -> TrainConfig:
+        recipe = super()._recipe(energy, data)
+        return dataclasses.replace(recipe, rate=recipe.rate / 3)  # A step in a filter acts at every position at once.
+
+    def _log_likelihood(self, data: Data) -> np.ndarray:
+        """Constant borders are filled, and their density taken off. As gaps they would send every row to annealing."""
+        energy: Any = self.energy_
+        filled, extra = dict(data), 0.0
+        for name, gain in energy.gain.items():
+            blank = np.asarray(gain[...]) == 0
+            if blank.any() and energy.visible[name].quadratic:
+                origin = {block: np.zeros((1, *family.shape)) for block, family in energy.blocks.items()}
+                extra += np.asarray(conditional(energy, name, origin).log_prob(jnp.asarray(origin[name])))[0][
+                    blank
+                ].sum()
+                filled[name] = np.where(blank, np.float32(0), data[name])
+        return super()._log_likelihood(filled) - extra
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
 
 REGIONS = 4
 """Flat views see the maps averaged down to at most this height and width."""
@@ -111,9 +202,9 @@ class ConvolutionalHarmonium(ImageModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
+    def _design(self, data: Data) -> ModelSpec:
         side = max((max(f.shape[:2]) for f in self.schema_.blocks.values() if is_image(f)), default=1)
         stride = self._sizes(stride=-(-side // 8))["stride"]
         width = usual_width(data)
         sizes = self._sizes(n_filters=max(width // 8, 8), filter_size=max(2 * stride, 3), n_shared=width // 2)
-        return Design(sizes | {"stride": stride}, self._set_gains)
+        return ModelSpec(sizes | {"stride": stride}, self._set_gains)

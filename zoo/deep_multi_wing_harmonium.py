@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from mvh.estimators.deep_model import DeepModel
-from mvh.estimators.schema import Schema
-from mvh.estimators.stack_levels import Plan
+from mvh.estimators.stack_training import LayerTemplates
+from mvh.schema.schema import Schema
+from mvh.zoo._defaults import DeepModel
 from mvh.zoo.harmonium import Harmonium
 from mvh.zoo.multi_wing_harmonium import MultiWingEnergy, MultiWingHarmonium
 
@@ -45,7 +45,7 @@ class DeepMultiWingHarmonium(DeepModel):
     ) -> None:
         self._store(locals())
 
-    def _plan(self, rows: int) -> Plan:
+    def _plan(self, rows: int) -> LayerTemplates:
         *lower, top = self._settings(rows, "n_hidden")
         return [*(functools.partial(_wing, layer, rows) for layer in lower), MultiWingHarmonium(**top)]
 

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mvh._encoded import Data
 from mvh.energies.base import Energy, State
-from mvh.energies.factors import suits_factors
-from mvh.energies.filters import Filters
-from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.predictive_model import PredictiveModel, usual_width
+from mvh.energies.terms import Coupling, Filters, Unary
+from mvh.estimators.energy_model import SWEEPS, ModelSpec
 from mvh.families import Bernoulli, Family, Gaussian
+from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.zoo.factor_mixture.energy import suits_factors
 
 PARTNER = "hidden_partner"
 
@@ -93,9 +92,9 @@ class GatedHarmonium(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
+    def _design(self, data: Data) -> ModelSpec:
         widest = max(family.size for family in self.schema_.blocks.values())
-        return Design(self._sizes(n_hidden=usual_width(data), n_factors=min(usual_width(data), 2 * widest)), None)
+        return ModelSpec(self._sizes(n_hidden=usual_width(data), n_factors=min(usual_width(data), 2 * widest)), None)
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"hidden": self.energy_.hidden["hidden"].size}

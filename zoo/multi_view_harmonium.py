@@ -8,19 +8,18 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Energy, State
-from mvh.energies.factors import PROTOTYPE, Factors
-from mvh.energies.labels import LabelledFactors
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.energy_model import SWEEPS
-from mvh.estimators.harmonium_model import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 from mvh.families import Categorical, Family
-from mvh.training.starts.factor_terms import start_factors
+from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture, LabelledFactorMixture
+from mvh.zoo.factor_mixture.initializer import start_factors
+from mvh.zoo.factor_mixture.model import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 
 
 class MultiViewEnergy(Energy):
     """`U(c) + sum over views of [U(v) + U(h) - v'Wc - v'Ph]`, with shared units c and each view's private units h.
 
-    With hidden units of a Gaussian kind, W and P are computed by the `Factors` term, which keeps the energy
+    With hidden units of a Gaussian kind, W and P are computed by the `FactorMixture` term, which keeps the energy
     normalisable. It can add one categorical unit k, the prototype, with energy `U(k) - k'Nc`. A view that is
     named as the `label` is coupled to k alone.
     """
@@ -46,7 +45,9 @@ class MultiViewEnergy(Energy):
         self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
         if hidden_family in FACTOR_FAMILIES:
             parts, self._normalisable = (views, self.hidden, self._shared), True
-            self.factors = LabelledFactors(*parts, label, rngs=rngs) if label else Factors(*parts, rngs=rngs)
+            self.factors = (
+                LabelledFactorMixture(*parts, label, rngs=rngs) if label else FactorMixture(*parts, rngs=rngs)
+            )
         elif n_prototypes or label:
             raise ValueError(f"Prototypes need hidden units of a Gaussian kind; got {hidden_family!r}.")
         else:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mvh._encoded import Data
 from mvh.energies.base import Energy, State
 from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.predictive_model import PredictiveModel, usual_width
-from mvh.estimators.recipes import Recipe
+from mvh.estimators.energy_model import SWEEPS, ModelSpec
+from mvh.estimators.fitting import TrainConfig
 from mvh.families import Bernoulli, Family
 from mvh.families.base import positive_integer
+from mvh.zoo._defaults import PredictiveModel, usual_width
 
 
 class DBMEnergy(Energy):
@@ -84,12 +84,12 @@ class MultimodalDBM(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
+    def _design(self, data: Data) -> ModelSpec:
         n_private = vars(self)["n_private"]
         widths = usual_width(data) if n_private is None else n_private
-        return Design(self._sizes(n_shared=usual_width(data)) | {"n_private": widths}, None)
+        return ModelSpec(self._sizes(n_shared=usual_width(data)) | {"n_private": widths}, None)
 
-    def _recipe(self, energy: Any, data: Data) -> Recipe:
+    def _recipe(self, energy: Any, data: Data) -> TrainConfig:
         # Longer steps between wide layers lock them to each other. And a deep model gains slowly, so it is given time.
         recipe, widest = super()._recipe(energy, data), max(family.size for family in energy.hidden.values())
         return dataclasses.replace(recipe, rate=min(recipe.rate, 0.64 / widest), least_steps=1000)

@@ -6,8 +6,8 @@ from typing import Any
 from flax import nnx
 
 from mvh.estimators.energy_model import SWEEPS
-from mvh.estimators.harmonium_model import HarmoniumModel, Sizes
 from mvh.families import Family
+from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
 from mvh.zoo.harmonium import HarmoniumEnergy
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mvh.estimators.base import Data
-from mvh.estimators.deep_model import DeepModel
-from mvh.estimators.stack_levels import Plan
+from mvh._encoded import Data
+from mvh.estimators.stack_training import LayerTemplates
+from mvh.zoo._defaults import DeepModel
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 
 
@@ -50,5 +50,5 @@ class RDBN(DeepModel):
         bottom = self._plan(len(next(iter(data.values()))))[0]
         return 0 if isinstance(bottom, MultiViewHarmonium) and bottom._start_settles(self.schema_, data) else None
 
-    def _plan(self, rows: int) -> Plan:
+    def _plan(self, rows: int) -> LayerTemplates:
         return [MultiViewHarmonium(**layer) for layer in self._settings(rows, "n_shared", "n_private")]

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mvh._encoded import Data
 from mvh.energies.base import Energy, State
-from mvh.energies.factors import suits_factors
-from mvh.energies.filters import Filters
-from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.base import Data
-from mvh.estimators.energy_model import SWEEPS, Design
-from mvh.estimators.predictive_model import PredictiveModel, usual_width
+from mvh.energies.terms import Coupling, Filters, Unary
+from mvh.estimators.energy_model import SWEEPS, ModelSpec
 from mvh.families import Bernoulli, Family, Gaussian
+from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.zoo.factor_mixture.energy import suits_factors
 
 SPIKE, SLAB = "hidden_spike", "hidden_slab"
 
@@ -71,5 +70,5 @@ class SpikeSlabHarmonium(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> Design:
-        return Design(self._sizes(n_hidden=usual_width(data)), None)
+    def _design(self, data: Data) -> ModelSpec:
+        return ModelSpec(self._sizes(n_hidden=usual_width(data)), None)

@@ -11,9 +11,9 @@ import pandas as pd
 from mvh.cli.console import note, say
 from mvh.cli.models import load_model
 from mvh.cli.paths import check_outputs, encoding_of, make_folder, read_inputs, view_paths
+from mvh.data.io.writers import check_table_path, write_table, write_text
 from mvh.data.messages import count, listing
 from mvh.data.views import Views
-from mvh.data.writers import check_table_path, write_table, write_text
 
 
 def predict(args: Namespace) -> None:

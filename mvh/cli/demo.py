@@ -11,7 +11,7 @@ from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
 from mvh.cli.console import say
 from mvh.cli.fitting import print_scores, report, run_comparison
 from mvh.cli.paths import check_outputs, make_folder
-from mvh.data.atomic import atomic_write
+from mvh.data.io.atomic import atomic_write
 from mvh.data.views import Views
 from mvh.datasets.digits import load_digit_halves
 from mvh.estimators.registry import model_class

@@ -17,10 +17,10 @@ from mvh.cli.paths import check_outputs, read_inputs, view_paths
 from mvh.data.messages import count, listing, suggest
 from mvh.data.views import Views
 from mvh.estimators.registry import kebab
-from mvh.estimators.schema import resolve
 from mvh.evaluation.comparison import fit_and_compare
-from mvh.evaluation.dependent_rows import described, fit_arguments
+from mvh.evaluation.tasks import described, fit_arguments
 from mvh.evaluation.trial import hold_out
+from mvh.schema.schema import resolve
 
 _TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".mtx", ".h5ad", ".h5mu", ".h5", ".py")
 

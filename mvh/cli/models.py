@@ -15,8 +15,8 @@ from mvh.cli.console import note, print_table
 from mvh.data.messages import listing, suggest
 from mvh.energies.base import Energy
 from mvh.estimators.base import Estimator
-from mvh.estimators.persistence import load
 from mvh.estimators.registry import kebab, model_class, model_names, shadowed
+from mvh.estimators.saving import load
 
 _WORDS = {"true": True, "false": False, "none": None}
 _TRAINERS = ("CD", "PCD", "ParallelTempering", "MultiPrediction")

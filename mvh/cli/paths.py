@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mvh.cli.console import note
-from mvh.data.atomic import check_writable
-from mvh.data.files import files_of, read_all, readings_for, split_part, views_in
+from mvh.data.io.atomic import check_writable
+from mvh.data.io.files import files_of, read_all, readings_for, split_part, views_in
+from mvh.data.io.reading import fold
 from mvh.data.messages import listing, suggest
-from mvh.data.reading import fold
 from mvh.data.views import Views
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh._matrices import as_array
+from mvh._arrays import as_array
 from mvh.data.containers import Table
+from mvh.data.io.reading import fold
 from mvh.data.messages import count, listing
-from mvh.data.reading import fold
 
 
 def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:

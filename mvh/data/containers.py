@@ -1,6 +1,13 @@
-"""One view, whatever holds it, read a few rows at a time."""
+"""One view, whatever holds it, read a few rows at a time.
 
+Read the rows of a backed AnnData object from its file as they are needed.
+
+From whatever holds a view to a `Table`, without copying its values.
+"""
+
+import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +15,46 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mvh._matrices import Rows, as_array, choose, dense, pieces, take
-from mvh.data.messages import plain
-from mvh.data.reading import check_cells
+from mvh._arrays import Rows, as_array, choose, dense, pieces, take
+from mvh.data.io.reading import check_cells
+from mvh.data.messages import listing, plain
+
+
+def is_backed_by_rows(data: Any) -> bool:
+    """Whether this is AnnData whose matrix lies in a file row by row. A row of a CSC matrix is all over the file."""
+    if getattr(data, "isbacked", False) is not True or not hasattr(data, "X") or data.is_view:
+        return False
+    return data.X is not None and getattr(data.X, "format", "csr") == "csr"
+
+
+class BackedMatrix:
+    """The matrix of a backed AnnData object. Indexing it by rows gives them as an array."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._stored = data.X
+        self.shape: tuple[int, ...] = tuple(data.shape)
+        self.dtype = np.dtype(self._stored.dtype)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        wanted = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        # HDF5 takes rows only in order and without repeats, and is much quicker with a slice.
+        distinct, places = np.unique(wanted, return_inverse=True)
+        if not len(distinct):
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        is_run = distinct[-1] - distinct[0] + 1 == len(distinct)
+        return dense(self._opened()[slice(int(distinct[0]), int(distinct[-1]) + 1) if is_run else distinct])[places]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file can't be pickled, so a pickle holds the values."""
+        stored = self._opened()
+        return copy.copy, (stored.to_memory() if hasattr(stored, "to_memory") else stored[:],)
+
+    def _opened(self) -> Any:
+        if not getattr(self._stored, "group", self._stored):  # The file was closed, and AnnData opens it again.
+            self._stored = self._data.X
+        return self._stored
+
 
 Name = str | int
 """A view's name, as the user gave it."""
@@ -202,3 +246,95 @@ def are_words(labels: np.ndarray) -> np.ndarray:
     """Which of these objects are neither gaps nor numbers."""
     parsed = pd.to_numeric(pd.Series(labels.ravel(), dtype=object), errors="coerce")
     return parsed.isna().to_numpy().reshape(labels.shape) & ~pd.isna(labels)
+
+
+@dataclasses.dataclass
+class SparseFrame:
+    """A sparse file's contents. It stands for a DataFrame, which is built only if somebody asks for the view."""
+
+    matrix: Any
+    index: pd.Index
+    columns: pd.Index
+    attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns."""
+        return self.matrix.shape
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+Frame = pd.DataFrame | SparseFrame
+
+
+def as_table(name: Name, data: Any) -> Table:
+    """Wrap one view."""
+    ids = columns = attrs = None
+    values: Any
+    shape: tuple[int, ...]
+    if hasattr(data, "to_pandas") and not isinstance(data, pd.DataFrame | pd.Series):
+        data = data.to_pandas()
+    if isinstance(data, pd.Series):
+        values, shape, ids, columns = data.to_frame(0), (), data.index, pd.Index([data.name], dtype=object)
+    elif isinstance(data, pd.DataFrame):
+        values, shape, ids, columns = data.copy(deep=False), data.shape[1:], data.index, data.columns
+    elif isinstance(data, SparseFrame):
+        values, shape, ids, columns, attrs = data.matrix, data.shape[1:], data.index, data.columns, data.attrs
+    elif is_backed_by_rows(data):
+        values = BackedMatrix(data)
+        shape = values.shape[1:]
+        ids = pd.Index(data.obs_names)
+        columns = pd.Index(data.var_names)
+    else:
+        if hasattr(data, "obs_names") and hasattr(data, "var_names"):
+            ids, columns, data = pd.Index(data.obs_names), pd.Index(data.var_names), data.X
+            data = data.to_memory() if hasattr(data, "to_memory") else data
+        values = _as_array(name, data)
+        shape = (data if sparse.issparse(data) else values).shape[1:]
+    matrix = _matrix_of(values) if isinstance(values, pd.DataFrame) else values
+    rows, picks = range(values.shape[0]), np.arange(math.prod(shape))
+    table = Table(name, values, matrix, tuple(shape), rows, picks, ids, columns, attrs)
+    if not table.width:
+        raise ValueError(f"View {name!r} has no columns. Leave it out.")
+    if columns is not None and columns.has_duplicates:
+        repeated = listing(columns[columns.duplicated()].unique())
+        raise ValueError(f"View {name!r} has duplicate column names: {repeated}. Rename or drop them.")
+    for position, dtype in enumerate(table.dtypes if isinstance(values, pd.DataFrame) else [values.dtype]):
+        if dtype.kind not in "biufOUST":
+            raise ValueError(
+                f"Column {table.column(position)!r} of view {name!r} has type {dtype}. Convert it to real numbers"
+                " or to text, or drop it."
+            )
+    return table
+
+
+def _as_array(name: Name, data: Any) -> Any:
+    if sparse.issparse(data):
+        return (data if data.ndim == 2 else data.reshape(data.shape[0], math.prod(data.shape[1:]))).tocsr()
+    if isinstance(data, np.ma.MaskedArray):
+        return np.ma.filled(data.astype(np.float64 if data.dtype.kind in "biuf" else object), np.nan)
+    try:
+        values = np.asarray(data)
+        if isinstance(data, list | tuple) and values.dtype.kind == "U":
+            values = np.asarray(data, dtype=object)  # Keep numbers as numbers beside text.
+    except ValueError as error:
+        raise ValueError(f"The rows of view {name!r} differ in length. Pad the short ones with NaN.") from error
+    if values.ndim == 0:
+        hint = " Read files with mvh.read_views." if isinstance(data, str) or hasattr(data, "__fspath__") else ""
+        raise ValueError(
+            f"View {name!r} must be an array, a DataFrame or a sparse matrix with one row for each example;"
+            f" got {type(data).__name__}.{hint}"
+        )
+    return values
+
+
+def _matrix_of(frame: pd.DataFrame) -> Any:
+    """The one array that holds all of a frame's numbers, or CSR for sparse columns of zeros; else None."""
+    if len(kinds := set(frame.dtypes)) != 1 or not len(frame) or (dtype := kinds.pop()).kind not in "biuf":
+        return None
+    if isinstance(dtype, pd.SparseDtype):
+        return frame.sparse.to_coo().tocsr() if dtype.fill_value == 0 else None
+    is_one = isinstance(dtype, np.dtype) and np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:, 0].to_numpy())
+    return frame.to_numpy() if is_one else None

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from mvh.data.alignment import align
-from mvh.data.containers import Name, Table
+from mvh.data.containers import Name, Table, as_table
 from mvh.data.messages import count, listing, plain, suggest
-from mvh.data.wrapping import as_table
 
 
 class Views(Mapping[Name, Any]):

@@ -14,7 +14,7 @@ from sklearn.utils import check_scalar
 from mvh.data.messages import suggest
 from mvh.data.views import Views
 from mvh.datasets.correlogram import FEATURE_NAMES, autocorrelogram, to_rgb
-from mvh.estimators.progress import bar
+from mvh.estimators.checks import bar
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 HEADERS = {"", "file", "filename", "file_name", "id", "image", "name", "path", "photo"}

@@ -1,8 +1,12 @@
-"""Summing blocks out of an energy exactly."""
+"""Summing blocks out of an energy exactly.
+
+Mapping over many rows or states in bounded memory.
+"""
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +14,42 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Blocks, Energy, State, inputs_of
-from mvh.energies.batching import MOST_ELEMENTS, ROWS, bounded_map
-from mvh.energies.checks import checked_state, require_proper
-from mvh.energies.pairs import PairLaw
-from mvh.energies.staging import Staged, stage
+from mvh.energies.base import Blocks, Energy, State, checked_state, inputs_of, require_proper
+from mvh.energies.binding import BoundEnergy, bind
+from mvh.energies.conditionals import SpikeSlabConditional
 from mvh.energies.structure import Structure, structure
 from mvh.families import Gaussian
-from mvh.families.enumeration import n_states, states
+from mvh.families.base import n_states, states
 from mvh.families.gaussian import LOG_SQRT_2PI
+
+MOST_ELEMENTS = 2**24
+"""How many numbers one chunk's temporaries may hold."""
+
+ROWS = 128
+"""The batch size to budget for in a function of one example, which will itself be mapped over rows."""
+
+
+def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
+    """`vmap(function)(items)`, in chunks if need be. One item's temporaries hold about `elements` numbers."""
+    n = jax.tree.leaves(items)[0].shape[0]
+    if not isinstance(n, int):  # Exported for any number of rows.
+        return jax.vmap(function)(items)
+    chunks = -(-n // max(1, MOST_ELEMENTS // elements))
+    if chunks <= 1:
+        return jax.vmap(function)(items)
+    # Items are dealt to the chunks in turn, so that if they are sharded over devices, each chunk is too.
+    size = -(-n // chunks)
+    if jax.device_count() > 1:  # Up to a quarter more, to divide evenly among them.
+        size += -size % (1 << max(size.bit_length() - 3, 0))
+
+    def dealt(x: Any) -> Any:
+        # Repeating the last item to fill the chunks spares a second compilation of the function.
+        x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size * chunks - n, *x.shape[1:]))])
+        return x.reshape(size, chunks, *x.shape[1:]).swapaxes(0, 1)
+
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(dealt, items))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:n], results)
+
 
 MOST_STATES = 2**16
 """How many joint states of hidden blocks `free_energy` will list."""
@@ -42,7 +73,7 @@ def free_energy(energy: Energy, visible: Mapping[str, ArrayLike]) -> Array:
     return values
 
 
-def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array]) -> Array:
+def summed_out(staged: BoundEnergy, names: Collection[str], state: Mapping[str, Array]) -> Array:
     """One example's energy with these blocks summed out, or NaN if the sum is infinite.
 
     Each must be "independent" and adjacent to none of the others, or belong to a jointly Gaussian set. `state` holds
@@ -58,7 +89,7 @@ def summed_out(staged: Staged, names: Collection[str], state: Mapping[str, Array
             gain = family._log_gain(natural, origin[part[0]]).sum()
             total -= jnp.where(family._proper(natural).all(), gain, jnp.nan)
         elif pair := _as_pair(staged.structure, part):
-            total -= PairLaw(staged, pair, origin).log_sum()
+            total -= SpikeSlabConditional(staged, pair, origin).log_sum()
         else:
             total -= log_gaussian_integral(*staged.quadratic(part, origin))
     return total
@@ -83,7 +114,7 @@ def joint_states(blocks: Blocks, names: Iterable[str], index: Array) -> State:
 @jax.jit
 def _free_energy(energy: Energy, visible: State) -> Array:
     with jax.default_matmul_precision("highest"):
-        staged = stage(energy)
+        staged = bind(energy)
         listed = _blocks_to_list(staged.structure, staged.hidden)
         rest = [name for name in staged.hidden if name not in listed]
         width = sum(family.size for family in (staged.inputs | staged.blocks).values())
@@ -92,7 +123,7 @@ def _free_energy(energy: Energy, visible: State) -> Array:
             if not by_unit and not staged.structure.constant_curvature(part):
                 width *= sum(staged.blocks[name].size for name in part)  # Each row has a Hessian of its own.
 
-        def closed(given: Staged, state: State) -> Array:
+        def closed(given: BoundEnergy, state: State) -> Array:
             bases = (staged.blocks[name].log_base(x).sum() for name, x in state.items() if name not in staged.inputs)
             return summed_out(given, rest, state) - sum(bases)
 

@@ -1,4 +1,7 @@
-"""What an energy's formula proves about its conditionals, whatever the values of its parameters."""
+"""What an energy's formula proves about its conditionals, whatever the values of its parameters.
+
+A readable account of what was derived from an energy.
+"""
 
 import dataclasses
 import functools
@@ -8,12 +11,11 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from mvh.energies import degrees
-from mvh.energies.base import Energy
-from mvh.energies.kinks import as_quadratic, straightened
-from mvh.energies.program import Program, Step, trace
-from mvh.energies.separability import tangling_step
-from mvh.families import Bernoulli, Gaussian
+from mvh.energies import analysis as degrees
+from mvh.energies.analysis import as_quadratic, straightened, tangling_step
+from mvh.energies.base import Energy, inputs_of
+from mvh.energies.tracing import FlatJaxpr, Step, trace
+from mvh.families import Bernoulli, Gaussian, NoisyReLU
 from mvh.families.base import Family
 
 
@@ -104,7 +106,7 @@ def structure(energy: Energy) -> Structure:
 
 
 @functools.lru_cache(maxsize=256)
-def analyse(program: Program) -> Structure:
+def analyse(program: FlatJaxpr) -> Structure:
     """The structure of a traced energy."""
     blocks = program.visible | program.hidden
     every = (*blocks, *program.inputs)
@@ -130,7 +132,9 @@ def analyse(program: Program) -> Structure:
     )
     n = len(blocks)
     if straight := straightened(program):
-        kinked = {i: analyse(straight).forms[i] for i, family in enumerate(blocks.values()) if family._kinked}
+        kinked = {
+            i: analyse(straight).forms[i] for i, family in enumerate(blocks.values()) if family._is_piecewise_quadratic
+        }
         forms = tuple(kinked.get(i, form) for i, form in enumerate(forms))
         terms = as_quadratic(terms, [i for i, form in kinked.items() if form.kind == "independent"], n)
     driven = tuple((name, frozenset(t[:n] for t in terms if t[i])) for i, name in enumerate(program.inputs, n))
@@ -138,7 +142,7 @@ def analyse(program: Program) -> Structure:
     return dataclasses.replace(found, pairs=_pairs(program, found))
 
 
-def _pairs(program: Program, found: Structure) -> tuple[tuple[str, str], ...]:
+def _pairs(program: FlatJaxpr, found: Structure) -> tuple[tuple[str, str], ...]:
     closed = {name: family for name, family in program.hidden.items() if found.form[name].kind == "independent"}
     pairs: dict[str, str] = {}
     for (spike, first), (slab, second) in itertools.permutations(closed.items(), 2):
@@ -149,7 +153,7 @@ def _pairs(program: Program, found: Structure) -> tuple[tuple[str, str], ...]:
     return tuple(pairs.items())
 
 
-def _polynomial_form(program: Program, name: str, family: Family, degree: float) -> Form:
+def _polynomial_form(program: FlatJaxpr, name: str, family: Family, degree: float) -> Form:
     if degree <= 1:
         return Form("independent")
     if degree == 2 and (step := tangling_step(program, name)):
@@ -166,3 +170,47 @@ def _title(step: Step) -> str:
         function = step.params["call_jaxpr"]
         return f"{getattr(function, 'jaxpr', function).debug_info.func_name} (a custom derivative)"
     return f"a comparison ({name})" if name in ("lt", "le", "gt", "ge", "eq", "ne") else name
+
+
+class Table(str):
+    """Text that shows as itself at a prompt or in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(energy: Energy) -> str:
+    """A table of each block's derived conditional, neighbours and update group, with notes on the awkward ones."""
+    derived = structure(energy)
+    group = {name: str(number) for number, names in enumerate(derived.groups, 1) for name in names}
+    rows, notes = [("block", "role", "units", "conditional", "neighbours", "group")], []
+    for name, family in inputs_of(energy).items():
+        readers = ", ".join(other for other in derived.names if name in derived.reads[other]) or "-"
+        rows.append((name, "input", repr(family), "always given", readers, "-"))
+    for name, family in energy.blocks.items():
+        form, role = derived.form[name], "hidden" if name in energy.hidden else "visible"
+        near = [*derived.reads[name], *(other for other in derived.names if other in derived.neighbours[name])]
+        rows.append((name, role, repr(family), _conditional(family, form), ", ".join(near) or "-", group[name]))
+        if form.reason:
+            notes.append(f"{name}: {form.reason}.")
+        if isinstance(family, NoisyReLU):
+            notes.append(
+                f"{name}: NoisyReLU is a sampling heuristic that approximates TruncatedGaussian"
+                + ("; the generic kernel samples the latter." if form.kind == "generic" else ".")
+            )
+    notes += [f"{a}, {b}: they meet unit by unit, so {a} is drawn with {b} summed out." for a, b in derived.pairs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return Table("\n".join([*lines, "", *notes] if notes else lines))
+
+
+def _conditional(family: Family, form: Form) -> str:
+    if form.kind == "independent":
+        return "Multinomial given its total" if family._has_fixed_total else f"independent {type(family).__name__}"
+    if form.kind == "gaussian":
+        return "full-covariance Gaussian"
+    if family._has_fixed_total:
+        return "no closed form: Metropolis exchanges of tokens"
+    if not family.discrete:
+        return "no closed form: Metropolis-adjusted Langevin"
+    return f"no closed form: site-by-site {'Metropolis' if family.n_values is None else 'Gibbs'}"

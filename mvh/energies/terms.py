@@ -1,13 +1,18 @@
-"""The two terms that most energies are made of."""
+"""The two terms that most energies are made of.
+
+Linear filters whose responses may multiply unbounded units, because they can't outgrow the views' own energy.
+"""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
+from mvh.energies.base import Blocks, State
 from mvh.families.base import Family, Natural
 
 listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("listener", default=None)
@@ -23,7 +28,7 @@ class Unary(nnx.Module):
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        shape = (2, *family.shape) if family._kinked else family.shape
+        shape = (2, *family.shape) if family._is_piecewise_quadratic else family.shape
         self.bias = nnx.Param(jnp.zeros(shape))
         if getattr(family, "learn_variance", False):
             self.log_variance = nnx.Param(jnp.zeros(shape))
@@ -43,12 +48,12 @@ class Unary(nnx.Module):
         """`x` less its mean under this term alone. For Gaussian kinds, the term is half the squared length of it."""
         if not self.family.quadratic:
             return x - self.family.mean(Natural(self.bias[...]))
-        if self.family._kinked:  # by the wider side, whose curvature both have
+        if self.family._is_piecewise_quadratic:  # by the wider side, whose curvature both have
             return (x - self.bias[...].mean(0)) * jnp.broadcast_to(self._variance(), self.bias.shape).max(0) ** -0.5
         return (x - self.bias[...]) * self._variance() ** -0.5
 
     def _start(self, natural: Natural) -> None:
-        natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family._kinked else natural
+        natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family._is_piecewise_quadratic else natural
         self.bias[...] = natural.field if natural.precision is None else natural.field / natural.precision
         if natural.precision is not None and hasattr(self, "log_variance"):
             # Without a floor, a column that the hidden units can copy has unbounded likelihood.
@@ -70,18 +75,18 @@ class Coupling(nnx.Module):
         self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (first.size, second.size)))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
-        if first._conserved:
+        if first._has_fixed_total:
             self.first_token_bias = nnx.Param(jnp.zeros(second.size))
-        if second._conserved:
+        if second._has_fixed_total:
             self.second_token_bias = nnx.Param(jnp.zeros(first.size))
 
     def __call__(self, x: Array, y: Array) -> Array:
         _announce(self, (self.first, self.second), x, y)
         left, right = _centred(self.first, x, self.first_offset[...]), _centred(self.second, y, self.second_offset[...])
         total = -(left @ self.weight[...] @ right)
-        if self.first._conserved:
+        if self.first._has_fixed_total:
             total -= x.sum() * (self.first_token_bias[...] @ right)
-        if self.second._conserved:
+        if self.second._has_fixed_total:
             total -= y.sum() * (self.second_token_bias[...] @ left)
         return total
 
@@ -92,7 +97,7 @@ def _inner(x: Array, y: Array) -> Array:
 
 
 def _centred(family: Family, x: Array, offset: Array) -> Array:
-    if family._conserved:
+    if family._has_fixed_total:
         offset = x.sum() * (offset / jnp.maximum(offset.sum(), 1e-20))
     return (x - offset).ravel()
 
@@ -103,3 +108,36 @@ def _announce(term: nnx.Module, families: tuple[Family, ...], *values: Array) ->
         raise ValueError(f"This {type(term).__name__} was made for values of shape {wanted}, and was given {got}.")
     if hear := listener.get():
         hear(term, *values)
+
+
+MARGIN = 0.01
+"""The share of the views' own curvature that the filters leave alone. With less, Gibbs chains would crawl."""
+_ROUNDING = 1e-6
+"""Covers the rounding of a Gram matrix in float32, relative to its trace."""
+
+
+class Filters(nnx.Module):
+    """`n` responses `r = sum_m z_m'A_m L^-T`, where `z_m` is view m standardised by its `Unary` term.
+
+    With `LL' = I + sum A_m'A_m` over the views of a Gaussian kind, their part of `r` is shorter than their `z`,
+    whatever the parameters. The A are then the loadings of a factor analyser, in units of its noise.
+    """
+
+    def __init__(self, views: Mapping[str, Family], n: int, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
+        self.views, self.n = Blocks(views), n
+        draws = {name: jax.random.normal(rngs.params(), (family.size, n)) for name, family in views.items()}
+        self.loadings = nnx.Dict({name: nnx.Param(scale * draw) for name, draw in draws.items()})
+
+    def __call__(self, s: State, own: nnx.Dict) -> Array:
+        """`own` is name -> the `Unary` term that the energy has for that view."""
+        loadings = {name: self.loadings[name][...] for name in self.views}
+        if grams := [loadings[name].T @ loadings[name] for name, family in self.views.items() if family.quadratic]:
+            gram = jnp.asarray(sum(grams))
+            root = jnp.linalg.cholesky((1 + _ROUNDING * jnp.trace(gram)) * jnp.eye(self.n) + gram / (1 - MARGIN))
+            loadings = {name: whiten(a, root) for name, a in loadings.items()}
+        return sum((own[name]._standardise(s[name]).ravel() @ a for name, a in loadings.items()), jnp.zeros(self.n))
+
+
+def whiten(matrix: Array, lower: Array) -> Array:
+    """`matrix @ inv(lower).T`."""
+    return matrix @ solve_triangular(lower, jnp.eye(len(lower)), lower=True).T if matrix.size else matrix

@@ -1,38 +1,246 @@
-"""The interface of every model. A subclass sees only encoded blocks, through the methods of `Hooks`."""
+"""The interface of every model. A subclass sees only encoded blocks, through the methods of `Hooks`.
+
+What a model supplies. It sees only encoded blocks: always all of them, in scaled units, with NaN for a gap.
+
+What the public calls share: reading their input in chunks of rows, and filling their results chunk by chunk.
+
+Copying a model whose `devices` lists JAX devices, which can't be copied themselves.
+"""
 
 import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh._folds import Grouped, Grouping, grouping_of
-from mvh.data.containers import Name
-from mvh.data.messages import suggest
-from mvh.data.pairing import ids_among_features
-from mvh.errors import FitWarning
-from mvh.estimators import diagnostics, limits, results, scoring
-from mvh.estimators.arguments import as_seed, check_order, join
-from mvh.estimators.devices import KeepsDevices
-from mvh.estimators.encoding import Data, family_name
-from mvh.estimators.outliers import training_outliers
-from mvh.estimators.row_order import Dependence, arranged, read_dependence
-from mvh.estimators.schema import Schema, learn_schema
-from mvh.estimators.steps import Steps
-from mvh.estimators.streaming import in_memory
-from mvh.estimators.tags import will_classify
-from mvh.estimators.together import check_alike, fitting_together
-from mvh.estimators.unsaved import unsaved_arguments
-from mvh.training import peers
+from mvh._encoded import Data, Encoded
+from mvh._folds import Grouping
+from mvh.data.containers import Name, Table
+from mvh.data.io.files import ids_among_features
+from mvh.data.messages import listing, suggest
+from mvh.errors import DivergenceError, FitWarning
+from mvh.estimators import checks as diagnostics
+from mvh.estimators import scoring
+from mvh.estimators.arguments import Input, as_seed, check_order, join, read, will_classify
+from mvh.estimators.checks import bar
+from mvh.estimators.settings import check_alike, fitting_together, unsaved_arguments
+from mvh.schema import limits, results
+from mvh.schema.encoding import Encoding, family_name
+from mvh.schema.outliers import beyond_training, training_outliers
+from mvh.schema.row_order import Dependence, arranged, read_dependence
+from mvh.schema.schema import Schema, in_memory, learn_schema
+from mvh.training import multihost
+from mvh.training.sharding import portable
 
-__all__ = ["Data", "Estimator"]
+
+class Hooks:
+    """A hook that a model leaves undefined makes the calls that need it raise NotImplementedError."""
+
+    _streams: ClassVar[bool] = False
+    """Whether `_fit` takes each block as a `Stream`, and reads a few rows at a time. If not, it gets whole arrays."""
+
+    def _unsupported(self, what: str) -> NoReturn:
+        raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
+
+    def _fit(self, data: Data) -> None:
+        """Learn from every block. `schema_` and `seed_` are set, and `Encoded(data).grouping` gives validation folds."""
+        raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
+
+    def _input_views(self) -> tuple[Name, ...]:
+        """The views that the fitted model conditions on, and neither predicts nor scores."""
+        return ()
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        """Refuse a call that is given only these views, if the model needs others."""
+
+    def _for_task(self, given: Data, task: object) -> Data:
+        """A chunk as `score` will show it to `_infer` for one of its tasks. Each task is given every chunk in turn."""
+        return given
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""
+        self._unsupported("predict or impute views")
+
+    def _transform(self, data: Data) -> Any:
+        """The features, (rows, k)."""
+        self._unsupported("give latent features")
+
+    def _feature_names(self) -> list[str]:
+        """The names of the features."""
+        self._unsupported("give latent features")
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> dict[str, Any]:
+        """Block -> (n, *shape), or (n, rows, *shape) given data."""
+        self._unsupported("draw samples")
+
+    def _log_likelihood(self, data: Data) -> Any:
+        """The log density of each row's observed entries, in scaled units."""
+        self._unsupported("give a log-likelihood")
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """What was learned: plain values (families, arrays and fitted models may be among them), and named arrays."""
+        self._unsupported("be saved")
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        """The inverse of `_state`. The constructor's arguments, `schema_` and `seed_` are set."""
+        self._unsupported("be loaded")
+
+
+class Steps(Hooks):
+    """The part of `Estimator` between its public calls and its hooks."""
+
+    schema_: Schema
+    progress: bool | None
+
+    @property
+    def _schema(self) -> Schema:
+        check_is_fitted(self)
+        return self.schema_
+
+    def _wanted(self, view: Name | None) -> Name:
+        if view is not None:
+            return self.schema_.view_name(view)
+        if self.schema_.target is None:
+            raise ValueError(
+                f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}. (A model"
+                " learns from y only if it has a target=.)"
+            )
+        return self.schema_.target
+
+    def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
+        """The view to predict, and the other views of `X`."""
+        encoding = self._schema.views[self._wanted(view)]
+        if encoding.name in self._input_views():
+            raise NotImplementedError(
+                f"{encoding.name!r} is an input of this {type(self).__name__}: it is always given, never predicted."
+                " MultiViewHarmonium and LinearGaussian can predict any view."
+            )
+        source = read(self.schema_, X, None, [encoding.name])
+        if not source.tables:
+            warnings.warn(
+                f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
+                " same answer. Pass the other views by name or, to fill this view's gaps, use impute.",
+                FitWarning,
+                stacklevel=3,
+            )
+        return encoding, source
+
+    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
+        return read(self._schema, X, y, ignore)
+
+    def _parts(self, source: Input, copies: int = 1, *, check_range: bool = True) -> Iterator[Data]:
+        self._check_inputs(source.tables)
+        unwarned = dict(source.tables) if check_range else {}
+        several = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
+        with bar(source.n_rows, "Rows", self.progress if several else False) as shown:
+            for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
+                data = self.schema_.encode(source.tables, rows)
+                for name, table in list(unwarned.items()):
+                    if sentence := beyond_training(self.schema_.views[name], table, data, rows.start):
+                        diagnostics.warn(sentence)
+                        del unwarned[name]
+                yield data
+                shown.update(rows.stop - rows.start)
+
+    def _features(self, data: Data) -> np.ndarray:
+        return self._finite(np.asarray(self._transform(data), np.float64))
+
+    def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
+        """For each chunk of rows, the means and, if asked, the variances of these views' gaps; 0 for other entries."""
+        blocks = tuple(block for view in views for block in view.blocks)
+        for data in self._parts(source):
+            inferred = self._infer(data, blocks, bool(variance))
+            if variance and any(inferred[block][1] is None for block in blocks):
+                self._unsupported("give standard deviations")
+            gaps = {block: np.isnan(data[block]) for block in blocks}
+            means = {block: self._finite(np.where(gaps[block], inferred[block][0], 0)) for block in blocks}
+            yield means, {b: self._finite(np.where(gaps[b], inferred[b][1], 0)) for b in blocks if variance}
+
+    def _expected(
+        self, source: Input, views: Collection[Encoding], std: bool, observed: Mapping[Name, Table]
+    ) -> tuple[dict, dict]:
+        """View -> its expected values and, if asked, view -> their deviations. Entries of `observed` are kept."""
+        self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
+        values, spreads = ({view.name: limits.Gathered(source.n_rows) for view in views} for _ in range(2))
+        stop = 0
+        for means, variances in self._moments(source, views, std):
+            rows = slice(stop, stop := stop + len(next(iter(means.values()))))
+            for view in views:
+                part, seen = results.to_values(view, view.decode(means)), np.zeros((), bool)
+                if view.name in observed:
+                    part, seen = results.keep_observed(view, part, observed[view.name].take(rows))
+                values[view.name].add(part)
+                if std:
+                    spreads[view.name].add(np.where(seen, 0, view.decode_std(variances)))
+
+        def contained(found: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict:
+            return {v.name: contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
+
+        return contained(values, results.contain_values), contained(spreads, results.contain) if std else {}
+
+    def _sampled(self, n: int, source: Input | None, seed: int) -> dict[Name, np.ndarray]:
+        """View -> `n` draws of its flat columns, or `n` for each row of the source."""
+        schema = self.schema_
+        batch = (n,) if source is None else (n, source.n_rows)
+        self._check_result_size(np.prod(batch, dtype=float) * schema.size)
+        seeds = np.random.default_rng(seed)
+        if source is None:
+            self._check_inputs(())
+            jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
+        else:
+            jobs = ((n, data) for data in self._parts(source, copies=n))
+        samples, stop = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}, 0
+        for size, data in jobs:
+            drawn = self._sample(size, data, as_seed(seeds))
+            draws = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
+            parts = {name: results.to_values(view, view.decode(draws)) for name, view in schema.views.items()}
+            if source is not None:
+                rows = slice(stop, stop := stop + len(next(iter(data.values()))))
+                parts = {name: x.reshape(size, -1, x.shape[1]) for name, x in parts.items()}
+                for name, table in source.tables.items():
+                    parts[name] = results.keep_observed(schema.views[name], parts[name], table.take(rows))[0]
+            for name, part in parts.items():
+                samples[name].add(part)
+        return {name: found.values for name, found in samples.items()}
+
+    def _check_result_size(self, n_values: float) -> None:
+        limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
+
+    def _finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise DivergenceError(
+                f"{type(self).__name__} gave values that aren't finite. Check that these rows are in the same units"
+                " as the training data; if they are, fit again with a smaller model or learning rate."
+            )
+        return values
+
+
+class KeepsDevices(BaseEstimator):
+    """A clone has the same devices. A pickle has their names, so that it loads on any machine."""
+
+    def __sklearn_clone__(self) -> Self:
+        twin = super(KeepsDevices, self._bare()).__sklearn_clone__()
+        twin.__dict__.update({name: value for name, value in vars(self).items() if name == "devices"})
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _named(super().__getstate__())
+
+    def _bare(self) -> Self:
+        bare = object.__new__(type(self))
+        bare.__dict__ = _named(vars(self))
+        return bare
+
+
+def _named(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: portable(value) if name == "devices" else value for name, value in state.items()}
 
 
 class Estimator(Steps, TransformerMixin, KeepsDevices):
@@ -100,7 +308,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             data, more_notes = self._arranged(data, dependence)
             return self._fit_encoded(schema, data, notes + more_notes)
 
-    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Grouped, list[str]]:
+    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
         """The training rows in the order that `_fit` is to see them, and notes on them."""
         if (path := getattr(self, "checkpoint", None)) is not None:
             from mvh.estimators.checkpoints import began_in_row_order
@@ -108,7 +316,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             if began_in_row_order(path):
                 if dependence.groups is not None or dependence.times is not None:
                     raise ValueError(f"The checkpoint {str(path)!r} is from a fit without groups or times. Delete it.")
-                return Grouped(data, Grouping(grouping_of(data).n_rows, serial=True, legacy=True)), []
+                return Encoded(data, Grouping(Encoded(data).grouping.n_rows, serial=True, legacy=True)), []
         return arranged(data, dependence, streams=self._streams)
 
     def transform(self, X: Any) -> Any:
@@ -198,7 +406,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically. `mvh.load` reads it."""
-        from mvh.estimators.persistence import save
+        from mvh.estimators.saving import save
 
         check_is_fitted(self)
         save(self, path)
@@ -267,13 +475,13 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         """`fit` on encoded data. If it fails, the model is left as it was."""
         if not self._streams:
             limits.check_dense_size(self, len(next(iter(data.values()))), schema.size)
-            data = Grouped(in_memory(data), grouping_of(data))
+            data = Encoded(in_memory(data), Encoded(data).grouping)
         before = dict(vars(self))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, self, "__dict__", before)
             self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
             self.schema_, self.notes_ = schema, list(notes)
-            self.seed_ = peers.first(as_seed(self.random_state), "the seed")
+            self.seed_ = multihost.first(as_seed(self.random_state), "the seed")
             self._fit(data)
             on_failure.pop_all()
         return self

@@ -1,4 +1,9 @@
-"""What an interrupted fit goes on from, to the result that it would have reached: a file, or a folder."""
+"""What an interrupted fit goes on from, to the result that it would have reached: a file, or a folder.
+
+The digest of training data in the first release's checkpoints, so that those still resume.
+
+It covers every bit of the scaling, so the sums here must stay exactly as that release took them.
+"""
 
 import copy
 import dataclasses
@@ -8,25 +13,81 @@ import math
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from mvh._encoded import Data, Encoded
 from mvh._streams import summary
-from mvh.data.atomic import check_writable
-from mvh.estimators.archive import read_archive, write_archive
+from mvh.data.containers import Name, Table
+from mvh.data.io.atomic import check_writable
 from mvh.estimators.base import Estimator
-from mvh.estimators.encoding import Data
-from mvh.estimators.fingerprints import VERSION, describe_settings
-from mvh.estimators.first_digest import first_digest
-from mvh.estimators.later_arguments import left_at_default
-from mvh.estimators.packing import pack, unpack
-from mvh.estimators.schema import Schema
-from mvh.training import peers
+from mvh.estimators.saving import pack, read_archive, unpack, write_archive
+from mvh.estimators.settings import VERSION, describe_settings, left_at_default
+from mvh.families import Gaussian
+from mvh.schema.encoding import Encoding
+from mvh.schema.schema import Schema
+from mvh.training import multihost
 from mvh.training.sharding import key_data, keyed_like
-from mvh.training.starts.marginals import spaced_rows
+
+
+def first_digest(schema: Schema, data: Data, scale: bool) -> str | None:
+    """None if the blocks don't come straight from the caller's views."""
+    tables: dict[Name, Any] = {name: getattr(data[blocks[0]], "table", None) for name, blocks in schema.groups.items()}
+    if any(table is None for table in tables.values()):
+        return None
+    views = {name: _rescaled(view, tables[name]) if scale else view for name, view in schema.views.items()}
+    blocks = {block: (view, tables[name]) for name, view in views.items() for block in view.blocks}
+
+    def encoded(block: str) -> Iterator[np.ndarray]:
+        view, table = blocks[block]
+        return (view.encode_block(block, part) for part in _chunks(table, view.blocks[block].size))
+
+    content, arrays = pack(dataclasses.replace(schema, views=views, means={b: _mean(encoded(b)) for b in blocks}))
+    digest = hashlib.sha256(json.dumps(content).encode())
+    for parts in (arrays.values(), *map(encoded, blocks)):
+        for x in parts:
+            digest.update(np.ascontiguousarray(x).tobytes())
+    return digest.hexdigest()
+
+
+def _chunks(table: Table, width: int) -> Iterator[Table]:
+    step = max(1, min(4096, 2**24 // width))
+    return (table.take(slice(start, start + step)) for start in range(0, len(table), step))
+
+
+def _rescaled(view: Encoding, table: Table) -> Encoding:
+    """The view with that release's means and deviations for its standardised columns."""
+    numeric = np.setdiff1d(np.arange(table.width), list(view.classes))
+    gaussian = [i for block, f in view.blocks.items() if type(f) is Gaussian for i in view.positions[block]]
+    if not (scaled := np.isin(numeric, gaussian) & (view.modelled & np.isnan(view.constant))[numeric]).any():
+        return view
+    count, mean, squares = np.zeros((3, len(numeric)))
+    low, high = np.full((2, len(numeric)), np.nan)
+    for part in _chunks(table, table.width):
+        x = part.numbers(numeric)
+        count += np.sum(~np.isnan(x), axis=0)
+        low, high = np.fmin(low, np.fmin.reduce(x)), np.fmax(high, np.fmax.reduce(x))
+    span = np.where(high > low, high - low, 1.0)
+    for part in _chunks(table, table.width):
+        x = (part.numbers(numeric) - low) / span
+        mean += np.nansum(x, axis=0) / count.clip(1)
+        squares += np.nansum(x**2, axis=0) / count.clip(1)
+    offset, scale = view.offset.copy(), view.scale.copy()
+    offset[numeric[scaled]] = (low + mean * span)[scaled]
+    scale[numeric[scaled]] = (np.sqrt((squares - mean**2).clip(0)) * span)[scaled]
+    return dataclasses.replace(view, offset=offset, scale=scale)
+
+
+def _mean(parts: Iterator[np.ndarray]) -> np.ndarray:
+    total = seen = np.zeros(())
+    for x in parts:
+        total, seen = total + np.nansum(x, axis=0, dtype=np.float64), seen + np.sum(~np.isnan(x), axis=0)
+    return (total / seen.clip(1)).astype(np.float32)
+
 
 SECONDS_BETWEEN_WRITES = 5.0
 _SAMPLED = "sampled "
@@ -73,7 +134,7 @@ class Checkpoint:
                 identity["data"] if digest.startswith(_SAMPLED) else first_digest(_as_trained(model), data, model.scale)
             )
             if digest != ours:
-                split = "" if peers.alone() else ", or to rows divided otherwise among the processes"
+                split = "" if multihost.is_single_process() else ", or to rows divided otherwise among the processes"
                 raise ValueError(f"The checkpoint {str(path)!r} is from a fit to other data{split}. {_REMEDY}")
             self._file["checkpoint"]["data"] = identity["data"]
             model.seed_ = self._file["seed"]
@@ -102,7 +163,7 @@ class Checkpoint:
         if self._path is None:
             return
         self._file["sections"][self._prefix + name] = list(map(key_data, jax.tree.leaves(tree)))
-        if now or peers.first(time.monotonic() >= self._due[0], "the time of a checkpoint"):
+        if now or multihost.first(time.monotonic() >= self._due[0], "the time of a checkpoint"):
             self.write()
 
     def write(self) -> None:
@@ -124,7 +185,7 @@ def began_in_row_order(path: Any) -> bool:
 
 
 def _store(path: str | os.PathLike[str]) -> Any:
-    if peers.alone():
+    if multihost.is_single_process():
         return _File(path)
     from mvh.estimators.shared_folder import SharedFolder  # Orbax is slow to import.
 
@@ -165,6 +226,6 @@ def _digest(model: Estimator, data: Data) -> str:
     content, arrays = pack(_as_trained(model))
     digest = hashlib.sha256(json.dumps(content).encode())
     statistics = [x for block in data.values() for x in (np.array(len(block)), *summary(block).arrays())]
-    for x in (*arrays.values(), *statistics, *spaced_rows(data).values()):
+    for x in (*arrays.values(), *statistics, *Encoded(data).sample().values()):
         digest.update(np.ascontiguousarray(x).data)
     return _SAMPLED + digest.hexdigest()

@@ -9,31 +9,32 @@ import numpy as np
 import optax
 from flax import nnx
 
+from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.data.messages import suggest
 from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import diagnostics, held_out, input_views, scoring
-from mvh.estimators.base import Data
+from mvh.estimators import checks as diagnostics
+from mvh.estimators import checks as input_views
+from mvh.estimators import fitting as held_out
+from mvh.estimators import scoring
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.energy_queries import EnergyQueries
-from mvh.estimators.fitting import Fitting
-from mvh.estimators.parameters import check_model_size, named_arrays, set_arrays
-from mvh.estimators.recipes import Recipe, check_settings, default_recipe, with_settings
-from mvh.estimators.starting import Initialize, Starter
-from mvh.estimators.unsaved import NotSaved
-from mvh.inference.layout import mean_field_holds, outline
+from mvh.estimators.fitting import Fitting, TrainConfig, check_settings, default_config, with_settings
+from mvh.estimators.queries import EnergyQueries
+from mvh.estimators.saving import check_model_size, named_arrays, set_arrays
+from mvh.estimators.settings import NotSaved
+from mvh.inference.plan import graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import Contrastive
-from mvh.training.divergence import check_normalisable
-from mvh.training.starts.marginals import marginals, spaced_rows
+from mvh.training.initializers import Initialize, Starter
+from mvh.training.loop import check_normalisable
 
 SWEEPS = 20
 _CHECK_SWEEPS = 3
 
 
-class Design(NamedTuple):
+class ModelSpec(NamedTuple):
     """What a model makes of the data before training."""
 
     options: dict[str, Any]
@@ -63,6 +64,7 @@ class EnergyModel(EnergyQueries):
 
     Energy: ClassVar[type[BaseEnergy]]
     _streams = True
+    _takes_inputs: ClassVar[bool] = True
     trainer: Any
     epochs: float | None
     optimizer: Any
@@ -98,7 +100,7 @@ class EnergyModel(EnergyQueries):
             raise ValueError(f"energy must be a subclass of mvh.Energy (the class, not an instance); got {cls!r}.")
         return cls
 
-    def _design(self, data: Data) -> Design:
+    def _design(self, data: Data) -> ModelSpec:
         cls = self._energy_class()
         if not isinstance(options := vars(self).get("options") or {}, Mapping):
             raise ValueError(f"options must map the names of {cls.__name__}'s arguments to values; got {options!r}.")
@@ -110,10 +112,10 @@ class EnergyModel(EnergyQueries):
                     f"{cls.__name__} has no option {name!r}.{suggest(name, known)} Its options are {known}."
                 )
         hook: Any = None if cls.initialize is BaseEnergy.initialize else cls.initialize
-        return Design(dict(options), hook)
+        return ModelSpec(dict(options), hook)
 
-    def _recipe(self, energy: BaseEnergy, data: Data) -> Recipe:
-        return default_recipe(energy, len(self.schema_.groups), started=False)
+    def _recipe(self, energy: BaseEnergy, data: Data) -> TrainConfig:
+        return default_config(energy, len(self.schema_.groups), started=False)
 
     def _validate(self, energy: BaseEnergy, held: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
@@ -122,8 +124,8 @@ class EnergyModel(EnergyQueries):
     def _affordable(self, energy: BaseEnergy, held: Data) -> tuple[Self, Data]:
         """A quiet copy of the model with this energy, and as many of the rows as it can quickly be scored on."""
         trial = self._trial(energy)
-        if not mean_field_holds(outline(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
-            trial.sweeps, held = max(self.sweeps // 5, 1), spaced_rows(held, 128)
+        if not mean_field_holds(graph_of(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
+            trial.sweeps, held = max(self.sweeps // 5, 1), Encoded(held).sample(128)
         return trial, held
 
     def _trial(self, energy: BaseEnergy) -> Self:
@@ -141,9 +143,9 @@ class EnergyModel(EnergyQueries):
         self.options_, initialize = self._design(data)
         blank, self._log_z = self._build(), None
         inputs = inputs_of(blank)
-        self._input_variances = marginals({name: data[name] for name in inputs}).variances if inputs else {}
+        self._input_variances = Encoded({name: data[name] for name in inputs}).marginals().variances if inputs else {}
         if inputs:
-            sample = spaced_rows({name: data[name] for name in inputs})
+            sample = Encoded({name: data[name] for name in inputs}).sample()
             input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs), sample)
         recipe = with_settings(self._recipe(blank, data), self).for_rows(len(next(iter(data.values()))))
         start = Starter(blank, data, initialize, self.seed_)
@@ -171,7 +173,7 @@ class EnergyModel(EnergyQueries):
         self.energy_, self.history_ = fitting.run()
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:
-            self._check_fit(spaced_rows(data, 128), validated[0] if validated else None)
+            self._check_fit(Encoded(data).sample(128), validated[0] if validated else None)
 
     def _check_fit(self, rows: Data, validated: tuple[BaseEnergy, Data] | None) -> None:
         """Warn of a useless model or view, from some training rows or from early stopping's energy and held-out rows.
@@ -180,7 +182,7 @@ class EnergyModel(EnergyQueries):
         """
         trial, energy = self._trial(self.energy_), self.energy_
         # Exact inference has one program for all its uses, which prediction will need anyway.
-        if validated is None and not is_exact(energy) and mean_field_holds(outline(energy), tuple(energy.blocks)):
+        if validated is None and not is_exact(energy) and mean_field_holds(graph_of(energy), tuple(energy.blocks)):
             trial.sweeps, trial._few = min(self.sweeps, _CHECK_SWEEPS), True
         # A model that fails on the rows it saw will fail on others.
         judge, shown = trial._affordable(*(validated or (energy, rows)))

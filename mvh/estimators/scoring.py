@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mvh._encoded import Data
 from mvh.data.containers import Name
-from mvh.estimators import diagnostics, limits
-from mvh.estimators.encoding import Data
-from mvh.estimators.schema import Schema
+from mvh.estimators import checks as diagnostics
 from mvh.families import Bernoulli, Categorical, Family
+from mvh.schema import limits
+from mvh.schema.schema import Schema
 
 if TYPE_CHECKING:
     from mvh.estimators.base import Estimator
@@ -63,7 +64,7 @@ def excess_losses(model: "Estimator", data: Data) -> dict[Name, np.ndarray]:
     """
     schema, found = model.schema_, {}
     for view in (view for view in schema.groups if view not in model._input_views()):
-        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._conserved)
+        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._has_fixed_total)
         ours, marginal, cells = np.zeros((3, len(blocks), len(next(iter(data.values())))))
         for given in _tasks(schema, data, view) if blocks else ():
             predicted = model._infer(given, schema.groups[view], False)
@@ -110,7 +111,7 @@ def _task_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str,
         for block, mask in scored.items():
             truth = data[block].astype(np.float64)
             guesses = np.asarray(predicted[block][0]), model.schema_.means[block]
-            if model.schema_.blocks[block]._conserved:
+            if model.schema_.blocks[block]._has_fixed_total:
                 errors += [_error_in_shares(truth, guess, mask) for guess in guesses]
             else:
                 errors += [np.sum((truth - guess)[mask] ** 2) for guess in guesses]

@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from mvh.training import peers
+from mvh.training import multihost
 
 _PREFIX = "mvh-fit"
 """Of the subfolders. Nothing else in the folder is touched."""
@@ -26,7 +26,7 @@ class SharedFolder:
     def read(self) -> tuple[Any, dict[str, np.ndarray]] | None:
         """What the last complete `write` wrote, whole in every process; None if there was none."""
         with self._manager() as manager:
-            if (step := peers.first(manager.latest_step(), "the last checkpoint")) is None:
+            if (step := multihost.first(manager.latest_step(), "the last checkpoint")) is None:
                 return None
             state = manager.restore(step, args=ocp.args.Composite(state=ocp.args.JsonRestore())).state
             arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in state["empty"].items()}
@@ -42,7 +42,7 @@ class SharedFolder:
         items = {"state": ocp.args.JsonSave({"content": content, "stored": list(stored), "empty": empty})}
         items |= {"arrays": ocp.args.PyTreeSave(stored)} if stored else {}
         with self._manager() as manager:
-            step = peers.first((manager.latest_step() or 0) + 1, "the next checkpoint")
+            step = multihost.first((manager.latest_step() or 0) + 1, "the next checkpoint")
             manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     @contextlib.contextmanager
@@ -50,7 +50,7 @@ class SharedFolder:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, step_prefix=_PREFIX, enable_async_checkpointing=False, save_root_metadata=False
         )
-        with peers.beyond_reach("a checkpoint"), ocp.CheckpointManager(self._path, options=options) as manager:
+        with multihost.beyond_reach("a checkpoint"), ocp.CheckpointManager(self._path, options=options) as manager:
             yield manager
 
 
@@ -59,7 +59,7 @@ def _checked(name: str) -> epath.Path:
     path = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
     if path.exists() and not path.is_dir():
         raise ValueError(f"Across processes a checkpoint is a folder, and {name!r} is a file. Give another path.")
-    stem = peers.first(f".probe-{uuid.uuid4().hex}", "the checkpoint's folder")
+    stem = multihost.first(f".probe-{uuid.uuid4().hex}", "the checkpoint's folder")
     probes = [path / f"{stem}-{process}" for process in range(jax.process_count())]
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -67,8 +67,8 @@ def _checked(name: str) -> epath.Path:
     except OSError as error:
         raise ValueError(f"Can't write the checkpoint {name!r}: {error.strerror}. Choose another place.") from error
     try:
-        peers.gather(None, "the checkpoint's folder")
-        shared = all(peers.gather(all(probe.exists() for probe in probes), "the checkpoint's folder"))
+        multihost.gather(None, "the checkpoint's folder")
+        shared = all(multihost.gather(all(probe.exists() for probe in probes), "the checkpoint's folder"))
     finally:
         probes[jax.process_index()].unlink()
     if not shared:

@@ -1,32 +1,184 @@
-"""Energy models on top of each other."""
+"""Energy models on top of each other.
+
+What a fitted stack answers: posterior moments, features and draws.
+
+The unnormalised probability of a view in a stack's bottom layer: equation 31 of Kang and Choi (2011).
+"""
 
 import copy
 import functools
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
+from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.errors import FitWarning
-from mvh.estimators import diagnostics, scoring
-from mvh.estimators.base import Data
+from mvh.estimators import checks as diagnostics
+from mvh.estimators import checks as input_views
+from mvh.estimators import scoring
+from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.recipes import Recipe, check_settings
-from mvh.estimators.stack_candidates import score_candidates
-from mvh.estimators.stack_levels import Level, Plan, links_of, naming_layer, tower_of, train_greedily
-from mvh.estimators.stack_queries import TUNED_SWEEPS, StackQueries
-from mvh.estimators.stack_tuning import FineTuning, tuning_recipe
+from mvh.estimators.energy_model import SWEEPS, EnergyModel
+from mvh.estimators.fitting import TrainConfig, check_settings
+from mvh.estimators.queries import SAMPLING_FACTOR
+from mvh.estimators.stack_training import (
+    FineTuning,
+    LayerTemplates,
+    Level,
+    links_of,
+    naming_layer,
+    stacked_energy,
+    train_greedily,
+    tuning_recipe,
+)
+from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
-from mvh.inference.tower import Tower
-from mvh.training.starts.marginals import spaced_rows
+from mvh.inference import stacked as tower_rows
+from mvh.inference.posterior import Rows
+from mvh.inference.stacked import StackedEnergy
+from mvh.schema import limits
+
+GIBBS_SWEEPS, TUNED_SWEEPS = 10, 3
+
+
+class StackQueries(Estimator):
+    """The hooks of an estimator that has levels of models, and the tower of their energies."""
+
+    inference: str | None
+    sweeps: int | None
+    _levels: list[Level]
+    _tower: StackedEnergy
+    _tuned: bool
+    _quiet = False
+    """Set on a throwaway copy, to give no warnings."""
+
+    def _check_inference(self) -> None:
+        if self.inference not in (None, "mean_field", "gibbs"):
+            raise ValueError(f"inference must be 'mean_field', 'gibbs' or None; got {self.inference!r}.")
+        if self.sweeps is not None:
+            positive_integer(self.sweeps, "sweeps")
+
+    def _method(self) -> tuple[bool, int]:
+        """Whether inference is by Gibbs sampling, and its sweeps."""
+        self._check_inference()
+        obstacle = self.inference != "gibbs" and self._tower.obstacle()
+        if obstacle and self.inference:
+            raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
+        if obstacle or self.inference == "gibbs":
+            return True, int(self.sweeps or GIBBS_SWEEPS)
+        return False, int(self.sweeps or (TUNED_SWEEPS if self._tuned else SWEEPS))
+
+    def _means(self, data: Data) -> list[Rows]:
+        gibbs, sweeps = self._method()
+        self._note_input_gaps(data)
+        means, change = tower_rows.means(self._tower, data, sweeps, gibbs=gibbs)
+        if not (self._tuned or self._quiet):  # A fine-tuned stack has learned to answer in its number of sweeps.
+            diagnostics.check_convergence(change, sweeps)
+        return means
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        pairs, modelled = zip(self._tower.parts, self._means(data), strict=True), self._tower.visible.keys() & blocks
+        means = {name: found[name] for part, found in pairs if not part.level for name in found if name in modelled}
+        binary = [name for name in means if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
+        variances = {name: means[name] * (1 - means[name]) for name in binary}
+        if variance and (centres := {name: x for name, x in means.items() if name not in binary}):
+            gibbs, sweeps = self._method()
+            variances |= tower_rows.spreads(self._tower, data, centres, max(sweeps, GIBBS_SWEEPS), trusting=gibbs)
+        # Gaps in inputs have the training moments.
+        means |= {name: np.broadcast_to(self.schema_.means[name], data[name].shape) for name in self._tower.inputs}
+        for name in self._tower.inputs.keys() & blocks if variance else ():
+            variances[name] = np.broadcast_to(self._levels[0][0]._input_variances[name], data[name].shape)
+        return {name: (means[name], variances.get(name)) for name in blocks}
+
+    def _features_by_part(self) -> list[tuple[EnergyModel, int, dict[str, int]]]:
+        """Each model, its level, and the sizes of those of its hidden blocks that don't feed another layer."""
+        models = (model for level in self._levels for model in level)
+        return [
+            (
+                model,
+                part.level,
+                {n: k for n, k in model._feature_sizes().items() if all(n not in x.private for x in part.links)},
+            )
+            for model, part in zip(models, self._tower.parts, strict=True)
+        ]
+
+    def _feature_names(self) -> list[str]:
+        return [
+            f"_layer{level + 1}_".join(name.rsplit("_", 1))
+            for model, level, sizes in self._features_by_part()
+            for name in model.schema_.feature_names(sizes)
+        ]
+
+    def _transform(self, data: Data) -> np.ndarray:
+        if not self._feature_names():
+            self._unsupported("give latent features without hidden units")
+        pairs = zip(self._features_by_part(), self._means(data), strict=True)
+        return np.hstack(
+            [means[name].reshape(-1, size) for (*_, sizes), means in pairs for name, size in sizes.items()]
+        )
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
+        blocks, (gibbs, sweeps) = self.schema_.blocks, self._method()
+        given = (
+            {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in blocks.items()} if data is None else data
+        )
+        self._note_input_gaps(given)
+        rows = {name: np.concatenate([x] * n) for name, x in given.items()}
+        sweeps = SAMPLING_FACTOR * max(sweeps, GIBBS_SWEEPS)
+        found = tower_rows.draws(jax.random.key(seed), self._tower, rows, sweeps, trusting=gibbs)
+        found |= {n: np.where(np.isnan(rows[n]), self.schema_.means[n], rows[n]) for n in self._tower.inputs}
+        return found if data is None else {name: x.reshape(n, *data[name].shape) for name, x in found.items()}
+
+    def _input_views(self) -> tuple[Name, ...]:
+        return input_views.named(self.schema_, self._tower.inputs)
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        input_views.require(type(self).__name__, self._input_views(), given)
+
+    def _note_input_gaps(self, data: Data) -> None:
+        if not self._quiet:
+            input_views.check_gaps(self.schema_, self._input_views(), data)
+
+
+def score_candidates(stack: "Stack", X: Any, view: Name | None) -> Any:
+    """See `Stack.score_candidates`."""
+    schema = stack._schema
+    if (name := stack._wanted(view)) in stack._input_views():
+        raise NotImplementedError(f"The view {name!r} is an input, so this stack has no law for it. An RDBN has.")
+    blocks, source = schema.groups[name], stack._read(X)
+    index, part = next((i, p) for i, p in enumerate(stack._tower.parts) if blocks[0] in p.energy.visible)
+    clamped = next((link.private for link in part.links if link.view == blocks), ())
+    summed = tuple(name for name in part.energy.hidden if name not in clamped)
+
+    def of_chunk(data: Data) -> np.ndarray:
+        state: dict[str, Any] = {}
+        for name, encoding in schema.views.items():
+            for block in encoding.blocks.keys() & part.fill.keys():
+                gaps = np.isnan(data[block]).reshape(len(data[block]), len(encoding.positions[block]), -1)
+                if gaps[:, encoding.modelled[encoding.positions[block]]].any():
+                    raise ValueError(f"score_candidates needs complete rows, and view {name!r} has gaps. Impute them.")
+                state[block] = np.where(np.isnan(data[block]), schema.means[block], data[block])
+        if clamped:
+            means = stack._means(scoring.hide(data, blocks))[index]
+            state |= {name: means[name] for name in clamped}
+        try:
+            return stack._finite(np.asarray(tower_rows.log_weights(part.energy, summed, state), np.float64))
+        except ValueError as error:
+            raise ValueError(f"{error} Give the bottom layer Bernoulli hidden units.") from None
+
+    values = limits.gathered(map(of_chunk, stack._parts(source)), source.n_rows)
+    return values if source.ids is None else pd.Series(values, source.ids, name="log_weight")
+
 
 _OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
 
@@ -120,7 +272,7 @@ class Stack(StackQueries):
 
     # Fitting.
 
-    def _plan(self, rows: int) -> Plan:
+    def _plan(self, rows: int) -> LayerTemplates:
         layers = self.layers
         if not isinstance(layers, list | tuple) or not layers or not all(isinstance(x, EnergyModel) for x in layers):
             raise ValueError(
@@ -168,12 +320,12 @@ class Stack(StackQueries):
                 diagnostics.check_skill(self.history_["validation_score"].max())
         else:
             self._levels = greedy(data, checkpoint)
-            self._tower = tower_of(self._levels, self.schema_.stems)
+            self._tower = stacked_energy(self._levels, self.schema_.stems)
         gibbs, _ = self._method()
         # Sampling is too slow to check every fit by, and it is probabilities that a layer above can ruin.
         has_classes = any(family.n_values for family in self.schema_.blocks.values())
         if "validation_score" not in self.history_ and len(self._levels) > 1 and (has_classes or not gibbs):
-            self._check_views(self._tower, spaced_rows(data, 128), "its own training", self.inference)
+            self._check_views(self._tower, Encoded(data).sample(128), "its own training", self.inference)
         # Private units may have nothing in common, so an upper layer that finds nothing is no cause for alarm.
         for level, doubt in doubts:
             if level or len(self.history_.get("step", ())):
@@ -185,16 +337,18 @@ class Stack(StackQueries):
         """What `fine_tune=True` means: None to stop early."""
         return None
 
-    def _tuning_recipe(self, tower: Tower, sweeps: int, epochs: float | None) -> Recipe:
+    def _tuning_recipe(self, tower: StackedEnergy, sweeps: int, epochs: float | None) -> TrainConfig:
         return tuning_recipe(tower, sweeps, epochs)
 
-    def _validate(self, tower: Tower, held: Data) -> float:
+    def _validate(self, tower: StackedEnergy, held: Data) -> float:
         return float(np.nan_to_num(scoring.skill(self._trial(tower, None), held)))
 
-    def _check_views(self, tower: Tower, rows: Data, which: str = "held-out", inference: str | None = None) -> None:
+    def _check_views(
+        self, tower: StackedEnergy, rows: Data, which: str = "held-out", inference: str | None = None
+    ) -> None:
         diagnostics.check_views(scoring.excess_losses(self._trial(tower, inference), rows), which)
 
-    def _trial(self, tower: Tower, inference: str | None) -> "Stack":
+    def _trial(self, tower: StackedEnergy, inference: str | None) -> "Stack":
         """A copy of the stack with this tower and this inference, which gives no warnings."""
         trial = copy.copy(self)
         trial._quiet, trial._tower, trial.inference = True, tower, inference
@@ -209,6 +363,6 @@ class Stack(StackQueries):
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         self._levels, self._tuned, self.history_ = meta["levels"], meta["tuned"], meta["history"]
-        self._tower = tower_of(self._levels, self.schema_.stems)
+        self._tower = stacked_energy(self._levels, self.schema_.stems)
         for part, trust in zip((part for part in self._tower.parts if part.links), meta["trust"], strict=True):
             part.trust[...] = jnp.asarray(trust)

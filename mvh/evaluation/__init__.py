@@ -12,12 +12,12 @@ _HOMES = {
     "plot_explained_variance": "factor_plots",
     "plot_latents": "factor_plots",
     "plot_top_weights": "factor_plots",
-    "plot_learning_curve": "fit_plots",
-    "plot_missing": "fit_plots",
-    "plot_precision_recall": "fit_plots",
-    "plot_predictions": "fit_plots",
-    "plot_images": "image_plots",
-    "plot_weight_images": "image_plots",
+    "plot_learning_curve": "plots",
+    "plot_missing": "plots",
+    "plot_precision_recall": "plots",
+    "plot_predictions": "plots",
+    "plot_images": "factor_plots",
+    "plot_weight_images": "factor_plots",
     "write_report": "report",
 }
 

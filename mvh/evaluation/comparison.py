@@ -14,11 +14,10 @@ from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.base import Estimator
 from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.limits import UnsuitableDataError
-from mvh.evaluation.dependent_rows import fit_arguments
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
-from mvh.evaluation.tasks import Task, plan, without_sequences
+from mvh.evaluation.tasks import Task, fit_arguments, plan, without_sequences
+from mvh.schema.limits import UnsuitableDataError
 
 COLUMNS = ["model", "task", "metric", "value", "fit_seconds", "note"]
 FAILURES = (

@@ -9,10 +9,10 @@ import pandas as pd
 
 from mvh.data.containers import Table
 from mvh.data.messages import count, suggest
-from mvh.estimators.results import label_array
 from mvh.evaluation import metrics
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.sheets import Layout
+from mvh.schema.results import label_array
 
 LEAST_CHANCE = 1e-6
 

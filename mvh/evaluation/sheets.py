@@ -10,8 +10,8 @@ import pandas as pd
 from mvh.data.containers import Name, Table
 from mvh.estimators.arguments import Input
 from mvh.estimators.base import Estimator
-from mvh.estimators.encoding import Encoding, class_codes
 from mvh.families import Bernoulli
+from mvh.schema.encoding import Encoding, class_codes
 
 
 @dataclasses.dataclass(frozen=True)

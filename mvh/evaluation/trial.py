@@ -7,18 +7,16 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from mvh._folds import positions_of
+from mvh._encoded import Data, Encoded
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
-from mvh.estimators.encoding import Data
 from mvh.estimators.registry import model_class
-from mvh.estimators.row_order import Dependence, arranged, read_dependence
-from mvh.estimators.schema import Schema, requests
-from mvh.estimators.sequences import time_order
 from mvh.evaluation.comparison import compare, score_model, tabulate, title_of
-from mvh.evaluation.dependent_rows import described, fit_arguments
 from mvh.evaluation.sheets import Layout
-from mvh.evaluation.tasks import common_encoding, is_sequential, plan, without_sequences
+from mvh.evaluation.tasks import common_encoding, described, fit_arguments, is_sequential, plan, without_sequences
+from mvh.schema.row_order import Dependence, arranged, read_dependence
+from mvh.schema.schema import Schema, requests
+from mvh.schema.sequences import time_order
 
 BASELINES = ("KernelRidgeBaseline", "NeighborsBaseline", "RidgeBaseline", "MeanBaseline")
 HELD_OUT = 0.2
@@ -60,7 +58,7 @@ def hold_out(
 def _turns(data: Data, dependence: Dependence, seed: int) -> np.ndarray:
     """For each row, its turn from 0 to be held out. Rows that must stay together have the same turn."""
     rows, _ = arranged(data, Dependence(dependence.groups), streams=False)
-    units = rows.grouping.units()[np.argsort(positions_of(rows))]
+    units = rows.grouping.units()[np.argsort(Encoded(rows).positions)]
     turns = np.random.default_rng(seed).permutation(rows.grouping.n_units)[units]
     if dependence.times is None or not np.ptp(dependence.times):
         return turns

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution, constraints
 
-from mvh.families.base import MIN_SHARE, Family, Natural, keep_nan, positive_integer
-from mvh.families.distributions import FamilyDistribution
+from mvh.families.base import MIN_SHARE, Family, FamilyDistribution, Natural, keep_nan, positive_integer
 
 
 @jax.tree_util.register_static

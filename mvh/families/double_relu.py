@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvh.families import normal_tail
-from mvh.families.base import Natural
+from mvh.families import truncated_gaussian as normal_tail
+from mvh.families.base import Natural, extended, extra_of
 from mvh.families.gaussian import Gaussian, QuadraticFamily
-from mvh.families.natural import extended, extra_of
 from mvh.families.truncated_gaussian import TruncatedGaussian
 
 _JUST_OFF_ZERO = 1e-15
@@ -25,7 +24,7 @@ class DoubleReLU(QuadraticFamily):
     """
 
     # A `Natural` is extended by the one below zero. Without that both sides are alike, and the law is Gaussian.
-    _kinked = True
+    _is_piecewise_quadratic = True
 
     def _halves(self, natural: Natural) -> tuple[TruncatedGaussian, Natural]:
         """The law of |x| given its sign, along a new first axis: positive, then negative."""

@@ -11,11 +11,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh.energies.base import State
-from mvh.energies.staging import Staged
+from mvh.energies.binding import BoundEnergy
 from mvh.errors import DivergenceError
 from mvh.families import Family, Gaussian, TruncatedGaussian
 from mvh.families.gaussian import QuadraticFamily
-from mvh.inference.sweeps import Clamp, sweep
+from mvh.inference.kernels import Clamp, sweep
 from mvh.inference.tempering import Base, energy_gap, neutral_base, tempered
 
 _WILD = 1e10
@@ -61,7 +61,7 @@ def estimate(log_weights: ArrayLike) -> Estimate:
 
 def anneal(
     key: Array,
-    staged: Staged,
+    staged: BoundEnergy,
     base: Base,
     state: State,
     ends: Array,
@@ -122,7 +122,9 @@ def base_log_partition(blocks: Mapping[str, Family], base: Base) -> Array:
     return jnp.asarray([family.log_partition(base[name]).sum() for name, family in blocks.items()]).sum()
 
 
-def clamped_log_weights(key: Array, staged: Staged, values: State, clamp: Clamp, steps: Array, chains: int) -> Array:
+def clamped_log_weights(
+    key: Array, staged: BoundEnergy, values: State, clamp: Clamp, steps: Array, chains: int
+) -> Array:
     """Log weights whose mean estimates one example's unnormalised probability, summed over all that isn't clamped.
 
     Two short Gibbs runs fit the base to this example's posterior, which leaves the annealing little to do.

@@ -11,15 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mvh.energies.base import Energy, State, inputs_of
-from mvh.energies.checks import require_known
-from mvh.energies.staging import stage
+from mvh.energies.base import Energy, State, inputs_of, require_known
+from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
 from mvh.inference import ais
-from mvh.inference.exact import Masks, Plan, cheapest_plan, log_sum
-from mvh.inference.sweeps import Clamp
+from mvh.inference.kernels import Clamp
+from mvh.inference.summation import Masks, SummationPlan, cheapest_plan, log_sum
 from mvh.inference.tempering import without_heuristics
 
 Rows = dict[str, np.ndarray]
@@ -110,7 +109,7 @@ def _observations(energy: Energy, values: Mapping, observed: Mapping) -> tuple[R
             masks[name] = np.broadcast_to(np.asarray(observed.get(name, True), bool), shape)
         except ValueError:
             raise ValueError(f"observed[{name!r}] must broadcast to {shape}; got {np.shape(observed[name])}.") from None
-        kept = masks[name] | family._conserved  # A multinomial's gaps hold its total.
+        kept = masks[name] | family._has_fixed_total  # A multinomial's gaps hold its total.
         rows[name] = np.where(kept.reshape(shape + (1,) * (x.ndim - len(shape))), x, 0)
         if not np.isfinite(rows[name]).all():
             row = np.argwhere(~np.isfinite(rows[name]))[0, 0]
@@ -118,7 +117,7 @@ def _observations(energy: Energy, values: Mapping, observed: Mapping) -> tuple[R
     return rows, masks
 
 
-def exact_rows(energy: Energy, plan: Plan, rows: Rows, masks: Rows) -> np.ndarray:
+def exact_rows(energy: Energy, plan: SummationPlan, rows: Rows, masks: Rows) -> np.ndarray:
     """Chunks have one size whatever the batch, so that one compilation, with one order of rounding, serves all."""
     n, chunk = len(next(iter(rows.values()))), int(np.clip(_CHUNK_WORK // plan.work, 1, _CHUNK_ROWS))
     chunks = np.minimum(np.arange(n + -n % chunk), n - 1).reshape(-1, chunk)
@@ -127,8 +126,8 @@ def exact_rows(energy: Energy, plan: Plan, rows: Rows, masks: Rows) -> np.ndarra
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _exact_chunk(energy: Energy, plan: Plan, values: State, observed: Masks) -> Array:
-    return jax.vmap(functools.partial(log_sum, stage(energy), plan))(values, observed)
+def _exact_chunk(energy: Energy, plan: SummationPlan, values: State, observed: Masks) -> Array:
+    return jax.vmap(functools.partial(log_sum, bind(energy), plan))(values, observed)
 
 
 def seed_of(row: object) -> np.uint32:
@@ -158,4 +157,4 @@ def _annealed_rows(key: Array, energy: Energy, rows: Rows, masks: Rows, ladder: 
 def _log_weights(key: Array, seed: Array, energy: Energy, values: State, observed: Masks, steps: Array) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(key, seed), steps)
     clamp: Clamp = {name: observed.get(name, True) for name in energy.visible}
-    return ais.clamped_log_weights(key, without_heuristics(stage(energy).given(values)), values, clamp, steps, _CHAINS)
+    return ais.clamped_log_weights(key, without_heuristics(bind(energy).given(values)), values, clamp, steps, _CHAINS)

@@ -11,7 +11,7 @@ from jax.export import Exported
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.conditionals import conditional, naturals
 from mvh.energies.structure import structure
-from mvh.inference.sampling import gibbs
+from mvh.inference.gibbs import gibbs
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -39,7 +39,9 @@ def export(energy: Energy, *, platforms: Sequence[str] = ("cpu", "cuda", "tpu"))
     exported = {}
     for name in energy.blocks:
         if forms[name].kind != "generic":
-            given = {other: x for other, x in state.items() if other != name or families[name]._conserved} or state
+            given = {
+                other: x for other, x in state.items() if other != name or families[name]._has_fixed_total
+            } or state
             function = jax.jit(functools.partial(_conditional, energy, name))
             exported[name] = jax.export.export(function, platforms=chosen)(given)
     sweep_name = "gibbs"

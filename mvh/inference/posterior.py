@@ -14,16 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mvh._rows import alike
-from mvh._threads import one_blas_thread
+from mvh._arrays import group_by_mask, one_blas_thread
 from mvh.energies.base import Energy, State, inputs_of
-from mvh.energies.staging import stage
+from mvh.energies.binding import bind
 from mvh.families.base import Family, Natural
-from mvh.inference.core import Masks
-from mvh.inference.depths import lengthened, shortened, with_gaps
-from mvh.inference.layout import Outline, enumerated_blocks, layout, mean_field_holds, outline, posterior_layout
-from mvh.inference.per_row import solve_rows
-from mvh.inference.solver import Solver, settle
+from mvh.inference.fixed_totals import lengthened, shortened, with_gaps
+from mvh.inference.gaussian_mixture import Masks
+from mvh.inference.plan import ModelGraph, enumerated_blocks, gibbs_plan, graph_of, mean_field_holds, posterior_plan
+from mvh.inference.solver import Solver, settle, solve_rows
 
 Rows = dict[str, np.ndarray]
 
@@ -68,24 +66,24 @@ def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free:
 
 def is_exact(energy: Energy) -> bool:
     """Whether every posterior of this energy has a closed form, with no sweeps and no enumeration of views."""
-    return not layout(outline(energy)).rest
+    return not gibbs_plan(graph_of(energy)).rest
 
 
 def is_tractable(energy: Energy) -> bool:
     """Whether every posterior of this energy is exact: in closed form, or as a sum over a few states of its views."""
-    model = outline(energy)
-    plan = posterior_layout(model)
+    model = graph_of(energy)
+    plan = posterior_plan(model)
     return not plan.rest or bool(enumerated_blocks(model, plan))
 
 
 def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
     """The numbers of the rows with gaps whose `moments` come from Gibbs sampling."""
-    model = outline(energy)
+    model = graph_of(energy)
     gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
     sampled = np.zeros(len(gappy), bool)
-    for rows in [] if is_tractable(energy) else alike(gappy):
+    for rows in [] if is_tractable(energy) else group_by_mask(gappy):
         free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
-        inexact = not set(free).isdisjoint(layout(model).rest)
+        inexact = not set(free).isdisjoint(gibbs_plan(model).rest)
         sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
     return np.flatnonzero(sampled)
 
@@ -175,7 +173,7 @@ def _each_row(
     one_program: bool = False,
 ) -> tuple:
     """Run `job(solver, state, free, extra, *settings)` on every row. Of each dict that it returns, keep some blocks."""
-    model, n = outline(energy), len(next(iter(data.values())))
+    model, n = graph_of(energy), len(next(iter(data.values())))
     gaps = {name: gaps_of(family, data[name]) for name, family in model.visible.items()}
     results, read = None, inputs_of(energy) | model.visible
     for route, rows in _chunks(model, gaps, few, one_program):
@@ -198,12 +196,12 @@ def _run(
         return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
 
     with jax.default_matmul_precision("highest"):
-        return solve_rows(with_gaps(stage(energy)), route.held, one, free, values, extra)
+        return solve_rows(with_gaps(bind(energy)), route.held, one, free, values, extra)
 
 
-def _chunks(model: Outline, gaps: Rows, few: bool, one_program: bool) -> Iterator[tuple[_Route, np.ndarray]]:
+def _chunks(model: ModelGraph, gaps: Rows, few: bool, one_program: bool) -> Iterator[tuple[_Route, np.ndarray]]:
     """Group rows by the route they take. The last row of a group is repeated to fill its last chunk."""
-    plan, names = posterior_layout(model), list(gaps)
+    plan, names = posterior_plan(model), list(gaps)
     flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
     complete = np.stack([~flat[name].any(axis=1) for name in names], axis=1)
     if not plan.rest or one_program:
@@ -213,10 +211,10 @@ def _chunks(model: Outline, gaps: Rows, few: bool, one_program: bool) -> Iterato
     gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
     width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
 
-    for rows in alike(complete):
+    for rows in group_by_mask(complete):
         held = frozenset(name for name, flag in zip(names, complete[rows[0]], strict=True) if flag)
         groups, odd = [], []
-        for same in alike(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
+        for same in group_by_mask(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
             whole_views = all(np.ptp(flat[name][rows[same[0]]].astype(int)) == 0 for name in gaussian)
             if whole_views or len(same) >= _COMMON_PATTERN:
                 groups.append((_Route(held, frozenset(gaussian)), rows[same], width))

@@ -13,8 +13,8 @@ import jax
 from jax.extend.core import Primitive, jaxprs_in_params
 
 from mvh.energies.base import Energy
-from mvh.energies.program import trace
-from mvh.inference.layout import layout, outline
+from mvh.energies.tracing import trace
+from mvh.inference.plan import gibbs_plan, graph_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,11 +44,11 @@ def precise_if_factorising(function: Callable[Arguments, Result]) -> Callable[Ar
 
 def factorises(energy: Energy) -> bool:
     """Whether the energy's own formula factorises a matrix, or inference would factorise a part of its Hessian."""
-    model = outline(energy)
+    model = graph_of(energy)
     if any(form.kind == "gaussian" for form in model.structure.forms):
         return True
     # Which blocks are solved together depends on which hidden block, if any, is free to be the switch.
-    if any(layout(model, model.hidden.keys() - {switch}).dense for switch in (*model.hidden, None)):
+    if any(gibbs_plan(model, model.hidden.keys() - {switch}).dense for switch in (*model.hidden, None)):
         return True
     return _has_linear_algebra(trace(energy).steps)
 

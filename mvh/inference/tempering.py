@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import Blocks, State
-from mvh.energies.staging import Staged
+from mvh.energies.binding import BoundEnergy
 from mvh.families import Family, Natural, NoisyReLU, TruncatedGaussian
-from mvh.inference.sweeps import sweep
+from mvh.inference.kernels import sweep
 
 Base = dict[str, Natural]
 """Block name -> the natural parameters of its independent units."""
@@ -26,7 +26,7 @@ def neutral_base(blocks: Mapping[str, Family]) -> Base:
     return {name: Natural(jnp.zeros(f.shape), jnp.ones(f.shape) if f.quadratic else None) for name, f in blocks.items()}
 
 
-def without_heuristics(staged: Staged) -> Staged:
+def without_heuristics(staged: BoundEnergy) -> BoundEnergy:
     """The same energy with TruncatedGaussian units for NoisyReLU, whose draws follow no energy."""
 
     def swap(blocks: Blocks) -> Blocks:
@@ -45,18 +45,18 @@ def base_energy(base: Base, state: State) -> Array:
     return total
 
 
-def tempered(staged: Staged, base: Base, beta: Array) -> Staged:
+def tempered(staged: BoundEnergy, base: Base, beta: Array) -> BoundEnergy:
     """The energy at one inverse temperature. At 0 it is the base's, even where the model's is infinite."""
     return staged.with_function(lambda s: jnp.where(beta > 0, beta * staged(s), 0) + (1 - beta) * base_energy(base, s))
 
 
-def energy_gap(staged: Staged, base: Base, state: State) -> Array:
+def energy_gap(staged: BoundEnergy, base: Base, state: State) -> Array:
     """E - E0 for each of a batch of chains: how fast the tempered energy changes with beta."""
     return jax.vmap(lambda example: staged(example) - base_energy(base, example))(state)
 
 
 def tempered_sweep(
-    key: Array, staged: Staged, replicas: State, betas: Array, base: Base | None = None
+    key: Array, staged: BoundEnergy, replicas: State, betas: Array, base: Base | None = None
 ) -> tuple[State, Array]:
     """One parallel-tempering move: a sweep at each temperature, then swaps between even and between odd neighbours.
 
@@ -88,7 +88,9 @@ def tempered_sweep(
     return swapped, swap_rate
 
 
-def _sweep_given_inputs(key: Array, staged: Staged, replicas: State, betas: Array, base: Base) -> tuple[State, Array]:
+def _sweep_given_inputs(
+    key: Array, staged: BoundEnergy, replicas: State, betas: Array, base: Base
+) -> tuple[State, Array]:
     """Each chain apart, so that what depends on its inputs is evaluated once for all its temperatures."""
 
     def move(key: Array, chain: State) -> tuple[State, Array]:

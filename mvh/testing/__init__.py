@@ -3,9 +3,9 @@
 from mvh._lazy import lazy_getattr
 
 _HOMES = {
-    "check_energy": "energies",
-    "check_family": "families",
-    "check_estimator": "estimators",
+    "check_energy": "energy",
+    "check_family": "family",
+    "check_estimator": "estimator",
 }
 
 __all__ = list(_HOMES)

@@ -13,8 +13,7 @@ from mvh.energies.base import Energy, State
 from mvh.errors import DivergenceError
 from mvh.families import NoisyReLU
 from mvh.testing.checklist import Inconclusive, require
-from mvh.testing.grids import Grid, Unit, length, units_of
-from mvh.testing.specimen import Rows, Specimen, pick
+from mvh.testing.reference import EnergyCase, Grid, Rows, Unit, length, pick, units_of
 
 _ROWS, _SWEEPS, _MOST_DENSE = 8, 4, 2048
 _REMEDY = (
@@ -23,7 +22,7 @@ _REMEDY = (
 )
 
 
-def conditionals(s: Specimen) -> None:
+def conditionals(s: EnergyCase) -> None:
     """Between two values of a block, a closed-form conditional's log density changes as the energy does."""
     state, before, after = _log_densities(s)
     if not before:
@@ -35,7 +34,7 @@ def conditionals(s: Specimen) -> None:
         )
 
 
-def update_groups(s: Specimen) -> None:
+def update_groups(s: EnergyCase) -> None:
     """Blocks that are updated together don't interact."""
     state = s.allowed(s.typical, _ROWS)
     pairs = [pair for group in s.structure.groups for pair in itertools.combinations(group, 2)]
@@ -48,7 +47,7 @@ def update_groups(s: Specimen) -> None:
             _compare(f"after a change of {b!r}, the effect of {a!r}", *change, _rounding(*ends))
 
 
-def free_energy(s: Specimen) -> None:
+def free_energy(s: EnergyCase) -> None:
     """`mvh.free_energy` is the sum over the hidden blocks: directly if they are small, or by Bayes' rule."""
     state, densities, _ = _log_densities(s)
     try:
@@ -69,7 +68,7 @@ def free_energy(s: Specimen) -> None:
         _compare("the free energy", found[:1], truth, 5e-3 + _rounding(log_mass))
 
 
-def log_partition(s: Specimen) -> None:
+def log_partition(s: EnergyCase) -> None:
     """If every unit fits on one grid, an exact `mvh.log_partition` is the grid's sum."""
     if len(_window(s)) < len(units_of(s, list(s.blocks))):
         raise Inconclusive
@@ -79,7 +78,7 @@ def log_partition(s: Specimen) -> None:
     _compare("log Z", np.array([found]), np.array([grid.log_sum]), 5e-3 + _rounding(s.log_mass(grid.base)))
 
 
-def sampler(s: Specimen) -> None:
+def sampler(s: EnergyCase) -> None:
     """`mvh.gibbs` leaves the law of the free units as it is, and the clamped ones alone."""
     if _has_heuristic(s):
         raise Inconclusive
@@ -98,7 +97,7 @@ def sampler(s: Specimen) -> None:
     )
 
 
-def _window(s: Specimen) -> list[Unit]:
+def _window(s: EnergyCase) -> list[Unit]:
     """As many units as fit on a grid, taken from the blocks in turn."""
     rng, points = np.random.default_rng(s.seed), 1
     chosen: list[Unit] = []
@@ -113,14 +112,14 @@ def _window(s: Specimen) -> list[Unit]:
 
 
 @functools.lru_cache(maxsize=1)
-def _joint(s: Specimen) -> Grid:
+def _joint(s: EnergyCase) -> Grid:
     if not (units := _window(s)):
         raise Inconclusive
     return Grid(s, units, s.allowed(s.typical, 1))
 
 
 @functools.lru_cache(maxsize=1)
-def _log_densities(s: Specimen) -> tuple[Rows, Rows, Rows]:
+def _log_densities(s: EnergyCase) -> tuple[Rows, Rows, Rows]:
     """Some states; and each closed-form block's conditional log density there, at its own value and at another's."""
     state = s.allowed(s.typical, _ROWS)
     for name, family in s.blocks.items():
@@ -151,7 +150,7 @@ def _swapped(state: Rows, names: list[str]) -> Rows:
     return state | {name: np.roll(state[name], 1, axis=0) for name in names}
 
 
-def _has_heuristic(s: Specimen) -> bool:
+def _has_heuristic(s: EnergyCase) -> bool:
     return any(isinstance(family, NoisyReLU) for family in s.blocks.values())
 
 

@@ -11,10 +11,10 @@ from flax import nnx
 from mvh.energies.base import Energy, State
 from mvh.errors import DivergenceError
 from mvh.families import NoisyReLU
-from mvh.inference.improper import check_chains, check_couplings
+from mvh.inference.normalisability import check_chains, check_couplings
 from mvh.testing.checklist import Fault, Inconclusive, require
-from mvh.testing.specimen import Rows, Specimen, pick, values
-from mvh.testing.unit_laws import FAR, LEAST_FALL
+from mvh.testing.reference import EnergyCase, Rows, pick, values
+from mvh.testing.unit_distributions import FAR, LEAST_FALL
 
 _RAYS, _ROWS = 64, 16
 _BOTH_BRANCHES = (
@@ -22,7 +22,7 @@ _BOTH_BRANCHES = (
 )
 
 
-def finite_values(s: Specimen) -> None:
+def finite_values(s: EnergyCase) -> None:
     """The energy is a number at every state, or +inf where a state is forbidden."""
     for keys, x in jax.tree.leaves_with_path(nnx.state(s.energy, nnx.Param)):
         path = jax.tree_util.keystr(keys[:-1], simple=True, separator=".")
@@ -33,7 +33,7 @@ def finite_values(s: Specimen) -> None:
     require(not wrong.any(), words, _BOTH_BRANCHES)
 
 
-def normaliser(s: Specimen) -> None:
+def normaliser(s: EnergyCase) -> None:
     """The weights of all states have a finite sum."""
     remedy = (
         "Give each unbounded block a term that outgrows the rest, such as mvh.Unary's, and bound the couplings between"
@@ -55,7 +55,7 @@ def normaliser(s: Specimen) -> None:
     require(np.isfinite(s.energies(s.typical)).any(), "no chain finds a state of finite energy", remedy)
 
 
-def finite_gradients(s: Specimen) -> None:
+def finite_gradients(s: EnergyCase) -> None:
     """The energy has finite gradients in its parameters, and in its continuous blocks if it has any at all."""
     state = _probe(s)
     for keys, x in jax.tree.leaves_with_path(_gradient(s.energy, state)):
@@ -75,7 +75,7 @@ def finite_gradients(s: Specimen) -> None:
         require(np.isfinite(x).all(), f"the gradient in the block {name!r} is not finite", _BOTH_BRANCHES)
 
 
-def true_gradients(s: Specimen) -> None:
+def true_gradients(s: EnergyCase) -> None:
     """The gradient in each parameter that is trained agrees with differences of the energy."""
     state = _probe(s)
     usual = s.energies(state)
@@ -94,7 +94,7 @@ def true_gradients(s: Specimen) -> None:
         require(not wrong, found, "Mend its custom derivative, or its stop_gradient: training follows the gradient.")
 
 
-def fault_of(s: Specimen) -> Fault | None:
+def fault_of(s: EnergyCase) -> Fault | None:
     """Why these parameters give no distribution, if they don't."""
     try:
         finite_values(s)
@@ -104,23 +104,23 @@ def fault_of(s: Specimen) -> Fault | None:
     return None
 
 
-def _extremes(s: Specimen) -> Rows:
+def _extremes(s: EnergyCase) -> Rows:
     """Random states, after two with all discrete units at their first or last value, as in a large block none is."""
     state = {name: x[:256].copy() for name, x in s.draws.items()}
     for name, family in s.blocks.items():
         if family.n_values:
             state[name][0], state[name][1] = np.asarray(family.values())[[0, -1]]
-        elif family.discrete and not family._conserved:
+        elif family.discrete and not family._has_fixed_total:
             state[name][0] = family.bounds[0]
     return state
 
 
-def _probe(s: Specimen) -> Rows:
+def _probe(s: EnergyCase) -> Rows:
     state = s.allowed(_extremes(s), _ROWS)
     return state if len(next(iter(state.values()))) else s.allowed(s.typical, _ROWS)
 
 
-def _rays(s: Specimen) -> Iterator[tuple[list[str], Rows, Rows]]:
+def _rays(s: EnergyCase) -> Iterator[tuple[list[str], Rows, Rows]]:
     """Pairs of far points on rays from random states: along single units, in whole blocks, and in all together."""
     names = [name for name, family in s.blocks.items() if not family._bounded]
     rng, start = np.random.default_rng(s.seed), pick(s.draws, slice(_RAYS))

@@ -1,4 +1,7 @@
-"""Multi-prediction training: hide part of each row, infer it, and follow the gradient of the error."""
+"""Multi-prediction training: hide part of each row, infer it, and follow the gradient of the error.
+
+Multi-prediction training of a whole tower, through its own inference.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import Energy, State
-from mvh.energies.staging import stage
+from mvh.energies.binding import bind
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.depths import with_gaps
-from mvh.inference.layout import layout, mean_field_holds
-from mvh.inference.per_row import solve_rows
+from mvh.inference.fixed_totals import with_gaps
+from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import with_hidden
-from mvh.inference.solver import Solver
+from mvh.inference.solver import Solver, solve_rows, vmap_masks
+from mvh.inference.stacked import StackedSolver
 from mvh.training.batches import Batch
 from mvh.training.trainer import Trainer
 
@@ -50,7 +53,7 @@ class MultiPrediction(Trainer):
         positive_integer(self.sweeps, "sweeps")
         if not (0 <= self.entries <= 1 and self.noise >= 0 and self.weight >= 0):
             raise ValueError(f"entries must be from 0 to 1, and noise and weight at least 0; got {self!r}.")
-        if not mean_field_holds(stage(energy), tuple(energy.blocks)):
+        if not mean_field_holds(bind(energy), tuple(energy.blocks)):
             raise ValueError(
                 f"MultiPrediction differentiates through mean field, which {type(energy).__name__} has no closed form"
                 " for: mvh.describe(energy) shows why. Train it with mvh.PCD() or mvh.CD()."
@@ -59,8 +62,8 @@ class MultiPrediction(Trainer):
 
     def loss(self, key: Array, energy: Energy, carry: Any, batch: Batch) -> tuple[Array, Any]:
         task_key, noise_key, likelihood_key = jax.random.split(key, 3)
-        staged = with_gaps(stage(energy))
-        plan = layout(staged)
+        staged = with_gaps(bind(energy))
+        plan = gibbs_plan(staged)
         # One task for the whole batch lets it share one factorisation.
         shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))
         hidden = draw_tasks(task_key, energy.visible, batch, self.entries, shared=shared)
@@ -141,3 +144,42 @@ def prediction_loss(
         total -= jnp.where(scored, weight * family.log_prob(natural, x), 0).mean()
         count += scored.mean()
     return total / jnp.maximum(count, 1e-3)
+
+
+_MOST_WEIGHT = 20
+
+
+class StackedPrediction(Trainer):
+    """Hide part of each row, infer it up and down the tower, and descend the error. See `MultiPrediction`."""
+
+    def __init__(self, *, sweeps: int, entries: float, noise: float) -> None:
+        self.sweeps, self.entries, self.noise = sweeps, entries, noise
+
+    def loss(self, key: Array, tower: Any, carry: Any, batch: Batch) -> tuple[Array, Any]:
+        task_key, noise_key = jax.random.split(key)
+        solver, views = StackedSolver(tower), tower.visible
+        # One task for the whole batch lets it share its factorisations.
+        shared = any(gibbs_plan(graph_of(part.energy)).dense for part in tower.parts)
+        hidden = draw_tasks(task_key, views, batch, self.entries, shared=shared)
+        free = {name: mask | batch.gaps[name] if name in batch.gaps else mask for name, mask in hidden.items()}
+
+        def predict(free: State, values: State) -> dict[str, Natural]:
+            return solver.mean_field(values, free, self.sweeps, calibrated=True).naturals
+
+        clamped = {name: jnp.zeros(family.unit_shape, bool) for name, family in tower.inputs.items()}
+        shown = shown_values(noise_key, views | tower.inputs, batch, free | clamped, self.noise)
+        predicted = vmap_masks(predict, views, free, shown)
+        losses = [
+            _weight(family, batch.variances[name]) * prediction_loss({name: family}, predicted, batch, hidden)
+            for name, family in views.items()
+        ]
+        if (own := sum(name in batch.target for name in views)) in (0, len(views)):
+            return jnp.mean(jnp.array(losses)), carry
+        # The target counts as much as all the other views together.
+        shares = [0.5 / (own if name in batch.target else len(views) - own) for name in views]
+        return jnp.array(shares) @ jnp.array(losses), carry
+
+
+def _weight(family: Family, variances: Array) -> Array | float:
+    """Rare events have little to lose per unit, and would be neglected beside a standardised view."""
+    return jnp.clip(0.25 / variances.mean(), 1, _MOST_WEIGHT) if family.discrete else 1.0

@@ -10,8 +10,8 @@ import pytest
 from scipy import sparse
 
 from mvh import zoo
-from mvh.data.backed import BackedMatrix
-from mvh.data.files import read_views
+from mvh.data.containers import BackedMatrix
+from mvh.data.io.files import read_views
 from mvh.data.views import Views
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

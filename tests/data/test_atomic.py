@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mvh.data.atomic import atomic_write, check_writable
+from mvh.data.io.atomic import atomic_write, check_writable
 
 
 def test_the_file_changes_only_at_the_end(tmp_path):

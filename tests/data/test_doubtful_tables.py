@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mvh.data.files import read_views
+from mvh.data.io.files import read_views
 
 LINES = ["HeLa", "MCF7", "A549", "K-562", "Jurkat", "U2OS", "PC-3", "22Rv1"]
 NUMBERED = [f"L{i}" for i in range(8)]

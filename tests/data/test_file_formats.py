@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from mvh.data import reading
-from mvh.data.files import read_views
+from mvh.data.io import reading
+from mvh.data.io.files import read_views
 
 ROWS = [["id", "x", "ok"], ["007", 1.234, True], ["b", 2.5, False]]
 FRAME = pd.DataFrame({"x": [1.234, 2.5], "ok": [1.0, 0.0]}, index=pd.Index(["007", "b"], name="id"))

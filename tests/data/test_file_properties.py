@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mvh.data.files import read_views
-from mvh.data.numerals import to_number
-from mvh.data.writers import write_table
+from mvh.data.io.cells import to_number
+from mvh.data.io.files import read_views
+from mvh.data.io.writers import write_table
 
 quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 LABELS = st.text("abXY09é語 ,;|\t\"'=+-@#._", min_size=1, max_size=6).map(str.strip).filter(bool)

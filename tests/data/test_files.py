@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mvh.data import reading
-from mvh.data.files import read_views
+from mvh.data.io import reading
+from mvh.data.io.files import read_views
 
 CLEAN = """Sample ID,weight,change,smoker,city
 001,71.25,-2.5,yes,Zürich

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mvh.data.files import read_views
+from mvh.data.io.files import read_views
 
 TABLE = pd.DataFrame({"x": np.arange(40) + 0.5})
 

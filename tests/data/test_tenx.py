@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from mvh.data.files import read_views
+from mvh.data.io.files import read_views
 from tests.data.single_cell import BARCODES, COUNTS, write_folder, write_h5
 
 LAYOUTS = {

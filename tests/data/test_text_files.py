@@ -7,7 +7,7 @@ import lzma
 
 import pytest
 
-from mvh.data.files import read_views
+from mvh.data.io.files import read_views
 
 PACKERS = {
     "plain": bytes,

@@ -7,8 +7,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from mvh.data.files import read_views
-from mvh.data.writers import FORMATS, write_table
+from mvh.data.io.files import read_views
+from mvh.data.io.writers import FORMATS, write_table
 
 TABLE = pd.DataFrame(
     {"=total": [-1.5, np.nan, 2.0, 1e-9], "kind": pd.Categorical(["@a", "-b", np.nan, "+1+1"])},

@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from mvh.energies.convolution import by_patches
+from mvh.zoo.convolutional_harmonium import by_patches
 
 pairs = st.tuples(st.integers(1, 6), st.integers(1, 6))
 

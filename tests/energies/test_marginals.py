@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from mvh.energies.binding import bind
 from mvh.energies.marginals import free_energy, summed_out
-from mvh.energies.staging import stage
 from mvh.errors import DivergenceError
 from mvh.families import Bernoulli, Categorical, Gaussian
 from tests.energies.helpers import CASES, B, C, Formula, G, Joint, N, P, T, half, solved
@@ -74,10 +74,10 @@ def test_every_product_asks_for_the_highest_precision():
 
 def test_a_visible_block_can_be_summed_out():
     energy, joint = solved("categorical hidden")
-    found = jax.jit(jax.vmap(lambda h: summed_out(stage(energy), ["x"], {"h": h})))(joint.values["h"])
+    found = jax.jit(jax.vmap(lambda h: summed_out(bind(energy), ["x"], {"h": h})))(joint.values["h"])
     np.testing.assert_allclose(-found, np.log(joint.marginal("h")) + joint.log_z, atol=1e-4)
     with pytest.raises(ValueError, match="interact and are not jointly Gaussian"):
-        summed_out(stage(energy), ["x", "h"], {})
+        summed_out(bind(energy), ["x", "h"], {})
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mvh.energies.base import Energy
-from mvh.energies.description import describe
-from mvh.energies.structure import structure
+from mvh.energies.structure import describe, structure
 from mvh.families import Bernoulli, Gaussian, NoisyReLU
 from tests.energies.helpers import CASES, B, Formula, G, half
 

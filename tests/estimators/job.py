@@ -18,9 +18,9 @@ from flax import nnx
 
 import mvh
 from mvh.estimators import checkpoints
-from mvh.estimators.parameters import named_arrays
-from mvh.training import pooling, transport
-from mvh.training.loop import Course
+from mvh.estimators.saving import named_arrays
+from mvh.training import multihost
+from mvh.training.loop import TrainLoop
 from tests.training.helpers import DataEnergy, Squares, two_views
 
 SHARES = (slice(0, 71), slice(71, 120))
@@ -93,7 +93,7 @@ def mistakes(process, own):
         return lambda: chained(devices="all", **changes if process else {}).fit(data if process else own)
 
     def unreadable():
-        failing = mock.patch.object(pooling, "_fetch", side_effect=OSError("The disk is gone."))
+        failing = mock.patch.object(multihost, "_fetch", side_effect=OSError("The disk is gone."))
         with failing if process else contextlib.nullcontext():
             train(sound, devices="all")
 
@@ -115,7 +115,7 @@ def first_run(process, own, folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Some processes seem|This is one of")
         results = {"mistakes": mistakes(process, own)}
-    with mock.patch.object(pooling, "_fetch", wraps=pooling._fetch) as fetch:
+    with mock.patch.object(multihost, "_fetch", wraps=multihost._fetch) as fetch:
         results["train"] = train(points()[SHARES[process]], devices="all")
     results["fetched"] = max(len(call.args[-1]) for call in fetch.call_args_list)
     results["harmonium"] = outcome(harmonium(devices="all").fit(own))
@@ -123,8 +123,8 @@ def first_run(process, own, folder):
     results["no rows"] = outcome(
         harmonium(devices=4, random_state=seed).fit({name: x[: 120 * process] for name, x in views().items()})
     )
-    with mock.patch.object(transport, "_MOST_BYTES", 2**13):
-        results["long"] = transport.all_to_all([bytes([process]) * 9001, b""])
+    with mock.patch.object(multihost, "_MOST_BYTES", 2**13):
+        results["long"] = multihost.all_to_all([bytes([process]) * 9001, b""])
     results["chained"] = outcome(chained(devices="all", random_state=0).fit(own))
     (folder / f"first {process}").write_bytes(pickle.dumps(results))
     watch(lambda steps: process == 1 and steps > 0 and os.kill(os.getpid(), signal.SIGKILL))
@@ -142,14 +142,14 @@ def second_run(process, own, folder):
 
 def watch(action):
     """Call `action(step)` before each stretch of training. Returns the steps at which they start."""
-    advance, starts = Course.advance, []
+    advance, starts = TrainLoop.advance, []
 
     def watched(self, progress, start, stop):
         starts.append(start)
         action(start)
         return advance(self, progress, start, stop)
 
-    Course.advance = watched
+    TrainLoop.advance = watched
     return starts
 
 

@@ -15,10 +15,10 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import mvh
-from mvh.estimators import limits
 from mvh.estimators.base import Estimator
-from mvh.estimators.schema import Schema
 from mvh.estimators.scoring import skill
+from mvh.schema import limits
+from mvh.schema.schema import Schema
 from tests.estimators.helpers import Normal, make_arrays, make_frames
 
 X, TEST, FRAMES = make_arrays(), make_arrays(25, seed=1), make_frames()

@@ -9,9 +9,9 @@ import pytest
 
 import mvh
 from mvh.estimators import checkpoints, fitting
-from mvh.estimators.fingerprints import describe_settings
-from mvh.estimators.parameters import named_arrays
-from mvh.training.loop import Course
+from mvh.estimators.saving import named_arrays
+from mvh.estimators.settings import describe_settings
+from mvh.training.loop import TrainLoop
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
 DATA = two_views(120)
@@ -34,7 +34,7 @@ def assert_same(first, second):
 
 def watch_chunks(monkeypatch, action):
     """Call `action(steps taken)` after each chunk of steps, and write the checkpoint whenever it changes."""
-    advance, taken = Course.advance, [0]
+    advance, taken = TrainLoop.advance, [0]
 
     def watched(*arguments):
         for progress, losses in advance(*arguments):
@@ -42,7 +42,7 @@ def watch_chunks(monkeypatch, action):
             action(taken[0])
             yield progress, losses
 
-    monkeypatch.setattr(Course, "advance", watched)
+    monkeypatch.setattr(TrainLoop, "advance", watched)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 0)
     return taken
 
@@ -137,7 +137,7 @@ def test_settings_that_are_code_count_by_what_they_do():
 
 
 def test_a_bad_path_is_found_before_training(tmp_path, monkeypatch):
-    monkeypatch.delattr(Course, "begin")
+    monkeypatch.delattr(TrainLoop, "begin")
     for path, message in [
         (tmp_path / "no" / "fit", "doesn't exist"),
         (tmp_path, "a folder"),

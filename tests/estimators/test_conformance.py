@@ -9,11 +9,11 @@ from flax import nnx
 
 import mvh
 from mvh.estimators.registry import model_class, model_names
-from mvh.testing import energies, estimators
-from mvh.testing.calls import scrambled
-from mvh.testing.fitted import Trial
+from mvh.testing import energy as energies
+from mvh.testing import estimator as estimators
+from mvh.testing.estimator import scrambled
+from mvh.testing.estimator_case import LABEL, ROWS, EstimatorCase, awkward
 from mvh.testing.soundness import fault_of
-from mvh.testing.stand_ins import LABEL, ROWS, awkward
 
 EVERYTHING = ("std", "transform", "sample", "score_samples")
 NO_LIKELIHOOD = EVERYTHING[:3]
@@ -90,7 +90,9 @@ def test_the_tables_have_every_model_and_energy():
 def test_a_model_keeps_the_contract(name):
     case = MODELS[name]
     estimator = model_class(name)(**case.arguments)
-    trial = Trial(estimator.set_params(sweeps=3) if "sweeps" in estimator.get_params() else estimator, case.X, 0)
+    trial = EstimatorCase(
+        estimator.set_params(sweeps=3) if "sweeps" in estimator.get_params() else estimator, case.X, 0
+    )
     passed = estimators.CHECKS.run(trial, name)
     model, test = trial.model, trial.test
 

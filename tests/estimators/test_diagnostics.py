@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mvh
-from mvh.estimators import diagnostics
+from mvh.estimators import checks as diagnostics
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
 DATA = two_views(240)

@@ -15,7 +15,7 @@ from pandas.testing import assert_frame_equal
 from scipy import sparse
 
 import mvh
-from mvh.estimators import limits
+from mvh.schema import limits
 from tests.estimators.helpers import Normal, make_arrays, make_frames, make_mixed
 
 ARRAYS, FRAMES = make_arrays(), make_frames()

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import mvh
-from mvh.estimators.limits import UnsuitableDataError
+from mvh.schema.limits import UnsuitableDataError
 from tests.energies.conditioned import INPUTS, STATES, Driven, law, numbers
 
 

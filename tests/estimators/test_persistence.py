@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from sklearn.exceptions import NotFittedError
 
 import mvh
-from mvh.estimators import archive
-from mvh.estimators.packing import pack, unpack
-from mvh.estimators.unsaved import NotSaved
+from mvh.estimators import saving as archive
+from mvh.estimators.saving import pack, unpack
+from mvh.estimators.settings import NotSaved
 from tests.estimators.helpers import Normal, make_arrays, make_frames, make_mixed
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 
 import mvh
 from mvh import zoo
-from mvh._folds import grouping_of
+from mvh._encoded import Encoded
 from mvh.estimators.base import Estimator
 
 
@@ -32,7 +32,7 @@ class Recorder(Estimator):
     _streams = True
 
     def _fit(self, data):
-        self.rows_, self.grouping_ = data["x"][:], grouping_of(data)
+        self.rows_, self.grouping_ = data["x"][:], Encoded(data).grouping
 
 
 def recorded(x, **arguments):

@@ -12,7 +12,8 @@ from sklearn.base import clone
 
 import mvh
 from mvh import zoo
-from mvh.estimators import checkpoints, stack_levels
+from mvh.estimators import checkpoints
+from mvh.estimators import stack_training as stack_levels
 
 
 class Twins(mvh.Energy):

@@ -12,15 +12,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import mvh
-from mvh import _matrices, _summaries, zoo
+from mvh import _arrays as _matrices
+from mvh import _encoded as marginals
+from mvh import _streams as _summaries
+from mvh import zoo
 from mvh._streams import Stream
 from mvh.cli import main
 from mvh.data.containers import Table
-from mvh.estimators import limits
 from mvh.estimators.base import Estimator
-from mvh.estimators.parameters import named_arrays
-from mvh.estimators.row_order import Dependence
-from mvh.training.starts import marginals
+from mvh.estimators.saving import named_arrays
+from mvh.schema import limits
+from mvh.schema.row_order import Dependence
 from tests.estimators.helpers import Normal, make_frames, make_mixed
 
 
@@ -162,14 +164,14 @@ def test_fit_passes_over_numbers_once(tmp_path, monkeypatch):
     monkeypatch.setattr(_summaries, "_of_dense", lambda x: passed.append(len(x)) or of_dense(x))
     monkeypatch.setattr(Table, "_cells", lambda table, *rest: read.append(len(table)) or cells(table, *rest))
     model = Keeper().fit(mapped(make_views(25_000)["reals"], tmp_path / "a.npy"))
-    marginals.marginals(model.data_)
+    marginals.Encoded(model.data_).marginals()
     Estimator._arranged(model, model.data_, Dependence())
     assert sum(passed) == 25_000 and sum(read) < 3000  # The checks for outliers, copies and a series read samples.
 
 
 def test_a_sample_is_bounded_in_bytes():
     def size(*shape):
-        return marginals.sample_size({"a": Stream(None, shape)})
+        return marginals.Encoded({"a": Stream(None, shape)}).sample_size()
 
     assert [size(50, 10**6), size(10**6, 100), size(10**6, 2**14), size(10**6, 10**6)] == [50, 20_000, 2048, 1000]
 

@@ -7,7 +7,7 @@ import pytest
 import mvh
 from mvh import zoo
 from mvh.evaluation import write_report
-from mvh.evaluation.dependent_rows import fit_arguments
+from mvh.evaluation.tasks import fit_arguments
 from mvh.evaluation.trial import hold_out, refit_without_some
 
 A, B = np.random.default_rng(0).normal(size=(2, 100, 4))

@@ -6,7 +6,8 @@ import pytest
 
 import mvh
 from mvh import zoo
-from mvh.evaluation import sections, write_report
+from mvh.evaluation import report as sections
+from mvh.evaluation import write_report
 from mvh.evaluation.comparison import fit_and_compare, title_of
 from mvh.evaluation.trial import beside_baselines, hold_out
 from mvh.evaluation.verdict import judge

@@ -9,7 +9,8 @@ import pytest
 
 import mvh
 from mvh import zoo
-from mvh.evaluation import sections, write_report
+from mvh.evaluation import report as sections
+from mvh.evaluation import write_report
 from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some
 from mvh.evaluation.verdict import judge
 from tests.evaluation.helpers import Joint, split, tables

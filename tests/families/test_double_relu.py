@@ -5,12 +5,12 @@ import pytest
 from scipy import integrate, special, stats
 
 import mvh
-from mvh.energies.staging import stage
+from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.families import DoubleReLU, Natural
-from mvh.families.natural import extended
-from mvh.inference.layout import mean_field_holds, outline
-from mvh.inference.two_sided import precision_by_sides
+from mvh.families.base import extended
+from mvh.inference.normalisability import precision_by_sides
+from mvh.inference.plan import graph_of, mean_field_holds
 from tests.families.harmoniums import KEY, assert_follows, log_joint, pair, product
 
 # Field and precision above zero, then below: Gaussian, bimodal, sparse, one-sided, Laplace, and far out on each side.
@@ -79,7 +79,7 @@ def test_a_side_that_is_no_distribution_gives_nan():
 def test_a_closed_form_only_for_kinks_at_zero(extra, closed, mean_field):
     energy = pair(mvh.Spin(2), DoubleReLU(2), extra)
     assert (structure(energy).form["h"].kind == "independent") == closed
-    assert mean_field_holds(outline(energy), ("x", "h")) == mean_field
+    assert mean_field_holds(graph_of(energy), ("x", "h")) == mean_field
 
 
 def test_a_kink_costs_a_gaussian_its_closed_form():
@@ -100,7 +100,7 @@ def test_a_harmonium_agrees_with_quadrature():
 
 def test_the_curvature_check_sees_each_side():
     energy, point = pair(mvh.Gaussian(1), DoubleReLU(1)), {"x": np.zeros(1), "h": np.zeros(1)}
-    found = jax.jit(lambda energy: precision_by_sides(stage(energy), ["x", "h"], point))(energy)
+    found = jax.jit(lambda energy: precision_by_sides(bind(energy), ["x", "h"], point))(energy)
     own, above, below = np.concatenate([1 / np.ravel(jax.jit(mvh.Unary._variance)(u)) for u in (energy.x, energy.h)])
     w = np.asarray(energy.link.weight).item()
     np.testing.assert_allclose(found, [[own, -w, w], [-w, above, 0], [w, 0, below]], atol=1e-6)

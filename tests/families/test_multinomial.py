@@ -7,10 +7,11 @@ from scipy import special, stats
 
 import mvh
 from mvh import zoo
-from mvh.families import Multinomial, Natural, tokens
+from mvh.families import Multinomial, Natural
+from mvh.families import multinomial as tokens
 from mvh.inference import posterior
-from mvh.inference.depths import SHORT, following
-from mvh.inference.exchange import exchange
+from mvh.inference.fixed_totals import SHORT, following
+from mvh.inference.kernels import exchange
 from tests.families.harmoniums import KEY, assert_follows, bags, log_joint, pair, product
 
 DRAWS = 4000

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import mvh
-from mvh.families.randomness import FAST, fast_key
+from mvh.training.prng import FAST, fast_key
 
 ALARM = 1e-4
 SIDE = 512

@@ -18,7 +18,7 @@ from mvh.families import (
     Spin,
     TruncatedGaussian,
 )
-from mvh.families.enumeration import n_states, states
+from mvh.families.base import n_states, states
 from mvh.families.names import FAMILIES, from_json, to_json
 from tests.families.helpers import TABLE, every_family
 

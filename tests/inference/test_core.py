@@ -2,38 +2,38 @@ import jax
 import numpy as np
 import pytest
 
-from mvh.energies import batching
-from mvh.energies.staging import stage
+from mvh.energies import marginals as batching
+from mvh.energies.binding import bind
 from mvh.errors import DivergenceError
 from mvh.families import Bernoulli
-from mvh.inference.layout import Layout, layout, mean_field_holds, outline
-from mvh.inference.sampling import gibbs
+from mvh.inference.gibbs import gibbs
+from mvh.inference.plan import InferencePlan, gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.solver import Solver
 from tests.energies.helpers import CASES, Formula, G, half
 from tests.inference.core_models import MODELS, assert_draws_match, reference, row
 
 KEY = jax.random.key(0)
 LAYOUTS = {
-    "factors": Layout(("c", "h"), ("x", "y"), None, (), ()),
-    "mixture": Layout(("c",), ("x",), "k", ("tags",), ()),
-    "gated leaves": Layout((), (), "h", ("x", "counts", "labels"), ()),
-    "lateral": Layout(("x", "c"), ("image",), "n", (), ()),
-    "reacting": Layout(("c",), ("x",), None, (), ("tags", "labels")),
-    "apart": Layout(("c", "e"), ("x", "d"), None, (), ("y",)),
+    "factors": InferencePlan(("c", "h"), ("x", "y"), None, (), ()),
+    "mixture": InferencePlan(("c",), ("x",), "k", ("tags",), ()),
+    "gated leaves": InferencePlan((), (), "h", ("x", "counts", "labels"), ()),
+    "lateral": InferencePlan(("x", "c"), ("image",), "n", (), ()),
+    "reacting": InferencePlan(("c",), ("x",), None, (), ("tags", "labels")),
+    "apart": InferencePlan(("c", "e"), ("x", "d"), None, (), ("y",)),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_core_agrees_with_dense_algebra_for_any_mask(name):
     truth, n = reference(name), 12
-    plan = layout(outline(truth.energy))
+    plan = gibbs_plan(graph_of(truth.energy))
     assert plan == LAYOUTS[name]
     state, free = truth.examples(n)
     free |= {block: np.zeros_like(free[block]) for block in plan.rest}
 
     @jax.jit
     def solve(energy, state, free):
-        solver = Solver(stage(energy))
+        solver = Solver(bind(energy))
 
         def one(free, state):
             law = solver.law(solver.pattern(free), state)
@@ -56,8 +56,8 @@ def test_the_core_agrees_with_dense_algebra_for_any_mask(name):
 def test_what_is_left_out_of_the_core():
     wide = Formula(lambda p, x, h: half(x) + x @ h[:2], {"x": G}, {"h": Bernoulli(9)})
     for energy in (wide, CASES["gated covariance"].build(), CASES["max"].build()):
-        assert not layout(outline(energy)).core
-    assert layout(outline(reference("mixture").energy), fixed=["k"]).switch is None
+        assert not gibbs_plan(graph_of(energy)).core
+    assert gibbs_plan(graph_of(reference("mixture").energy), fixed=["k"]).switch is None
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def test_what_is_left_out_of_the_core():
     [("bernoulli", "xh", True), ("network", "h", True), ("network", "xh", False), ("lateral binary", "x", False)],
 )
 def test_where_mean_field_holds(case, free, holds):
-    assert mean_field_holds(outline(CASES[case].build()), tuple(free)) == holds
+    assert mean_field_holds(graph_of(CASES[case].build()), tuple(free)) == holds
 
 
 def test_a_gated_precision_inside_the_core_needs_no_sampling():
     energy = reference("gated leaves").energy
-    assert mean_field_holds(outline(energy), tuple(energy.blocks))
+    assert mean_field_holds(graph_of(energy), tuple(energy.blocks))
 
 
 def test_gibbs_crosses_a_narrow_ridge_in_one_sweep():

@@ -6,7 +6,8 @@ from scipy import stats
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families import Bernoulli, Binomial, Categorical, Gaussian, Poisson, TruncatedGaussian
 from mvh.inference import evidence
-from mvh.inference.partition import log_evidence, log_partition
+from mvh.inference.evidence import log_evidence
+from mvh.inference.partition import log_partition
 from tests.inference.likelihood_models import Pairwise, brute_force, grid, with_weights
 
 KEY = jax.random.key(0)

@@ -8,9 +8,9 @@ from mvh.energies.base import Energy
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families import Bernoulli, Binomial, Categorical, Gaussian, NoisyReLU, Poisson, TruncatedGaussian
-from mvh.inference.exact import cheapest_plan
-from mvh.inference.improper import check_couplings
+from mvh.inference.normalisability import check_couplings
 from mvh.inference.partition import log_partition
+from mvh.inference.summation import cheapest_plan
 from tests.inference.likelihood_models import Pairwise, brute_force, joint, with_weights
 
 KEY = jax.random.key(0)

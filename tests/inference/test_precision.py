@@ -13,12 +13,12 @@ import pytest
 from flax import nnx
 
 import mvh
-from mvh.estimators.held_out import likelihood_per_entry
+from mvh.estimators.fitting import likelihood_per_entry
 from mvh.inference.evidence import log_evidence
-from mvh.inference.improper import _faults
+from mvh.inference.normalisability import _faults
 from mvh.inference.posterior import exact_log_likelihood
-from mvh.training.batches import Feed
-from mvh.training.steps import begin, take_steps
+from mvh.training.batches import BatchLoader
+from mvh.training.loop import begin, take_steps
 from mvh.training.trainer import Snapshot
 from tests.zoo.test_lowering import lowered
 
@@ -125,7 +125,7 @@ def gibbs_program(energy):
 
 def training_program(energy, trainer):
     """The start of training, and a step with its gradient."""
-    feed = Feed(energy.visible, {name: np.ones((4, f.size)) for name, f in energy.visible.items()}, 4, 0)
+    feed = BatchLoader(energy.visible, {name: np.ones((4, f.size)) for name, f in energy.visible.items()}, 4, 0)
     snapshot, optimizer = Snapshot(trainer), optax.sgd(0.1)
 
     def train():

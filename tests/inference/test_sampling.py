@@ -6,7 +6,7 @@ from scipy import stats
 
 from mvh.errors import DivergenceError
 from mvh.families import Gaussian, NoisyReLU
-from mvh.inference.sampling import gibbs, init_state
+from mvh.inference.gibbs import gibbs, init_state
 from tests.energies.helpers import CASES, B, C, Formula, G, N, P, T, half, solved
 
 KEY = jax.random.key(0)

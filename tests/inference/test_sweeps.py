@@ -5,9 +5,9 @@ import pytest
 from flax import nnx
 
 from mvh.energies.base import Energy
-from mvh.energies.staging import stage
+from mvh.energies.binding import bind
 from mvh.families import Bernoulli, Gaussian
-from mvh.inference.sweeps import sweep
+from mvh.inference.kernels import sweep
 from tests.energies.helpers import CASES, B, Formula, G, half
 
 KEY = jax.random.key(0)
@@ -27,7 +27,7 @@ class Wide(Energy):
 @pytest.mark.parametrize(("clamp", "products"), [(None, 2), ({"x": True}, 1)])
 def test_a_sweep_costs_one_matrix_product_for_each_free_block(coupling, clamp, products):
     state = {"x": np.zeros((ROWS, D), "float32"), "h": np.zeros((ROWS, K), "float32")}
-    run = jax.jit(lambda key, energy, state: sweep(key, stage(energy), state, clamp))
+    run = jax.jit(lambda key, energy, state: sweep(key, bind(energy), state, clamp))
     compiled = run.lower(KEY, Wide(coupling), state).compile()
     assert compiled.as_text().count(" dot(") == products
     assert compiled.memory_analysis().temp_size_in_bytes < ROWS * D * K
@@ -35,7 +35,7 @@ def test_a_sweep_costs_one_matrix_product_for_each_free_block(coupling, clamp, p
 
 def test_a_precision_common_to_all_chains_is_factorised_once():
     energy, state = CASES["factor analysis"].build(), {name: np.zeros((7, 2), "float32") for name in "xh"}
-    text = str(jax.make_jaxpr(lambda energy: sweep(KEY, stage(energy), state, {"h": np.array([True, False])}))(energy))
+    text = str(jax.make_jaxpr(lambda energy: sweep(KEY, bind(energy), state, {"h": np.array([True, False])}))(energy))
     assert "f32[2,2] = cholesky" in text
     assert "[7,2,2]" not in text
 
@@ -45,7 +45,7 @@ def test_work_on_the_parameters_alone_is_done_at_staging_and_is_differentiable()
     state = {"x": np.ones(2), "h": np.ones(2)}
 
     def total_field(energy):
-        staged = stage(energy)
+        staged = bind(energy)
         assert "cholesky" not in str(jax.make_jaxpr(staged)(state))
         return staged.natural("x", {"h": state["h"]}).field.sum()
 
@@ -55,7 +55,7 @@ def test_work_on_the_parameters_alone_is_done_at_staging_and_is_differentiable()
 def test_order_and_function_can_be_replaced():
     @jax.jit
     def run(energy, state):
-        staged = stage(energy)
+        staged = bind(energy)
         tilted = staged.with_function(lambda s: 0.1 * staged(s) - 100 * s["x"].sum() + 100 * s["h"].sum())
         return sweep(KEY, tilted, state, order=[["x"]])
 

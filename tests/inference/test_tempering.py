@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from mvh.energies.staging import stage
+from mvh.energies.binding import bind
 from mvh.families import Bernoulli, Categorical, Gaussian, NoisyReLU, Poisson
 from mvh.inference.tempering import tempered_sweep
 from tests.inference.likelihood_models import Pairwise, joint, with_weights
@@ -15,7 +15,7 @@ CHAINS = 500
 @jax.jit(static_argnums=2)
 def run(model, betas, steps):
     """Every chain starts at its families' first values."""
-    staged = stage(model)
+    staged = bind(model)
     first = {name: f.values()[0] if f.n_values else 0.0 for name, f in model.blocks.items()}
     replicas = {name: jnp.broadcast_to(first[name], (len(betas), CHAINS, *f.shape)) for name, f in model.blocks.items()}
     keys = jax.random.split(jax.random.key(0), steps)
@@ -56,4 +56,4 @@ def test_swaps_cross_a_barrier_that_gibbs_cannot():
 def test_replicas_must_match_the_betas():
     model = Pairwise({"v": Bernoulli(2)}, {}, [])
     with pytest.raises(ValueError, match="one row for each beta"):
-        tempered_sweep(jax.random.key(0), stage(model), {"v": np.zeros((3, 5, 2))}, np.array([1.0, 0.5]))
+        tempered_sweep(jax.random.key(0), bind(model), {"v": np.zeros((3, 5, 2))}, np.array([1.0, 0.5]))

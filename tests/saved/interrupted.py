@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import mvh
-from mvh.training.loop import Course
+from mvh.training.loop import TrainLoop
 from tests.saved.answers import answer, training_views
 
 STEPS_BEFORE_INTERRUPTION = 100
@@ -33,7 +33,7 @@ FITS = {"early-stopping": early_stopping, "stack": stack}
 
 def interrupt(model):
     """Fit a model until Ctrl-C, some way into its steps."""
-    advance = Course.advance
+    advance = TrainLoop.advance
 
     def pressed(course, progress, start, stop):
         for progress_so_far, losses in advance(course, progress, start, stop):
@@ -42,7 +42,7 @@ def interrupt(model):
             if start > STEPS_BEFORE_INTERRUPTION:
                 raise KeyboardInterrupt
 
-    with mock.patch.object(Course, "advance", pressed), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(TrainLoop, "advance", pressed), contextlib.suppress(KeyboardInterrupt):
         model.fit(training_views())
 
 

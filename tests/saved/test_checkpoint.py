@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mvh
-from mvh.training.loop import Course
+from mvh.training.loop import TrainLoop
 from tests.saved.answers import training_views
 from tests.saved.interrupted import FITS, STEPS_BEFORE_INTERRUPTION, outcome
 
@@ -39,7 +39,7 @@ def test_it_goes_on_from_step_100_with_the_same_data_and_no_other(tmp_path, monk
         starts.append((start, stop))
         raise KeyboardInterrupt  # Which writes the file anew.
 
-    monkeypatch.setattr(Course, "advance", advance)
+    monkeypatch.setattr(TrainLoop, "advance", advance)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             model(path).fit(views())
@@ -49,13 +49,13 @@ def test_it_goes_on_from_step_100_with_the_same_data_and_no_other(tmp_path, monk
 @pytest.mark.parametrize("name", FITS)
 def test_it_reaches_the_result_of_that_releases_unbroken_fit(name, tmp_path, monkeypatch):
     """So the rows that were held out, and the order of the batches, must be those that the fit began with."""
-    advance, starts = Course.advance, []
+    advance, starts = TrainLoop.advance, []
 
     def watched(course, progress, start, stop):
         starts.append(start)
         return advance(course, progress, start, stop)
 
-    monkeypatch.setattr(Course, "advance", watched)
+    monkeypatch.setattr(TrainLoop, "advance", watched)
     found = outcome(FITS[name](shutil.copy(FOLDER / f"{name}.ckpt", tmp_path)).fit(training_views()))
     assert starts[0] >= STEPS_BEFORE_INTERRUPTION
     for what, numbers in json.loads((FOLDER / "expected.json").read_text())[name].items():
@@ -70,7 +70,7 @@ def stop_at_the_first_step(monkeypatch):
     def begin(course, model):
         raise ResumedError
 
-    monkeypatch.setattr(Course, "begin", begin)
+    monkeypatch.setattr(TrainLoop, "begin", begin)
 
 
 def add_argument(cls, monkeypatch):

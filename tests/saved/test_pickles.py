@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 import mvh
 from mvh.estimators.registry import kebab
-from mvh.estimators.unsaved import NotSaved
+from mvh.estimators.settings import NotSaved
 from tests.saved.answers import answer, raw_views, training_views
 from tests.saved.own_energy import Wings
 

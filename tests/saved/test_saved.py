@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mvh
-from mvh.estimators.archive import FORMAT
 from mvh.estimators.registry import model_names
+from mvh.estimators.saving import FORMAT
 
 HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("format-*/*.mvh"))

@@ -8,8 +8,8 @@ from flax import nnx
 
 import mvh
 from mvh.testing import agreement, check_energy
-from mvh.testing.energies import CHECKS, Examination
-from mvh.testing.specimen import Specimen
+from mvh.testing.energy import CHECKS, Examination
+from mvh.testing.reference import EnergyCase
 from tests.energies.helpers import lying_jvp
 
 
@@ -74,7 +74,7 @@ def test_a_planted_fault_is_caught(check, members):
 
 @pytest.fixture(scope="module")
 def specimen():
-    return Specimen(Small(), 0)
+    return EnergyCase(Small(), 0)
 
 
 @pytest.mark.parametrize("check", ["conditionals", "free_energy", "log_partition", "sampler"])

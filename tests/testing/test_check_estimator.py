@@ -6,8 +6,8 @@ import pytest
 
 import mvh
 from mvh.testing import check_estimator
-from mvh.testing.estimators import CHECKS
-from mvh.testing.fitted import Trial
+from mvh.testing.estimator import CHECKS
+from mvh.testing.estimator_case import EstimatorCase
 from tests.estimators import helpers
 from tests.estimators.helpers import make_arrays
 
@@ -123,7 +123,7 @@ class Particular(helpers.Normal):
 
 @pytest.mark.filterwarnings("ignore:X holds only")
 def test_a_particular_model_is_given_data_that_it_takes():
-    trial = Trial(Particular(), None, 0)
+    trial = EstimatorCase(Particular(), None, 0)
     assert set(CHECKS) - set(CHECKS.run(trial, "It")) == {"sample", "units"}
     assert trial.model.families_ == {"pixels": "bernoulli", "x": "bernoulli"}
 

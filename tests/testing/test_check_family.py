@@ -9,8 +9,7 @@ from numpyro.distributions import BernoulliProbs
 import mvh
 from mvh.families.names import FAMILIES
 from mvh.testing import check_family
-from mvh.testing.bench import Bench
-from mvh.testing.families import CHECKS
+from mvh.testing.family import CHECKS, FamilyCase
 
 OPTIONS = {"binomial": {"trials": 5}, "categorical": {"classes": 3}, "multinomial": {"total": 6}}
 
@@ -38,7 +37,7 @@ class Gamma(mvh.Family):
     "family", [*(cls(3, **OPTIONS.get(name, {})) for name, cls in FAMILIES.items()), Coin((30, 40)), Gamma(2)], ids=repr
 )
 def test_a_sound_family_passes_every_check(family):
-    assert CHECKS.run(Bench(family, 0), "It") == list(CHECKS)
+    assert CHECKS.run(FamilyCase(family, 0), "It") == list(CHECKS)
 
 
 def coin(self, key, natural, shape=None):

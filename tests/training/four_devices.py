@@ -17,7 +17,7 @@ from sklearn.base import clone
 
 import mvh
 from mvh.training import loop
-from mvh.training.steps import take_steps
+from mvh.training.loop import take_steps
 from tests.training.helpers import KEY, DataEnergy, Squares, Wings
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 import mvh
-from mvh.training.batches import Feed
+from mvh.training.batches import BatchLoader
 
 KEY = jax.random.key(0)
 
@@ -53,7 +53,7 @@ class DataEnergy:
 
 def one_batch(energy, data, **options):
     """All the rows as a batch, shuffled."""
-    return Feed(energy.visible, data, len(next(iter(data.values()))), 0, **options).batch(0)
+    return BatchLoader(energy.visible, data, len(next(iter(data.values()))), 0, **options).batch(0)
 
 
 def two_views(n, seed=0):

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import mvh
-from mvh.training.batches import Feed
+from mvh.training.batches import BatchLoader
 from mvh.training.prediction import draw_tasks
 from tests.energies.conditioned import INPUTS, STATES, Driven, law
 from tests.training.helpers import KEY
@@ -29,7 +29,9 @@ class Sticky(mvh.Energy):
 def test_persistent_chains_give_the_likelihood_gradient_over_rows_that_the_first_batch_lacks(trainer):
     energy, n, steps = Sticky(), 100, 1500
     ones = np.ones((n, 1), "float32")
-    first, later = (Feed(energy.inputs | energy.visible, {"u": u * ones, "x": ones}, n, 0).batch(0) for u in (-1, 2))
+    first, later = (
+        BatchLoader(energy.inputs | energy.visible, {"u": u * ones, "x": ones}, n, 0).batch(0) for u in (-1, 2)
+    )
 
     @jax.jit
     def slopes(energy):
@@ -59,7 +61,7 @@ def test_multi_prediction_learns_the_mean_at_each_input():
 
 def test_tasks_may_hide_every_view_but_never_an_input():
     energy = Driven()
-    batch = Feed(energy.inputs | energy.visible, dict.fromkeys("ux", STATES), 4, 0).batch(0)
+    batch = BatchLoader(energy.inputs | energy.visible, dict.fromkeys("ux", STATES), 4, 0).batch(0)
     hidden = jax.jit(lambda: draw_tasks(KEY, energy.visible, batch, 0.0, shared=True))()
     assert list(hidden) == ["x"] and hidden["x"].all()
 

@@ -11,9 +11,8 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 import mvh
-from mvh.training.batches import Feed
-from mvh.training.loop import Course
-from mvh.training.steps import take_steps
+from mvh.training.batches import BatchLoader
+from mvh.training.loop import TrainLoop, take_steps
 from mvh.training.trainer import Snapshot
 from tests.training.helpers import KEY
 
@@ -28,8 +27,8 @@ CASES = {
 
 def traced_step(trainer, views, sizes):
     energy = mvh.zoo.MultiViewHarmonium.Energy(views, rngs=nnx.Rngs(0), hidden_family="bernoulli", **sizes)
-    feed = Feed(views, {name: np.ones((BATCH, family.size)) for name, family in views.items()}, BATCH, 0)
-    progress = jax.eval_shape(Course(KEY, feed, trainer, SGD).begin, energy)
+    feed = BatchLoader(views, {name: np.ones((BATCH, family.size)) for name, family in views.items()}, BATCH, 0)
+    progress = jax.eval_shape(TrainLoop(KEY, feed, trainer, SGD).begin, energy)
     return take_steps.trace(KEY, progress, feed.batches(0, 2), 0, 1.0, Snapshot(trainer), SGD, None, 2)
 
 

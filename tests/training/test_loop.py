@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mvh
-from mvh.training.batches import Feed
-from mvh.training.loop import Course
+from mvh.training.batches import BatchLoader
+from mvh.training.loop import TrainLoop
 from mvh.training.trainer import Snapshot
 from tests.energies.helpers import Formula, G, half
 from tests.training.helpers import KEY, DataEnergy, Squares
@@ -46,7 +46,9 @@ class Bounded(Squares):
 
 
 def test_only_params_move_and_the_constraint_holds_even_for_their_average():
-    course = Course(KEY, Feed({"x": G}, {"x": X}, 4, 0), DataEnergy(), optax.adamw(0.3, weight_decay=0.1), average=True)
+    course = TrainLoop(
+        KEY, BatchLoader({"x": G}, {"x": X}, 4, 0), DataEnergy(), optax.adamw(0.3, weight_decay=0.1), average=True
+    )
     *_, (progress, _) = course.advance(course.begin(Bounded({"x": G})), 0, 200)
     target = X.mean(0)[::-1] + 0.5
     for energy in (progress.model, progress.result()):
@@ -80,7 +82,7 @@ def test_compiled_code_is_not_reused_for_other_settings_or_redefined_code():
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(n=st.integers(1, 30), size=st.integers(1, 40), first=st.integers(0, 9))
 def test_each_epoch_holds_every_row_once_wherever_the_stream_is_entered(n, size, first):
-    feed = Feed({"x": mvh.Gaussian(1)}, {"x": np.arange(n, dtype="float32")[:, None]}, size, 3)
+    feed = BatchLoader({"x": mvh.Gaussian(1)}, {"x": np.arange(n, dtype="float32")[:, None]}, size, 3)
     stream = feed.batches(0, 10 * n).values["x"]
     assert (np.sort(stream.reshape(-1, n), axis=1) == np.arange(n)).all()
     np.testing.assert_array_equal(feed.batch(first).values["x"], stream[first])

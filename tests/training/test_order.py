@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from mvh.training.order import shuffled
+from mvh.training.batches import shuffled
 
 
 @settings(derandomize=True, deadline=None, max_examples=8)

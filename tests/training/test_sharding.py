@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mvh
-from mvh.training.devices import chosen_devices
+from mvh.training.sharding import chosen_devices
 from tests.training.four_devices import POINTS
 from tests.training.helpers import DataEnergy, Squares
 

@@ -8,14 +8,11 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 from mvh._folds import Grouping
-from mvh.training.starts.calibration import noise_multiples
-from mvh.training.starts.completion import completed_tables
-from mvh.training.starts.components import principal_components
-from mvh.training.starts.factor_start import fit_factors
-from mvh.training.starts.mixture import Smoothing, smoothed_mixture
-from mvh.training.starts.prototypes import find_prototypes
-from mvh.training.starts.selection import Search
-from mvh.training.starts.validation import Fold
+from mvh.zoo.factor_mixture.components import principal_components
+from mvh.zoo.factor_mixture.estimate import Smoothing, find_prototypes, fit_factors, smoothed_mixture
+from mvh.zoo.factor_mixture.intervals import noise_multiples
+from mvh.zoo.factor_mixture.missing import completed_tables
+from mvh.zoo.factor_mixture.validation import Fold, Search
 
 RAW = Smoothing(trust=(1.0, 1.0, 1.0), shrinkage=0.003)
 

@@ -9,14 +9,12 @@ from scipy import special
 
 import mvh
 from mvh._streams import as_stream
-from mvh.estimators.schema import Schema
-from mvh.estimators.validation_rows import validation_split
-from mvh.training.starts import targets
-from mvh.training.starts.components import principal_components
-from mvh.training.starts.confidence import tempered
-from mvh.training.starts.factor_start import fit_factors
-from mvh.training.starts.mixture import Smoothing
-from mvh.training.starts.prototypes import class_prototypes
+from mvh.estimators.fitting import validation_split
+from mvh.schema.schema import Schema
+from mvh.zoo.factor_mixture import missing as targets
+from mvh.zoo.factor_mixture.components import principal_components
+from mvh.zoo.factor_mixture.estimate import Smoothing, class_prototypes, fit_factors
+from mvh.zoo.factor_mixture.labels import tempered
 
 
 def test_tempering_divides_the_log_odds_and_keeps_the_covariance():

@@ -14,10 +14,11 @@ from sklearn.kernel_ridge import KernelRidge
 
 import mvh
 from mvh import zoo
-from mvh._folds import Grouped, Grouping
-from mvh.energies.networks import Radial
-from mvh.estimators import stack_rows
-from mvh.training.starts import kernels
+from mvh._encoded import Encoded
+from mvh._folds import Grouping
+from mvh.estimators import stack_training as stack_rows
+from mvh.zoo import _kernel_ridge as kernels
+from mvh.zoo.conditional_rdbn.terms import KernelRidgeLayer
 
 BITS = np.array(list(itertools.product([0.0, 1.0], repeat=2)))
 X = np.array([[-1.0, 0.5], [0.3, 2.0], [1.5, -1.0], [0.0, 0.1]])
@@ -122,7 +123,7 @@ def test_an_upper_layer_without_inputs_is_not_shown_them():
 @pytest.mark.parametrize("units", [np.arange(20), np.arange(20) ** 2 // 50], ids=["rows", "groups"])
 def test_the_radial_layer_is_kernel_ridge_and_leaves_its_own_unit_out(monkeypatch, units):
     monkeypatch.setattr(kernels, "_choose", lambda *_: (kernels.Kernel(), 0.1))
-    rng, layer = np.random.default_rng(0), Radial(3, 2, 32)
+    rng, layer = np.random.default_rng(0), KernelRidgeLayer(3, 2, 32)
     x, y = rng.normal(size=(25, 3)), rng.normal(size=(20, 2))
     errors = kernels.start_radial(layer, x[:20], y, units)
     found, places = jax.jit(jax.vmap(lambda x: layer(x)[1]))(x), x @ np.asarray(layer.projection[...], float)
@@ -145,7 +146,7 @@ def test_repeated_rows_do_not_hide_the_radial_layers_error(jitter):
     rows = {"x": x, "y": x[:, :3] + rng.normal(size=(80, 3))}
     rows = {name: v[labels] + jitter * rng.normal(size=v[labels].shape) for name, v in rows.items()}
     energy = zoo.ConditionalRDBN.Energy({"x": mvh.Gaussian(4), "y": mvh.Gaussian(3)}, rngs=nnx.Rngs(0), n_landmarks=256)
-    energy.initialize(Grouped(rows, Grouping(240, labels)))
+    energy.initialize(Encoded(rows, Grouping(240, labels)))
     term = energy.conditioning
     guess = jax.jit(jax.vmap(lambda x: term.radial["y"](term.flat({"x": x}))[1]))(rows["x"])
     # The noise has deviation 1, which 240 independent values give to within 0.05.

@@ -9,7 +9,7 @@ import pytest
 import mvh
 from mvh.estimators.fitting import Fitting
 from mvh.estimators.registry import model_class, model_names
-from mvh.training.steps import take_steps
+from mvh.training.loop import take_steps
 from tests.estimators.test_conformance import MODELS
 
 RNG = np.random.default_rng(0)

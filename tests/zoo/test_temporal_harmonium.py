@@ -13,10 +13,10 @@ from sklearn.base import clone
 
 import mvh
 from mvh import zoo
-from mvh.estimators import limits
-from mvh.estimators.sequences import in_time_order
-from mvh.inference.filtering import DOUBT
-from mvh.training.starts.autoregression import choose_lags, frames_at
+from mvh.schema import limits
+from mvh.schema.sequences import in_time_order
+from mvh.zoo.temporal_harmonium.filter import DOUBT
+from mvh.zoo.temporal_harmonium.initializer import choose_lags, frames_at
 
 VIEWS, LENGTH = ("x", "y"), 60
 

@@ -17,7 +17,7 @@ import mvh
 from mvh import Bernoulli, Categorical, Gaussian, Poisson, zoo
 from mvh.energies.structure import structure
 from mvh.inference import posterior
-from mvh.inference.layout import mean_field_holds, outline
+from mvh.inference.plan import graph_of, mean_field_holds
 from tests.energies.helpers import Joint
 
 TINY = {
@@ -89,7 +89,7 @@ def test_a_conditional_and_the_posterior(name):
 def test_every_block_has_a_closed_form(name, views):
     energy = redrawn(blank(TINY[name][0], views, {}), 1)
     assert {form.kind for form in structure(energy).forms} == {"independent"}
-    assert mean_field_holds(outline(energy), tuple(energy.blocks))
+    assert mean_field_holds(graph_of(energy), tuple(energy.blocks))
     assert structure(energy).neighbours.get("counts", set()).isdisjoint({"image", "x", "hidden_slab", "hidden_partner"})
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mvh._folds import Grouping
 from mvh.data.containers import Name
-from mvh.estimators.limits import UnsuitableDataError
+from mvh.schema.limits import UnsuitableDataError
 from mvh.zoo.baselines import validation
 from mvh.zoo.baselines.canonical import Canonical
 from mvh.zoo.baselines.columns import Data, fill, real_number, whole_number

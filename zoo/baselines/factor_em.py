@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mvh._rows import alike
+from mvh._arrays import group_by_mask
 from mvh.data.containers import Name
 from mvh.zoo.baselines.canonical import Canonical
 from mvh.zoo.baselines.columns import column_moments, fill
@@ -25,12 +25,12 @@ class Priors:
 
 def step_cost(x: np.ndarray, n_factors: int) -> float:
     """The rough cost of one EM step, in multiplications."""
-    return x.size * (n_factors + 200) + len(alike(np.isnan(x))) * (x.shape[1] * n_factors**2 + 10**4)
+    return x.size * (n_factors + 200) + len(group_by_mask(np.isnan(x))) * (x.shape[1] * n_factors**2 + 10**4)
 
 
 def affordable_factors(x: np.ndarray) -> int:
     """The most factors to choose unasked. Every pattern of gaps has its own posterior covariance."""
-    return max(16, int(np.sqrt(_STEP_BUDGET / (x.shape[1] * len(alike(np.isnan(x)))))))
+    return max(16, int(np.sqrt(_STEP_BUDGET / (x.shape[1] * len(group_by_mask(np.isnan(x)))))))
 
 
 def mean_filled(x: np.ndarray, views: dict[Name, np.ndarray]) -> Canonical:

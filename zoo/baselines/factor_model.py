@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mvh._rows import alike
+from mvh._arrays import group_by_mask
 from mvh.data.containers import Name
 from mvh.zoo.baselines.columns import chunks, fill
 
@@ -39,7 +39,7 @@ class FactorModel:
         whole = white.T @ white
 
         batches: dict[tuple[int, bool], list[np.ndarray]] = {}
-        for group in alike(gaps):
+        for group in group_by_mask(gaps):
             batches.setdefault((len(group), 2 * gaps[group[0]].sum() < width), []).append(group)
         for (count, few_gaps), groups in batches.items():
             for part in chunks(len(groups), k * (width + k + count)):

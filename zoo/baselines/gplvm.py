@@ -11,10 +11,10 @@ import optax
 from jax import Array
 from sklearn.cluster import kmeans_plusplus
 
-from mvh._folds import grouping_of, positions_of
+from mvh._encoded import Encoded
 from mvh.errors import DivergenceError
-from mvh.estimators.limits import check_dense_size
-from mvh.estimators.progress import bar
+from mvh.estimators.checks import bar
+from mvh.schema.limits import check_dense_size
 from mvh.zoo.baselines import gaussian_process as gp
 from mvh.zoo.baselines.columns import Data, Moments, column_moments, whole_number
 from mvh.zoo.baselines.factor_em import fit_factors
@@ -85,7 +85,7 @@ class GPLVM(LatentBaseline):
             chosen = np.sort(np.random.default_rng(self.seed_).choice(n, MAX_ROWS, replace=False))
         x = self._columns.join({name: block[chosen] for name, block in data.items()})
         # Copies of a row would share a point, and look like measurements without noise.
-        distinct, numbers = distinct_rows(x, grouping_of(data).take(chosen))
+        distinct, numbers = distinct_rows(x, Encoded(data).grouping.take(chosen))
         x, n_inducing = x[distinct], self._inducing_points(n - len(x) + len(distinct))
         self._mean, variance = column_moments(x)
         self._deviation = np.empty_like(variance)
@@ -106,7 +106,7 @@ class GPLVM(LatentBaseline):
         with jax.default_matmul_precision("highest"):
             self._points, kernels = self._optimise((latent, kernels), places, targets, steps)
         self._decoders = [gp.decoder(k, self._points[p], y) for k, p, y in zip(kernels, places, targets, strict=True)]
-        self.embedding_: np.ndarray = self._points[numbers[np.argsort(positions_of(data)[chosen])]]
+        self.embedding_: np.ndarray = self._points[numbers[np.argsort(Encoded(data).positions[chosen])]]
 
     def _first_kernel(self, latent: np.ndarray, noise: float, n_inducing: int | None) -> gp.Kernel:
         inducing = None

@@ -10,11 +10,11 @@ from scipy.optimize import nnls
 from sklearn.decomposition import non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
 
-from mvh._folds import grouping_of
-from mvh._rows import alike
+from mvh._arrays import group_by_mask
+from mvh._encoded import Encoded
 from mvh.data.containers import Name
-from mvh.estimators.limits import UnsuitableDataError
-from mvh.estimators.progress import bar
+from mvh.estimators.checks import bar
+from mvh.schema.limits import UnsuitableDataError
 from mvh.zoo.baselines.columns import Data, Moments, column_moments, fill, whole_number
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.hedging import Hedged
@@ -73,7 +73,7 @@ class _Factorisation(LatentBaseline):
         least, deviation = np.fmin.reduce(x), np.sqrt(column_moments(x)[1])
         self._floor = np.where((deviation > 0) & (least > _HEADROOM * deviation), least, 0)
         x -= self._floor
-        self._layout = self._choose_layout(x[distinct_rows(x, grouping_of(data))[0]])
+        self._layout = self._choose_layout(x[distinct_rows(x, Encoded(data).grouping)[0]])
         (mean, variance), spread = column_moments(x), np.empty(x.shape[1])
         for columns in self._views.values():  # every view gets the same weight, whatever its width and units
             spread[columns] = np.sqrt(variance[columns].sum()) or 1.0
@@ -127,7 +127,7 @@ class _Factorisation(LatentBaseline):
         x, prior = self._uncentred(data) - self._floor, self._prior_root.T @ self._prior_root
         weighted, codes = self._bases / self._noise, np.empty((len(x), len(prior)))
         pull = fill(x, 0.0) @ weighted.T + prior @ self._prior_mean
-        for rows in alike(np.isnan(x)):
+        for rows in group_by_mask(np.isnan(x)):
             seen = ~np.isnan(x[rows[0]])
             root = np.linalg.cholesky(prior + weighted[:, seen] @ self._bases[:, seen].T)
             for row, wanted in zip(rows, scipy.linalg.solve_triangular(root, pull[rows].T, lower=True).T, strict=True):

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from mvh._folds import take_rows
+from mvh._encoded import Encoded
 from mvh.estimators.base import Estimator
 from mvh.families import Bernoulli, Categorical, Family
-from mvh.training.starts.marginals import spaced_rows
 from mvh.zoo.baselines.columns import Columns, Data, Moments, spread
 
 _LEAST_ROWS = 20
@@ -47,14 +46,14 @@ class Hedged(Estimator):
 
     def _trials(self, data: Data, blocks: tuple[str, ...]) -> Iterator[tuple[Data, Data, Moments]]:
         """Held-out rows; those rows with some classes hidden; and what a fit to the other rows makes of that."""
-        sample, columns = spaced_rows(data), Columns(self.schema_.blocks)
+        sample, columns = Encoded(data).sample(), Columns(self.schema_.blocks)
         if sample.grouping.n_rows < _LEAST_ROWS:
             return
         for held in sample.grouping.held_out(_ENOUGH_ROWS)[: self._most_refits]:
             twin = copy.copy(self)
             twin.__dict__.update(self._refit_settings(), notes_=[], progress=False)
-            super(Hedged, twin)._fit(take_rows(sample, ~held))
-            truth = take_rows(sample, np.flatnonzero(held)[spread(int(held.sum()), _MOST_ROWS)])
+            super(Hedged, twin)._fit(Encoded(sample).take(~held))
+            truth = Encoded(sample).take(np.flatnonzero(held)[spread(int(held.sum()), _MOST_ROWS)])
             for hidden in self._columns_to_hide(blocks):
                 x = columns.join(truth)
                 x[:, hidden] = np.nan

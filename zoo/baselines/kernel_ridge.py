@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.linalg
 
+from mvh._arrays import group_by_mask
 from mvh._folds import Grouping
-from mvh._rows import alike
-from mvh.training.starts.kernels import left_out_errors
+from mvh.zoo._kernel_ridge import left_out_errors
 from mvh.zoo.baselines.columns import column_moments, fill
 from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.per_task import (
@@ -107,7 +107,7 @@ class KernelRidgeBaseline(Hedged, PerTaskBaseline):
     def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: KernelRidge) -> np.ndarray:
         index = np.sort(nearest(x, train, _LOCAL_ROWS)[0], axis=1)
         train, gaps, x = fill(train, column_moments(train)[0]), np.isnan(x), x.copy()
-        for rows in alike(np.hstack([gaps, np.unpackbits(index.view(np.uint8), axis=1)])):
+        for rows in group_by_mask(np.hstack([gaps, np.unpackbits(index.view(np.uint8), axis=1)])):
             local, missing = train[index[rows[0]]], gaps[rows[0]]
             x[np.ix_(rows, missing)] = stand_in.between(
                 x[np.ix_(rows, ~missing)], local[:, ~missing], local[:, missing]

@@ -11,7 +11,8 @@ import numpy as np
 import scipy.special
 import scipy.stats
 
-from mvh._folds import Grouping, grouping_of
+from mvh._encoded import Encoded
+from mvh._folds import Grouping
 from mvh.errors import FitWarning
 from mvh.families import Binomial, Categorical, Family, Gaussian
 from mvh.zoo.baselines import bayesian
@@ -53,7 +54,7 @@ class LinearModel(LatentBaseline):
         if self.inference not in _METHODS:
             raise ValueError(f"inference must be one of {', '.join(map(repr, _METHODS))}; got {self.inference!r}.")
         n_draws, x = whole_number("n_draws", self.n_draws, 1), self._columns.join(data)
-        mode = self._fit_fast(x, grouping_of(data))
+        mode = self._fit_fast(x, Encoded(data).grouping)
         self._draws, self.posterior_ = [mode], {}
         if self.inference == "fast":
             return

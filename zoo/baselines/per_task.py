@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.linalg import LinearOperator, cg
 
-from mvh._folds import Grouping, grouping_of, members_by_size, units_to_leave_out
-from mvh._rows import alike
+from mvh._arrays import group_by_mask
+from mvh._encoded import Encoded
+from mvh._folds import Grouping, members_by_size, units_to_leave_out
 from mvh.estimators.base import Estimator
-from mvh.estimators.progress import bar
+from mvh.estimators.checks import bar
 from mvh.zoo.baselines.columns import Columns, Data, Moments, chunks, column_moments, fill, spread
 
 TUNING_COLUMNS = 1000
@@ -68,7 +69,10 @@ class PerTaskBaseline(Estimator):
 
     def _fit(self, data: Data) -> None:
         rows = Columns(self.schema_.blocks).join(data, np.float32)
-        units, order = units_to_leave_out(grouping_of(data)), np.random.default_rng(self.seed_).permutation(len(rows))
+        units, order = (
+            units_to_leave_out(Encoded(data).grouping),
+            np.random.default_rng(self.seed_).permutation(len(rows)),
+        )
         alone = units.max() + 1 == len(rows)
         self._restore({}, {"rows": rows[order]} | ({} if alone else {"units": units[order]}))
         if len(rows) > self._max_rows:
@@ -91,7 +95,7 @@ class PerTaskBaseline(Estimator):
         shows = self._blocks_shown(mean)
         mean[:, self._empty] = 0.0
         with bar(len(mean), type(self).__name__, self.progress) as progress:
-            for rows in alike(shows):
+            for rows in group_by_mask(shows):
                 given = tuple(name for name, shown in zip(columns.blocks, shows[rows[0]], strict=True) if shown)
                 inputs = np.ix_(rows, columns.of(given))
                 x = self._completed(given, mean[inputs])
@@ -131,7 +135,7 @@ class PerTaskBaseline(Estimator):
         found = {name: self._cache[given, name] for name in names if (given, name) in self._cache}
         new = [name for name in names if name not in found]
         shows = self._shows[:, [list(self._columns.blocks).index(name) for name in new]].T
-        for group in alike(shows):
+        for group in group_by_mask(shows):
             rows = self._training_rows(given, shows[group[0]])
             targets = [self._columns.of([new[i]]) for i in group]
             for i, predictor in zip(group, self._fitted(rows, self._columns.of(given), targets), strict=True):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mvh._arrays import group_by_mask
 from mvh._folds import Grouping
-from mvh._rows import alike
 from mvh.zoo.baselines.columns import column_moments, fill
 from mvh.zoo.baselines.hedging import Hedged
 from mvh.zoo.baselines.per_task import (
@@ -132,7 +132,7 @@ class RidgeBaseline(Hedged, PerTaskBaseline):
         root = inputs.v * np.sqrt(inputs.shrinkage(stand_in.penalty))
         gaps, centred = np.isnan(x), fill(x - inputs.mean, 0.0)
         pull = centred @ root
-        for rows in alike(gaps):
+        for rows in group_by_mask(gaps):
             missing = np.flatnonzero(gaps[rows[0]])
             part = root[missing]
             if len(missing) <= root.shape[1]:

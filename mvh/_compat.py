@@ -1,0 +1,56 @@
+"""The module paths that pickles of earlier releases name, served from where their classes live now.
+
+Pickle imports a class's module by name, so each old path must be importable. This is the one place in the engine
+that names the zoo's modules. Never remove an entry; when a class that can be pickled moves again, point it there.
+"""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+import types
+from typing import Any
+
+_FACTORS = "mvh.zoo.factor_mixture.energy"
+_CONDITIONAL = "mvh.zoo.conditional_rdbn.terms"
+_TEMPORAL = "mvh.zoo.temporal_harmonium.energy"
+
+MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    "mvh.energies.conditioning": (_CONDITIONAL, {}),
+    "mvh.energies.convolution": ("mvh.zoo.convolutional_harmonium", {}),
+    "mvh.energies.factors": (_FACTORS, {"Factors": "FactorMixture"}),
+    "mvh.energies.filters": ("mvh.energies.terms", {}),
+    "mvh.energies.labels": (_FACTORS, {"LabelledFactors": "LabelledFactorMixture"}),
+    "mvh.energies.networks": (_CONDITIONAL, {"Radial": "KernelRidgeLayer"}),
+    "mvh.energies.sides": (_FACTORS, {}),
+    "mvh.energies.windows": (_TEMPORAL, {}),
+    "mvh.estimators.encoding": ("mvh.schema.encoding", {}),
+    "mvh.estimators.limits": ("mvh.schema.limits", {}),
+    "mvh.estimators.results": ("mvh.schema.results", {}),
+    "mvh.estimators.schema": ("mvh.schema.schema", {}),
+    "mvh.estimators.unsaved": ("mvh.estimators.settings", {}),
+    "mvh.inference.tower": ("mvh.inference.stacked", {"Tower": "StackedEnergy", "Part": "StackLayer"}),
+}
+"""Old module -> the module that has its contents now, and old name -> new name for those that were renamed."""
+
+
+class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports an old path as a module that forwards every name."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        home, renamed = MOVED[module.__name__]
+
+        def forward(name: str) -> Any:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return getattr(importlib.import_module(home), renamed.get(name, name))
+
+        vars(module)["__getattr__"] = forward
+
+
+def serve_old_paths() -> None:
+    """Make the paths in `MOVED` importable. Nothing is imported until one is used."""
+    sys.meta_path.append(_OldPaths())

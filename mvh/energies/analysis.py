@@ -1,0 +1,261 @@
+"""Upper bounds on how a value depends on the blocks: polynomial degrees, and which blocks multiply which.
+
+A bound is a set of terms. A term gives each block an exponent, infinite for "any function of the block", and stands
+for every product with those exponents or lower ones. The value is a sum of such products.
+
+Kinks at zero in a block whose family has a quadratic potential on each side of it.
+
+`maximum(x, 0)`, `minimum(x, 0)` and `abs(x)` are linear in each element on each side of zero, and continuous there.
+So if an energy with copies in their place is a separable quadratic, the real one is such a quadratic on each side.
+
+Whether an energy that is at most quadratic in a block is a sum of terms that each read one of its elements.
+
+Every element of every intermediate value gets a label: `NONE` if it doesn't read the block, a number if it reads a
+single element (equal numbers mean the same element), `SUM` for a sum of such terms, `TANGLED` otherwise. An array of
+labels has its value's rank but keeps length 1 along axes where it is constant, so broadcasts cost nothing.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mvh.energies.tracing import FlatJaxpr, Step
+
+Term = tuple[float, ...]
+Terms = frozenset[Term]
+
+_MOST_PRODUCTS = 10_000
+
+ELEMENTWISE = {"add", "add_any", "sub", "neg", "copy", "convert_element_type", "sharding_constraint", "name"}
+"""Linear, and element i of the result reads element i of each operand."""
+
+REARRANGING = {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze", "stack", "tile"}
+REARRANGING |= {"transpose", "unstack"}
+"""Each element of the result is a copy of one element of an operand, and so it is for those in `INDEXING`."""
+
+INDEXING = {"gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1)}
+"""Primitive -> the operands that are data, not indices."""
+
+PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+
+_SUMMING = {"reduce_sum", "cumsum", "reduce_window_sum"}
+_PARTLY_LINEAR = INDEXING | {"div": (0,), "triangular_solve": (1,), "scatter-add": (0, 2), "scatter-sub": (0, 2)}
+
+
+def power(step: Step) -> int | None:
+    """The exponent, if the step raises its operand to a positive whole power."""
+    if step.primitive.name == "square":
+        return 2
+    return step.params["y"] if step.primitive.name == "integer_pow" and step.params["y"] > 0 else None
+
+
+def polynomial_operands(step: Step) -> tuple[int, ...]:
+    """The positions of the operands in which the step is known to be a polynomial, with exact derivatives."""
+    name, every = step.primitive.name, tuple(range(len(step.inputs)))
+    result_type = step.params.get("new_dtype", step.params.get("preferred_element_type", step.params.get("out_dtype")))
+    if result_type is not None and "float" not in str(result_type):
+        return ()
+    if name in ELEMENTWISE | REARRANGING | PRODUCTS | _SUMMING or power(step):
+        return every
+    if name == "select_n":
+        return every[1:]
+    if name == "scatter" and step.params["unique_indices"]:
+        return (0, 2)
+    return _PARTLY_LINEAR.get(name, ())
+
+
+def propagate(step: Step, operands: list[Terms]) -> Terms:
+    """The bound on each of a step's results."""
+    if exponent := power(step):
+        return functools.reduce(_product, operands * exponent)
+    known = polynomial_operands(step)
+    if known and step.primitive.name in PRODUCTS:
+        return _product(*operands)
+    bound = frozenset[Term]().union(*(operands[i] for i in known))
+    if others := [term for i, terms in enumerate(operands) if i not in known for term in terms]:
+        anything = frozenset({tuple(math.inf if exponent else 0 for exponent in _envelope(others))})
+        return _product(bound, anything) if bound else anything
+    return bound
+
+
+def _product(left: Terms, right: Terms) -> Terms:
+    if len(left) * len(right) > _MOST_PRODUCTS:
+        left, right = frozenset({_envelope(left)}), frozenset({_envelope(right)})
+    return frozenset(tuple(map(operator.add, a, b)) for a in left for b in right)
+
+
+def _envelope(terms: Iterable[Term]) -> Term:
+    """One term that stands for all of these."""
+    return tuple(map(max, zip(*terms, strict=True)))
+
+
+_COPYING = {"copy", "reshape", "squeeze", "transpose", "broadcast_in_dim", "neg"}
+"""Each element of the result is plus or minus one element of the only operand."""
+
+
+def straightened(program: FlatJaxpr) -> FlatJaxpr | None:
+    """The program, for analysis only, with a copy for each kink of a two-sided block. None if there are none."""
+    signed = {
+        program.slots[name]
+        for name, family in (program.visible | program.hidden).items()
+        if family._is_piecewise_quadratic
+    }
+    if not signed:
+        return None
+    zeros = {slot for slot, value in program.constants.items() if _is_zero(value)}
+    steps = []
+    for step in program.steps:
+        name, others = step.primitive.name, [slot for slot in step.inputs if slot not in zeros]
+        if not others and name in (*_COPYING, "convert_element_type"):
+            zeros.update(step.outputs)
+        elif len(others) == 1 and others[0] in signed:
+            if name in ("max", "min", "abs") and program.shapes[others[0]] == program.shapes[step.outputs[0]]:
+                step = Step(jax.lax.copy_p, {}, (others[0],), step.outputs)
+            if step.primitive.name in _COPYING:
+                signed.update(step.outputs)
+        steps.append(step)
+    changed = any(new is not old for new, old in zip(steps, program.steps, strict=True))
+    return dataclasses.replace(program, steps=tuple(steps)) if changed else None
+
+
+def as_quadratic(terms: Terms, positions: Collection[int], n_blocks: int) -> Terms:
+    """The bound with degree 2 for the two-sided blocks at these positions, in the terms that read no other block.
+
+    Where a kink multiplies another block the degree stays infinite: the mean of a kinked value is not its value at the
+    mean, so mean field would be wrong.
+    """
+
+    def lowered(term: tuple[float, ...]) -> tuple[float, ...]:
+        alone = sum(exponent > 0 for exponent in term[:n_blocks]) == 1
+        return tuple(2 if alone and i in positions and e == math.inf else e for i, e in enumerate(term))
+
+    return frozenset(map(lowered, terms))
+
+
+def _is_zero(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) and np.shape(value) == () and np.asarray(value).item() == 0
+
+
+NONE, SUM, TANGLED = -1, 2**62, 2**62 + 1
+
+_MOST_LABELS = 2**24
+"""Larger arrays of labels give way to one label that is safe for every element."""
+
+Shape = tuple[int, ...]
+
+
+def tangling_step(program: FlatJaxpr, *names: str) -> Step | None:
+    """The operation that multiplies different elements of the block, or None if the energy is separable in it.
+
+    The energy must be a polynomial in the block. Several blocks of one shape count as one, whose element i is element i
+    of each.
+    """
+    starts = [program.slots[name] for name in names]
+    labels = {start: np.arange(math.prod(program.shapes[start])).reshape(program.shapes[start]) for start in starts}
+    culprit = None
+    for step in program.steps:
+        if any(slot in labels for slot in step.inputs):
+            shapes = [program.shapes[slot] for slot in step.inputs]
+            operands = [labels.get(slot, _uniform(NONE, program.shapes[slot])) for slot in step.inputs]
+            results = _propagate(step, operands, shapes, [program.shapes[slot] for slot in step.outputs])
+            labels.update(zip(step.outputs, map(np.asarray, results), strict=True))
+            if culprit is None and _worst(results) == TANGLED:
+                culprit = step
+    return culprit if labels.get(program.output, NONE) == TANGLED else None
+
+
+def _propagate(step: Step, operands: list[np.ndarray], shapes: list[Shape], results: list[Shape]) -> list[np.ndarray]:
+    name, params = step.primitive.name, step.params
+    if exponent := power(step):
+        return [operands[0] if exponent == 1 else _multiply(operands[0], operands[0])]
+    if name in ELEMENTWISE or name in ("div", "select_n"):
+        return [functools.reduce(_add, operands)]
+    if name == "mul":
+        return [_multiply(*operands)]
+    if name == "dot_general":
+        return [_dot(operands[0], operands[1], params["dimension_numbers"])]
+    if name == "reduce_sum":
+        return [_sum(operands[0], tuple(params["axes"]))]
+    if name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]):
+        new_axes = set(range(len(results[0]))) - set(params["broadcast_dimensions"])
+        return [np.expand_dims(operands[0], tuple(new_axes))]
+    if name == "transpose":
+        return [operands[0].transpose(params["permutation"])]
+    worst = _worst(operands)
+    if (name in REARRANGING or name in INDEXING) and max(map(math.prod, results)) <= _MOST_LABELS:
+        whole = [np.broadcast_to(labels, shape) for labels, shape in zip(operands, shapes, strict=True)]
+        if (moved := _rearrange(name, params, whole)) is not None:
+            return moved
+        if worst < SUM:  # Each element reads one element of the block, we can't say which: give it a label of its own.
+            pairs = zip(step.outputs, results, strict=True)
+            return [((slot + 1) << 32) + np.arange(math.prod(shape)).reshape(shape) for slot, shape in pairs]
+    if name in PRODUCTS and all(_worst([labels]) != NONE for labels in operands):
+        worst = TANGLED
+    return [_uniform(max(worst, SUM), shape) for shape in results]
+
+
+def _rearrange(name: str, params: dict[str, Any], operands: list[np.ndarray]) -> list[np.ndarray] | None:
+    x = operands[0]
+    match name:
+        case "reshape" if params["dimensions"] is None:
+            return [x.reshape(params["new_sizes"])]
+        case "squeeze":
+            return [x.squeeze(tuple(params["dimensions"]))]
+        case "rev":
+            return [np.flip(x, tuple(params["dimensions"]))]
+        case "slice":
+            strides = params["strides"] or (1,) * x.ndim
+            return [x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]]
+        case "split":
+            return np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"])
+        case "concatenate":
+            return [np.concatenate(operands, params["dimension"])]
+        case "stack":
+            return [np.stack(operands, params["axis"])]
+        case "unstack":
+            return list(np.moveaxis(x, params["axis"], 0))
+    return None
+
+
+def _uniform(label: int, shape: Shape) -> np.ndarray:
+    return np.full((1,) * len(shape), label, np.int64)
+
+
+def _worst(arrays: list[np.ndarray]) -> int:
+    return max(int(np.max(labels, initial=NONE)) for labels in arrays)
+
+
+def _add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if math.prod(shape := np.broadcast_shapes(a.shape, b.shape)) > _MOST_LABELS:
+        return _uniform(max(_worst([a, b]), SUM), shape)
+    higher = np.maximum(a, b)
+    return np.where((a == b) | (np.minimum(a, b) == NONE), higher, np.maximum(higher, SUM))
+
+
+def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if math.prod(shape := np.broadcast_shapes(a.shape, b.shape)) > _MOST_LABELS:
+        return _uniform(TANGLED, shape)
+    return np.where(((a == b) & (a < SUM)) | (np.minimum(a, b) == NONE), np.maximum(a, b), TANGLED)
+
+
+def _sum(labels: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    highest = np.max(labels, axes, keepdims=True, initial=NONE)
+    alike = np.all((labels == highest) | (labels == NONE), axes, keepdims=True)
+    return np.where(alike, highest, np.maximum(highest, SUM)).squeeze(axes)
+
+
+def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any) -> np.ndarray:
+    """Lay both out as (batch, free in a, free in b, contracted), multiply, and sum the last group."""
+    (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
+    free_a = [axis for axis in range(a.ndim) if axis not in (*summed_a, *batch_a)]
+    free_b = [axis for axis in range(b.ndim) if axis not in (*summed_b, *batch_b)]
+    first, second, third = np.cumsum([len(batch_a), len(free_a), len(free_b)]).tolist()
+    a = np.expand_dims(a.transpose([*batch_a, *free_a, *summed_a]), tuple(range(second, third)))
+    b = np.expand_dims(b.transpose([*batch_b, *free_b, *summed_b]), tuple(range(first, second)))
+    return _sum(_multiply(a, b), tuple(range(third, third + len(summed_a))))

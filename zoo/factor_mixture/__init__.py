@@ -1,0 +1,1 @@
+"""The default harmonium: a mixture of factor analysers as an energy term, and its initialiser."""

@@ -1,0 +1,102 @@
+"""Plan the sizes and the smoothing of a `Factors` term by cross-validation, for views of any family."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mvh._arrays import one_blas_thread
+from mvh._encoded import Encoded
+from mvh.families import Family
+from mvh.zoo.factor_mixture.counts import tune_counts
+from mvh.zoo.factor_mixture.energy import is_counts
+from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
+from mvh.zoo.factor_mixture.labels import ClassSearch, TargetSearch, tune_confidence
+from mvh.zoo.factor_mixture.missing import as_chances
+from mvh.zoo.factor_mixture.scaling import as_modelled, at_mean_depth, standardised
+from mvh.zoo.factor_mixture.validation import choose
+
+MAX_PROTOTYPES = 2000
+MAX_COUNT_PROTOTYPES = 200
+"""Each prototype holds a rate for every count column, so there are fewer when a view is Poisson."""
+MAX_PRIVATE_IN_ALL = 640
+
+
+class FactorPlan(NamedTuple):
+    """Sizes and smoothing that predicted held-out rows well."""
+
+    n_shared: int
+    n_private: dict[str, int]
+    n_prototypes: int
+    smoothing: Smoothing
+    score: float
+    scores: dict[str, float]
+    """By how much some of the views each beat their marginal: in the share of variance explained, or in nats."""
+
+
+@one_blas_thread()
+def plan_factors(
+    views: Mapping[str, Family],
+    data: Mapping[str, Any],
+    n_shared: int | None,
+    prototypes: bool,
+    target: Sequence[str] = (),
+) -> FactorPlan:
+    """Cross-validate on the rows of `data`, whose gaps are NaN. `n_shared` is kept if it is given.
+
+    The error in the `target` blocks counts most.
+    """
+    data = Encoded(data).sample()
+    tables, counts = _tables(views, data)
+    most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
+    judged = [i for i, name in enumerate(views) if name in target]
+    if judged:
+        smoothing, shared, private, score, scores = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
+    else:
+        smoothing, shared, private, score, scores = choose(tables, data.grouping, most, n_shared)
+    sizes = _private_sizes(views, private)
+
+    def fit(part: list[np.ndarray], s: Smoothing) -> FactorEstimate:
+        return fit_factors(part, s, shared, list(sizes.values()), min(most, len(part[0])))
+
+    if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
+        smoothing = dataclasses.replace(smoothing, dimensions=int(np.clip(shared, 4, 16)))
+        smoothing, score = tune_counts(tables, data.grouping, counts, smoothing, fit, judged or slice(None))
+    by_view = {name: x for name, x in zip(views, scores, strict=False) if views[name].quadratic and not counts}
+    return FactorPlan(shared, sizes, most if smoothing.neighbours else 0, smoothing, score, by_view)
+
+
+@one_blas_thread()
+def plan_labelled_factors(
+    views: Mapping[str, Family],
+    data: dict[str, np.ndarray],
+    label: np.ndarray,
+    n_shared: int | None,
+    n_private: Mapping[str, int],
+) -> FactorPlan:
+    """The same for the other `views` of a class label, whose block has no gaps. Sizes that are given are kept."""
+    (tables, counts), labels = _tables(views, data), as_chances(label)
+    most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
+    smoothing, shared, private, *_ = ClassSearch(tables, Encoded(data).grouping, most, labels).choose(n_shared)
+    sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}
+    count = max(most if smoothing.neighbours else 0, labels.shape[1])
+
+    def fit(part: list[np.ndarray], own: np.ndarray) -> FactorEstimate:
+        return as_modelled(fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values())
+
+    return FactorPlan(
+        shared, sizes, count, *tune_confidence(tables, Encoded(data).grouping, counts, labels, smoothing, fit), {}
+    )
+
+
+def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
+    """The standardised views, and position -> raw values for those that are counts."""
+    tables = [table for table, _, _ in standardised(views, data)]
+    counts = {i: at_mean_depth(f, data[n]) for i, (n, f) in enumerate(views.items()) if is_counts(f)}
+    return tables, counts
+
+
+def _private_sizes(views: Mapping[str, Family], wanted: int) -> dict[str, int]:
+    each = min(wanted, max(MAX_PRIVATE_IN_ALL // len(views), 1))
+    return {name: 0 if is_counts(f) else min(each, f.size) for name, f in views.items()}
