@@ -1,9 +1,4 @@
-"""A harmonium with the shared filters of Lee, Grosse, Ranganath and Ng (2009), for images and other views.
-
-Images under `nnx.Conv`: a layer that is fast to differentiate twice, as the training of an energy does.
-
-Between pixels that are standardised one by one, and filters that are the same everywhere.
-"""
+"""A harmonium with the shared filters of Lee, Grosse, Ranganath and Ng (2009), for images and other views."""
 
 import dataclasses
 import math
@@ -17,15 +12,17 @@ from flax import nnx
 from jax import Array
 from sklearn.utils import Tags
 
-from mvh._encoded import Data
+from mvh._encoded import Data, Encoded
 from mvh.energies.base import Energy, State
 from mvh.energies.conditionals import conditional
 from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.energy_model import SWEEPS, ModelSpec
-from mvh.estimators.fitting import TrainConfig
+from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Bernoulli, Family
 from mvh.schema.limits import UnsuitableDataError
-from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.schema.schema import Schema
+from mvh.training.initializers import Initializer
+from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 
 
 def is_image(family: Family) -> bool:
@@ -74,40 +71,22 @@ def _tiled(x: Array, margins: Sequence[int], counts: Sequence[int], strides: Seq
     return x.swapaxes(2, 3).reshape(len(x), *counts, -1)
 
 
-class ImageModel(PredictiveModel):
-    """A model whose energy multiplies each image by `gain[name]`, and couples nothing to a pixel whose gain is 0."""
+class PixelGains(Initializer):
+    """Undoes the standardisation of each pixel, since one filter serves every position of a channel.
 
-    def _set_gains(self, energy: Any, _data: Data) -> None:
-        """Give each channel's pixels a common unit again. A constant or empty pixel is always a gap, and gets 0."""
-        for view in self.schema_.views.values():
+    A pixel that is constant or never observed is always treated as missing. Its gain is 0, which uncouples it.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def __call__(self, energy: Any, data: Encoded) -> None:
+        for view in self.schema.views.values():
             for name in view.blocks.keys() & set(energy.gain):
                 family = view.blocks[name]
                 spread = (view.scale * view.modelled)[view.positions[name]].reshape(family.unit_shape)
                 usual = np.sqrt(np.sum(spread**2, axis=(0, 1)) / np.maximum(np.count_nonzero(spread, axis=(0, 1)), 1))
                 energy.gain[name][...] = family.per_element(jnp.asarray(spread / np.where(usual > 0, usual, 1), float))
-
-    def _recipe(self, energy: Energy, data: Data) -> TrainConfig:
-        recipe = super()._recipe(energy, data)
-        return dataclasses.replace(recipe, rate=recipe.rate / 3)  # A step in a filter acts at every position at once.
-
-    def _log_likelihood(self, data: Data) -> np.ndarray:
-        """Constant borders are filled, and their density taken off. As gaps they would send every row to annealing."""
-        energy: Any = self.energy_
-        filled, extra = dict(data), 0.0
-        for name, gain in energy.gain.items():
-            blank = np.asarray(gain[...]) == 0
-            if blank.any() and energy.visible[name].quadratic:
-                origin = {block: np.zeros((1, *family.shape)) for block, family in energy.blocks.items()}
-                extra += np.asarray(conditional(energy, name, origin).log_prob(jnp.asarray(origin[name])))[0][
-                    blank
-                ].sum()
-                filled[name] = np.where(blank, np.float32(0), data[name])
-        return super()._log_likelihood(filled) - extra
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        return tags
 
 
 REGIONS = 4
@@ -165,7 +144,7 @@ class ConvolutionalEnergy(Energy):
             self.wing[name].weight[...] *= gain[...].reshape(-1, 1) > 0
 
 
-class ConvolutionalHarmonium(ImageModel):
+class ConvolutionalHarmonium(EnergyModel):
     """Feature maps over the views that are images, (rows, height, width) or (rows, height, width, channels).
 
     Args:
@@ -202,9 +181,32 @@ class ConvolutionalHarmonium(ImageModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> ModelSpec:
+    def _specify(self, data: Encoded) -> ModelSpec:
         side = max((max(f.shape[:2]) for f in self.schema_.blocks.values() if is_image(f)), default=1)
-        stride = self._sizes(stride=-(-side // 8))["stride"]
-        width = usual_width(data)
-        sizes = self._sizes(n_filters=max(width // 8, 8), filter_size=max(2 * stride, 3), n_shared=width // 2)
-        return ModelSpec(sizes | {"stride": stride}, self._set_gains)
+        stride = sizes_of(self, stride=-(-side // 8))["stride"]
+        width = usual_width(data.n_rows)
+        sizes = sizes_of(self, n_filters=max(width // 8, 8), filter_size=max(2 * stride, 3), n_shared=width // 2)
+        return ModelSpec(sizes | {"stride": stride}, PixelGains(self.schema_))
+
+    def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
+        # A step in a filter acts at every position at once.
+        return dataclasses.replace(by_prediction(default), rate=default.rate / 3)
+
+    def _log_likelihood(self, data: Data) -> np.ndarray:
+        """Uncoupled pixels are filled and their density is taken off. Left missing, they would need annealing."""
+        energy: Any = self.energy_
+        filled = dict(data)
+        extra = 0.0
+        for name, gain in energy.gain.items():
+            uncoupled = np.asarray(gain[...]) == 0
+            if uncoupled.any() and energy.visible[name].quadratic:
+                origin = {block: np.zeros((1, *family.shape)) for block, family in energy.blocks.items()}
+                log_density = np.asarray(conditional(energy, name, origin).log_prob(jnp.asarray(origin[name])))[0]
+                extra += log_density[uncoupled].sum()
+                filled[name] = np.where(uncoupled, np.float32(0), data[name])
+        return super()._log_likelihood(filled) - extra
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags

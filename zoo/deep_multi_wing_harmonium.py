@@ -4,16 +4,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from mvh._encoded import Encoded
+from mvh.estimators.stack import Stack
 from mvh.estimators.stack_training import LayerTemplates
 from mvh.schema.schema import Schema
-from mvh.zoo._defaults import DeepModel
+from mvh.zoo._defaults import harmonium_layers
 from mvh.zoo.harmonium import Harmonium
 from mvh.zoo.multi_wing_harmonium import MultiWingEnergy, MultiWingHarmonium
 
 _MOST_FACTORS = 64
 
 
-class DeepMultiWingHarmonium(DeepModel):
+class DeepMultiWingHarmonium(Stack):
     """Each view has its own stack of plain harmoniums, and one multi-wing harmonium joins their tops.
 
     A view is inferred by going up the observed stacks, across the top, and down its own. `n_hidden` has an entry for
@@ -45,13 +47,13 @@ class DeepMultiWingHarmonium(DeepModel):
     ) -> None:
         self._store(locals())
 
-    def _plan(self, rows: int) -> LayerTemplates:
-        *lower, top = self._settings(rows, "n_hidden")
-        return [*(functools.partial(_wing, layer, rows) for layer in lower), MultiWingHarmonium(**top)]
+    def _layer_templates(self, data: Encoded) -> LayerTemplates:
+        *lower, top = harmonium_layers(self, data.n_rows, "n_hidden")
+        return [*(functools.partial(_wing, layer, data.n_rows) for layer in lower), MultiWingHarmonium(**top)]
 
 
 def _wing(settings: dict[str, Any], rows: int, view: Schema) -> Harmonium:
-    """All that the top learns of a view passes through this layer, so it is kept wide, and has no prototypes."""
+    """All that the top learns of a view passes through this layer, so it is kept wide, and has no mixture."""
     if settings["hidden_family"] in (None, "gaussian") and settings["n_hidden"] is None:
         settings = settings | {"n_hidden": max(min(_MOST_FACTORS, view.size, rows // 4), 1)}
     return Harmonium(**settings).set_params(hidden_family=settings["hidden_family"] or "gaussian")

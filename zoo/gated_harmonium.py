@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh._encoded import Data
+from mvh._encoded import Encoded
 from mvh.energies.base import Energy, State
 from mvh.energies.terms import Coupling, Filters, Unary
-from mvh.estimators.energy_model import SWEEPS, ModelSpec
+from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Bernoulli, Family, Gaussian
-from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 from mvh.zoo.factor_mixture.energy import suits_factors
 
 PARTNER = "hidden_partner"
@@ -23,15 +24,17 @@ class GatedEnergy(Energy):
 
     Every pair of views x, y has the last term, with one set of filters for each view. The gains g are linear in h, and
     scaled to be less than 1 / (the number of Gaussian views - 1) in size. With the bound on `Filters`, that keeps the
-    energy normalisable. Counts meet only the gates, and a lone view is paired with Gaussian hidden units.
+    energy normalisable. Counts are coupled only to the gates, and a lone view is paired with Gaussian hidden units.
     """
 
     _normalisable = True
 
     def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16, n_factors: int = 16) -> None:
-        gates, paired = Bernoulli(n_hidden), {name: family for name, family in views.items() if suits_factors(family)}
+        gates = Bernoulli(n_hidden)
+        paired = {name: family for name, family in views.items() if suits_factors(family)}
         partner = {PARTNER: Gaussian(n_factors, learn_variance=False)} if len(paired) == 1 else {}
-        self.visible, self.hidden = views, {"hidden": gates, **partner}
+        self.visible = views
+        self.hidden = {"hidden": gates, **partner}
         self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
         self.wing = nnx.Dict({name: Coupling(family, gates, rngs=rngs) for name, family in views.items()})
         self.filters = nnx.Dict(
@@ -40,9 +43,11 @@ class GatedEnergy(Energy):
                 for name, f in paired.items()
             }
         )
+        # Each Gaussian view is paired with this many others, among which its curvature must be shared.
         self.rivals = max(sum(family.quadratic for family in paired.values()) - 1, 1)
         # A factor starts with one gate. Weights spread over many would leave it weak unless they all agreed.
         self.gating = nnx.Param(jnp.eye(n_hidden)[jnp.arange(n_factors) % n_hidden])
+        # The part of each gain that depends on no gate.
         self.steady = nnx.Param(jnp.ones(n_factors))
 
     def energy(self, s: State) -> Array:
@@ -59,7 +64,7 @@ class GatedEnergy(Energy):
         return jnp.asarray(total)
 
 
-class GatedHarmonium(PredictiveModel):
+class GatedHarmonium(EnergyModel):
     """Binary gates that choose how the views are related, beside what they hold.
 
     Args:
@@ -92,9 +97,13 @@ class GatedHarmonium(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> ModelSpec:
+    def _specify(self, data: Encoded) -> ModelSpec:
         widest = max(family.size for family in self.schema_.blocks.values())
-        return ModelSpec(self._sizes(n_hidden=usual_width(data), n_factors=min(usual_width(data), 2 * widest)), None)
+        width = usual_width(data.n_rows)
+        return ModelSpec(sizes_of(self, n_hidden=width, n_factors=min(width, 2 * widest)))
+
+    def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
+        return by_prediction(default)
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"hidden": self.energy_.hidden["hidden"].size}

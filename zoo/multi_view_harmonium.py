@@ -11,16 +11,16 @@ from mvh.energies.base import Energy, State
 from mvh.energies.terms import Coupling, Unary
 from mvh.estimators.energy_model import SWEEPS
 from mvh.families import Categorical, Family
+from mvh.training.initializers import initialize_terms
+from mvh.zoo._harmoniums import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture, LabelledFactorMixture
-from mvh.zoo.factor_mixture.initializer import start_factors
-from mvh.zoo.factor_mixture.model import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 
 
 class MultiViewEnergy(Energy):
     """`U(c) + sum over views of [U(v) + U(h) - v'Wc - v'Ph]`, with shared units c and each view's private units h.
 
     With hidden units of a Gaussian kind, W and P are computed by the `FactorMixture` term, which keeps the energy
-    normalisable. It can add one categorical unit k, the prototype, with energy `U(k) - k'Nc`. A view that is
+    normalisable. It can add a mixture indicator k, the block "prototype", with energy `U(k) - k'Nc`. A view that is
     named as the `label` is coupled to k alone.
     """
 
@@ -44,7 +44,8 @@ class MultiViewEnergy(Energy):
         self.visible = views
         self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
         if hidden_family in FACTOR_FAMILIES:
-            parts, self._normalisable = (views, self.hidden, self._shared), True
+            self._normalisable = True
+            parts = views, self.hidden, self._shared
             self.factors = (
                 LabelledFactorMixture(*parts, label, rngs=rngs) if label else FactorMixture(*parts, rngs=rngs)
             )
@@ -63,9 +64,7 @@ class MultiViewEnergy(Energy):
         private = sum(term(s[name], s[f"private_{name}"]) for name, term in self.to_private.items())
         return jnp.asarray(own + shared + private)
 
-    def initialize(self, data: State) -> None:
-        if hasattr(self, "factors"):
-            start_factors(self.factors, data, None)
+    initialize = initialize_terms
 
 
 class MultiViewHarmonium(HarmoniumModel):
@@ -74,10 +73,19 @@ class MultiViewHarmonium(HarmoniumModel):
     Args:
         n_shared: the number of shared units. By default it is chosen from the data.
         n_private: the number of private units for every view, or view -> number.
-        hidden_family: "gaussian", "truncated_gaussian", "bernoulli" or "noisy_relu". By default the units are
-            Gaussian, with prototypes on top wherever cross-validation finds that they help.
+        hidden_family: "gaussian", "truncated_gaussian", "double_relu", "bernoulli", "spin", "multinomial",
+            "noisy_relu", or your own subclass of `mvh.Family`. By default the units are Gaussian, with a mixture as
+            their prior wherever cross-validation finds that it helps.
 
     The other arguments are those of `mvh.EnergyModel`.
+
+    Example:
+        >>> import mvh
+        >>> views, _ = mvh.datasets.load_digit_halves()
+        >>> left, right = views
+        >>> model = mvh.zoo.MultiViewHarmonium(8, 2, random_state=0).fit({k: x[:200] for k, x in views.items()})
+        >>> model.predict({left: views[left][:5]}, right).shape == views[right][:5].shape
+        True
     """
 
     Energy = MultiViewEnergy
@@ -102,7 +110,9 @@ class MultiViewHarmonium(HarmoniumModel):
         random_state: Any = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_shared, self.n_private, self.hidden_family = n_shared, n_private, hidden_family
+        self.n_shared = n_shared
+        self.n_private = n_private
+        self.hidden_family = hidden_family
         self._store(locals())
 
     def _sizes(self) -> Sizes:

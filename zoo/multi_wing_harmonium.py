@@ -7,7 +7,7 @@ from flax import nnx
 
 from mvh.estimators.energy_model import SWEEPS
 from mvh.families import Family
-from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
+from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy
 
 
@@ -52,7 +52,8 @@ class MultiWingHarmonium(HarmoniumModel):
         random_state: Any = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_hidden, self.hidden_family = n_hidden, hidden_family
+        self.n_hidden = n_hidden
+        self.hidden_family = hidden_family
         self._store(locals())
 
     def _sizes(self) -> Sizes:

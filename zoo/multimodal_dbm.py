@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh._encoded import Data
+from mvh._encoded import Encoded
 from mvh.energies.base import Energy, State
 from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.energy_model import SWEEPS, ModelSpec
-from mvh.estimators.fitting import TrainConfig
+from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Bernoulli, Family
 from mvh.families.base import positive_integer
-from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 
 
 class DBMEnergy(Energy):
@@ -51,7 +51,7 @@ class DBMEnergy(Energy):
         return jnp.asarray(own + sum(self.up[lower](s[lower], s[upper]) for lower, upper in self.edges))
 
 
-class MultimodalDBM(PredictiveModel):
+class MultimodalDBM(EnergyModel):
     """A pathway of hidden layers for each view, and a joint layer on top. All layers are trained together.
 
     Args:
@@ -84,15 +84,15 @@ class MultimodalDBM(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> ModelSpec:
+    def _specify(self, data: Encoded) -> ModelSpec:
         n_private = vars(self)["n_private"]
-        widths = usual_width(data) if n_private is None else n_private
-        return ModelSpec(self._sizes(n_shared=usual_width(data)) | {"n_private": widths}, None)
+        widths = usual_width(data.n_rows) if n_private is None else n_private
+        return ModelSpec(sizes_of(self, n_shared=usual_width(data.n_rows)) | {"n_private": widths})
 
-    def _recipe(self, energy: Any, data: Data) -> TrainConfig:
+    def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
         # Longer steps between wide layers lock them to each other. And a deep model gains slowly, so it is given time.
-        recipe, widest = super()._recipe(energy, data), max(family.size for family in energy.hidden.values())
-        return dataclasses.replace(recipe, rate=min(recipe.rate, 0.64 / widest), least_steps=1000)
+        widest = max(family.size for family in energy.hidden.values())
+        return dataclasses.replace(by_prediction(default), rate=min(default.rate, 0.64 / widest), least_steps=1000)
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"shared": self.energy_.hidden["shared"].size}

@@ -7,7 +7,7 @@ from flax import nnx
 
 from mvh.estimators.energy_model import SWEEPS
 from mvh.families import Family
-from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
+from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.harmonium import HarmoniumEnergy
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mvh._encoded import Data
-from mvh.estimators.stack_training import LayerTemplates
-from mvh.zoo._defaults import DeepModel
+from mvh._encoded import Encoded
+from mvh.estimators.stack import Stack
+from mvh.zoo._defaults import harmonium_layers
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 
 
-class RDBN(DeepModel):
+class RDBN(Stack):
     """A stack of multi-view harmoniums, in which only each layer's private units feed the next.
 
     The sizes, `hidden_family` and the settings of greedy training (`trainer` to `optimizer`) are those of
@@ -45,10 +45,9 @@ class RDBN(DeepModel):
     ) -> None:
         self._store(locals())
 
-    def _tuning_epochs(self, data: Data) -> float | None:
-        # A start that cross-validation fitted to the target is better than what a few held-out labels could choose.
-        bottom = self._plan(len(next(iter(data.values()))))[0]
-        return 0 if isinstance(bottom, MultiViewHarmonium) and bottom._start_settles(self.schema_, data) else None
+    def _layer_templates(self, data: Encoded) -> list[MultiViewHarmonium]:
+        return [MultiViewHarmonium(**layer) for layer in harmonium_layers(self, data.n_rows, "n_shared", "n_private")]
 
-    def _plan(self, rows: int) -> LayerTemplates:
-        return [MultiViewHarmonium(**layer) for layer in self._settings(rows, "n_shared", "n_private")]
+    def _fine_tuning_epochs(self, data: Encoded) -> float | None:
+        # Cross-validation has then tuned the bottom layer on all the labels. Early stopping would judge by a few.
+        return 0 if self._layer_templates(data)[0]._is_tuned_for_target(self.schema_, data) else None

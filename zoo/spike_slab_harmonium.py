@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh._encoded import Data
+from mvh._encoded import Encoded
 from mvh.energies.base import Energy, State
 from mvh.energies.terms import Coupling, Filters, Unary
-from mvh.estimators.energy_model import SWEEPS, ModelSpec
+from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Bernoulli, Family, Gaussian
-from mvh.zoo._defaults import PredictiveModel, usual_width
+from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 from mvh.zoo.factor_mixture.energy import suits_factors
 
 SPIKE, SLAB = "hidden_spike", "hidden_slab"
@@ -21,14 +22,16 @@ SPIKE, SLAB = "hidden_spike", "hidden_slab"
 class SpikeSlabEnergy(Energy):
     """`U(h) + U(s) + sum over views of [U(v) - v'W(h * s)]`, with binary spikes h and slabs s of unit variance.
 
-    The bound on `Filters` keeps the energy normalisable even with every spike on. Counts meet the spikes alone.
+    The bound on `Filters` keeps the energy normalisable even with every spike on. Counts see only the spikes.
     """
 
     _normalisable = True
 
     def __init__(self, views: Mapping[str, Family], *, rngs: nnx.Rngs, n_hidden: int = 16) -> None:
-        spikes, counts = Bernoulli(n_hidden), [name for name, family in views.items() if not suits_factors(family)]
-        self.visible, self.hidden = views, {SPIKE: spikes, SLAB: Gaussian(n_hidden, learn_variance=False)}
+        spikes = Bernoulli(n_hidden)
+        counts = [name for name, family in views.items() if not suits_factors(family)]
+        self.visible = views
+        self.hidden = {SPIKE: spikes, SLAB: Gaussian(n_hidden, learn_variance=False)}
         self.own = nnx.Dict({name: Unary(family) for name, family in self.blocks.items()})
         self.filters = Filters({name: f for name, f in views.items() if name not in counts}, n_hidden, rngs=rngs)
         self.wing = nnx.Dict({name: Coupling(views[name], spikes, rngs=rngs) for name in counts})
@@ -39,7 +42,7 @@ class SpikeSlabEnergy(Energy):
         return jnp.asarray(total - self.filters(s, self.own) @ (s[SPIKE] * s[SLAB]))
 
 
-class SpikeSlabHarmonium(PredictiveModel):
+class SpikeSlabHarmonium(EnergyModel):
     """Hidden units that are each a binary spike times a real slab: whether a factor is present, and how much of it.
 
     Args:
@@ -70,5 +73,8 @@ class SpikeSlabHarmonium(PredictiveModel):
     ) -> None:
         self._store(locals())
 
-    def _design(self, data: Data) -> ModelSpec:
-        return ModelSpec(self._sizes(n_hidden=usual_width(data)), None)
+    def _specify(self, data: Encoded) -> ModelSpec:
+        return ModelSpec(sizes_of(self, n_hidden=usual_width(data.n_rows)))
+
+    def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
+        return by_prediction(default)

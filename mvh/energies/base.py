@@ -1,7 +1,4 @@
-"""The class that a model's author subclasses.
-
-Checks on what callers pass to the engine, and on what it returns. Values are checked only outside `jit`.
-"""
+"""`Energy`, the class that a model's author subclasses, and the checks on the states that callers pass with one."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -59,6 +56,20 @@ class Energy(nnx.Module):
 
     It may also set `inputs` (name -> family): blocks that are always given and never modelled, so that the model is
     `p(visible, hidden | inputs)`. They are keys of `s`, and may pass through any deterministic Flax network.
+
+    Example:
+        >>> import mvh
+        >>> from flax import nnx
+        >>> class RBM(mvh.Energy):
+        ...     def __init__(self, views, *, rngs):
+        ...         self.visible, self.hidden = views, {"h": mvh.Bernoulli(4)}
+        ...         self.own = nnx.Dict({name: mvh.Unary(family) for name, family in self.blocks.items()})
+        ...         self.link = mvh.Coupling(views["x"], self.hidden["h"], rngs=rngs)
+        ...
+        ...     def energy(self, s):
+        ...         return self.own["x"](s["x"]) + self.own["h"](s["h"]) + self.link(s["x"], s["h"])
+        >>> list(RBM({"x": mvh.Bernoulli(6)}, rngs=nnx.Rngs(0)).blocks)
+        ['x', 'h']
     """
 
     visible: Mapping[str, Family] = Blocks({})
@@ -66,6 +77,8 @@ class Energy(nnx.Module):
     inputs: Mapping[str, Family] = Blocks({})
     _normalisable: bool = False
     """Whether Z is finite for any parameters, so that a fit needn't check."""
+    _shared_blocks: tuple[str, ...] = ()
+    """Hidden blocks that a stack must not take for private ones, although they may touch only one modelled view."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         frozen = name in ("visible", "hidden") or (name == "inputs" and _names_families(value))
@@ -79,14 +92,17 @@ class Energy(nnx.Module):
         return Blocks({**self.visible, **self.hidden})
 
     def energy(self, s: State) -> Array:
-        """The scalar energy of one example."""
+        """The scalar energy of one example, given as block name -> array of shape `family.shape`."""
         raise NotImplementedError(f"{type(self).__name__} must define energy(self, s).")
 
     def constrain(self) -> None:
         """Optional: move the parameters back into their allowed set. Runs after each update."""
 
     def initialize(self, data: State) -> None:
-        """Optional: start the parameters from the training data, name -> (rows, *shape), with gaps filled."""
+        """Optional: set the parameters from training rows, name -> (rows, *shape), whose missing values are imputed.
+
+        Defining it replaces the initialisers that terms bring; `mvh.extend.initialize_terms` runs those.
+        """
 
 
 def inputs_of(energy: Energy) -> Blocks:
@@ -104,7 +120,7 @@ def inputs_of(energy: Energy) -> Blocks:
 
 
 def doubled_inputs(energy: Energy) -> list[str]:
-    """The blocks that look meant as inputs but are modelled, because they are visible too."""
+    """The blocks that are named in `inputs` and in `visible` alike, and are therefore modelled."""
     if _names_families(energy.inputs) and energy.inputs.keys() < energy.visible.keys():
         return list(energy.inputs)
     return []
@@ -146,7 +162,8 @@ def checked_state(state: Mapping[str, ArrayLike], blocks: Blocks, needed: Collec
         wanted = f"(rows, {', '.join(map(str, blocks[name].shape))})"
         if name not in state:
             raise ValueError(f"`{argument}` lacks the block {name!r}. Give it an array of shape {wanted}.")
-        checked[name] = x = jnp.asarray(laid_out_freely(state[name]), float)
+        x = jnp.asarray(laid_out_freely(state[name]), float)
+        checked[name] = x
         if x.shape[1:] != blocks[name].shape or x.shape[0] == 0:
             raise ValueError(
                 f"{argument}[{name!r}] has shape {x.shape}, but {blocks[name]!r} needs {wanted}, with at least one row."
@@ -156,13 +173,14 @@ def checked_state(state: Mapping[str, ArrayLike], blocks: Blocks, needed: Collec
                 f"{argument}[{name!r}] holds NaN or infinity in row {np.argwhere(~np.isfinite(values))[0, 0]}. Fill "
                 "gaps first; to sample those of a visible block, leave them out of the `clamp` of mvh.gibbs."
             )
-    if len(set((rows := {name: x.shape[0] for name, x in checked.items()}).values())) > 1:
+    rows = {name: x.shape[0] for name, x in checked.items()}
+    if len(set(rows.values())) > 1:
         raise ValueError(f"The blocks in `{argument}` must have the same number of rows; got {rows}.")
     return checked
 
 
 def require_known(x: np.ndarray, subject: str) -> None:
-    """Refuse gaps in the rows of an input."""
+    """Refuse missing values in the rows of an input."""
     if x.size and not np.isfinite([x.min(), x.max()]).all():
         raise ValueError(
             f"{subject} holds NaN or infinity in row {np.argwhere(~np.isfinite(x))[0, 0]}. An input is never inferred: "

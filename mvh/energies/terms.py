@@ -1,7 +1,4 @@
-"""The two terms that most energies are made of.
-
-Linear filters whose responses may multiply unbounded units, because they can't outgrow the views' own energy.
-"""
+"""The terms that most energies are made of: a block's own energy, a coupling of two blocks, and bounded filters."""
 
 import contextvars
 from collections.abc import Callable, Mapping
@@ -16,7 +13,14 @@ from mvh.energies.base import Blocks, State
 from mvh.families.base import Family, Natural
 
 listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("listener", default=None)
-"""If set, is told of every call of a term, with its arguments. It is how a term's blocks are found."""
+"""While it is set, `announce` calls it. Initialisation sets it to learn which blocks each term is applied to."""
+
+
+def announce(term: nnx.Module, *values: Array) -> None:
+    """Say which values a term is applied to. A term calls this from `__call__`, so that its initialiser is used."""
+    record = listener.get()
+    if record is not None:
+        record(term, *values)
 
 
 class Unary(nnx.Module):
@@ -24,6 +28,14 @@ class Unary(nnx.Module):
 
     The variance starts at 1, and stays there if the family has `learn_variance=False`. `DoubleReLU` units have a bias
     and a variance for each side of zero, along a first axis: above, then below.
+
+    Args:
+        family: the block's units. The term is called on one example of shape `family.shape`, and gives a scalar.
+
+    Example:
+        >>> import jax.numpy as jnp, mvh
+        >>> float(mvh.Unary(mvh.Gaussian(2))(jnp.array([1.0, 3.0])))
+        5.0
     """
 
     def __init__(self, family: Family) -> None:
@@ -35,10 +47,11 @@ class Unary(nnx.Module):
             self.least_variance = nnx.Variable(jnp.zeros(shape))
 
     def __call__(self, x: Array) -> Array:
-        _announce(self, (self.family,), x)
+        _check_and_announce(self, (self.family,), x)
         if not self.family.quadratic:
             return -_inner(x, self.bias[...])
-        x, precision = self.family._sides(x), jnp.ones(self.bias.shape) / self._variance()
+        x = self.family._sides(x)
+        precision = jnp.ones(self.bias.shape) / self._variance()
         return _inner(x * x, 0.5 * precision) - _inner(x, self.bias[...] * precision)
 
     def _variance(self) -> Array | float:
@@ -48,11 +61,12 @@ class Unary(nnx.Module):
         """`x` less its mean under this term alone. For Gaussian kinds, the term is half the squared length of it."""
         if not self.family.quadratic:
             return x - self.family.mean(Natural(self.bias[...]))
-        if self.family._is_piecewise_quadratic:  # by the wider side, whose curvature both have
+        if self.family._is_piecewise_quadratic:  # Both sides have at least the curvature of the wider one.
             return (x - self.bias[...].mean(0)) * jnp.broadcast_to(self._variance(), self.bias.shape).max(0) ** -0.5
         return (x - self.bias[...]) * self._variance() ** -0.5
 
     def _start(self, natural: Natural) -> None:
+        """Set the parameters so that this term alone gives the block these natural parameters."""
         natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family._is_piecewise_quadratic else natural
         self.bias[...] = natural.field if natural.precision is None else natural.field / natural.precision
         if natural.precision is not None and hasattr(self, "log_variance"):
@@ -64,14 +78,21 @@ class Unary(nnx.Module):
 class Coupling(nnx.Module):
     """`-x' weight y` between two blocks, with a weight of shape `(first.size, second.size)`.
 
-    Each block is first centred on a fixed offset. Offsets are zero until an estimator starts the energy from data.
+    Each block is first centred on a fixed offset. Offsets are zero until an estimator initialises the energy.
     They leave the family of distributions as it is, and make it much easier to train.
 
     A `Multinomial` block is centred at its own total, and gives the other block a bias for each of its tokens.
+
+    Args:
+        first: the family of x.
+        second: the family of y. The term is called as `term(x, y)` on one example, and gives a scalar.
+        rngs: for the initial weights.
+        scale: their standard deviation.
     """
 
     def __init__(self, first: Family, second: Family, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
-        self.first, self.second = first, second
+        self.first = first
+        self.second = second
         self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (first.size, second.size)))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
@@ -81,8 +102,9 @@ class Coupling(nnx.Module):
             self.second_token_bias = nnx.Param(jnp.zeros(first.size))
 
     def __call__(self, x: Array, y: Array) -> Array:
-        _announce(self, (self.first, self.second), x, y)
-        left, right = _centred(self.first, x, self.first_offset[...]), _centred(self.second, y, self.second_offset[...])
+        _check_and_announce(self, (self.first, self.second), x, y)
+        left = _centred(self.first, x, self.first_offset[...])
+        right = _centred(self.second, y, self.second_offset[...])
         total = -(left @ self.weight[...] @ right)
         if self.first._has_fixed_total:
             total -= x.sum() * (self.first_token_bias[...] @ right)
@@ -92,7 +114,7 @@ class Coupling(nnx.Module):
 
 
 def _inner(x: Array, y: Array) -> Array:
-    """On a CPU, a matrix product is much faster than a sum."""
+    """The inner product. On a CPU, a matrix product is much faster than a sum."""
     return jnp.dot(x.ravel(), y.ravel(), precision="highest")
 
 
@@ -102,12 +124,12 @@ def _centred(family: Family, x: Array, offset: Array) -> Array:
     return (x - offset).ravel()
 
 
-def _announce(term: nnx.Module, families: tuple[Family, ...], *values: Array) -> None:
-    wanted, got = [family.shape for family in families], [jnp.shape(x) for x in values]
+def _check_and_announce(term: nnx.Module, families: tuple[Family, ...], *values: Array) -> None:
+    wanted = [family.shape for family in families]
+    got = [jnp.shape(x) for x in values]
     if wanted != got:
         raise ValueError(f"This {type(term).__name__} was made for values of shape {wanted}, and was given {got}.")
-    if hear := listener.get():
-        hear(term, *values)
+    announce(term, *values)
 
 
 MARGIN = 0.01
@@ -117,19 +139,21 @@ _ROUNDING = 1e-6
 
 
 class Filters(nnx.Module):
-    """`n` responses `r = sum_m z_m'A_m L^-T`, where `z_m` is view m standardised by its `Unary` term.
+    """Linear filters whose responses may multiply unbounded units, because they can't outgrow the views' own energy.
 
+    There are `n` responses `r = sum_m z_m'A_m L^-T`, where `z_m` is view m standardised by its `Unary` term.
     With `LL' = I + sum A_m'A_m` over the views of a Gaussian kind, their part of `r` is shorter than their `z`,
     whatever the parameters. The A are then the loadings of a factor analyser, in units of its noise.
     """
 
     def __init__(self, views: Mapping[str, Family], n: int, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
-        self.views, self.n = Blocks(views), n
+        self.views = Blocks(views)
+        self.n = n
         draws = {name: jax.random.normal(rngs.params(), (family.size, n)) for name, family in views.items()}
         self.loadings = nnx.Dict({name: nnx.Param(scale * draw) for name, draw in draws.items()})
 
     def __call__(self, s: State, own: nnx.Dict) -> Array:
-        """`own` is name -> the `Unary` term that the energy has for that view."""
+        """The responses, of shape (n,). `own` is name -> the `Unary` term that the energy has for that view."""
         loadings = {name: self.loadings[name][...] for name in self.views}
         if grams := [loadings[name].T @ loadings[name] for name, family in self.views.items() if family.quadratic]:
             gram = jnp.asarray(sum(grams))

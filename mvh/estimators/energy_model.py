@@ -3,10 +3,10 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import optax
 from flax import nnx
 
 from mvh._encoded import Data, Encoded
@@ -15,19 +15,24 @@ from mvh.data.messages import suggest
 from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import checks as diagnostics
-from mvh.estimators import checks as input_views
-from mvh.estimators import fitting as held_out
-from mvh.estimators import scoring
+from mvh.estimators import checks, scoring
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.fitting import Fitting, TrainConfig, check_settings, default_config, with_settings
+from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
 from mvh.estimators.queries import EnergyQueries
 from mvh.estimators.saving import check_model_size, named_arrays, set_arrays
-from mvh.estimators.settings import NotSaved
+from mvh.estimators.train_config import (
+    TrainConfig,
+    asks_for_steps,
+    check_settings,
+    default_config,
+    with_settings,
+    without_optimizers,
+)
 from mvh.inference.plan import graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
+from mvh.schema.schema import Schema
 from mvh.training.contrastive import Contrastive
-from mvh.training.initializers import Initialize, Starter
+from mvh.training.initializers import Initialization, Initializer, Quality, initializer_of
 from mvh.training.loop import check_normalisable
 
 SWEEPS = 20
@@ -35,12 +40,12 @@ _CHECK_SWEEPS = 3
 
 
 class ModelSpec(NamedTuple):
-    """What a model makes of the data before training."""
+    """What a model chooses from the data before its energy is built."""
 
     options: dict[str, Any]
     """The energy's keyword arguments."""
-    initialize: Initialize | None
-    """What to call in place of the energy's own hook."""
+    initializer: Initializer | None = None
+    """By default, the energy's `initialize` method or the initialisers of its terms."""
 
 
 class EnergyModel(EnergyQueries):
@@ -60,11 +65,26 @@ class EnergyModel(EnergyQueries):
             fitted model.
         devices: how many JAX devices to share batches and chains among, a list of them, or "all".
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
+        families: the family of each view, where it should not be inferred from its values.
+        scale: whether to standardise Gaussian columns.
+        target: the view that `predict` and `score` are about by default, and that training favours.
+        random_state: the seed of the fit.
+        progress: whether to show progress bars. By default, only for long work on a terminal.
+
+    Example:
+        >>> import mvh
+        >>> views, _ = mvh.datasets.load_digit_halves()
+        >>> model = mvh.EnergyModel(mvh.zoo.RBM.Energy, options={"n_hidden": 8}, epochs=0).fit(views)
+        >>> model.transform(views).shape
+        (1797, 8)
     """
 
     Energy: ClassVar[type[BaseEnergy]]
     _streams = True
     _takes_inputs: ClassVar[bool] = True
+    """False if the energy never has inputs, so that a stack needn't build one to ask."""
+    _corrections: Mapping[str, np.ndarray] = MappingProxyType({})
+    """What a "fitted" initialiser adds to predicted variances. See `Initializer.estimate`."""
     trainer: Any
     epochs: float | None
     optimizer: Any
@@ -92,17 +112,13 @@ class EnergyModel(EnergyQueries):
     ) -> None:
         self._store(locals())
 
-    # What a zoo model may override.
+    # What a model of the zoo declares, beside its `Energy`. `_feature_sizes` may be overridden too.
 
-    def _energy_class(self) -> type[BaseEnergy]:
-        cls = vars(self).get("energy") or getattr(self, "Energy", None)
-        if not (isinstance(cls, type) and issubclass(cls, BaseEnergy)):
-            raise ValueError(f"energy must be a subclass of mvh.Energy (the class, not an instance); got {cls!r}.")
-        return cls
-
-    def _design(self, data: Data) -> ModelSpec:
+    def _specify(self, data: Encoded) -> ModelSpec:
+        """The energy's options, and perhaps its initialiser, given the training rows and `self.schema_`."""
         cls = self._energy_class()
-        if not isinstance(options := vars(self).get("options") or {}, Mapping):
+        options = vars(self).get("options") or {}
+        if not isinstance(options, Mapping):
             raise ValueError(f"options must map the names of {cls.__name__}'s arguments to values; got {options!r}.")
         accepted = inspect.signature(cls.__init__).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
@@ -111,11 +127,110 @@ class EnergyModel(EnergyQueries):
                 raise ValueError(
                     f"{cls.__name__} has no option {name!r}.{suggest(name, known)} Its options are {known}."
                 )
-        hook: Any = None if cls.initialize is BaseEnergy.initialize else cls.initialize
-        return ModelSpec(dict(options), hook)
+        return ModelSpec(dict(options))
 
-    def _recipe(self, energy: BaseEnergy, data: Data) -> TrainConfig:
-        return default_config(energy, len(self.schema_.groups), started=False)
+    def _train_config(self, default: TrainConfig, energy: BaseEnergy) -> TrainConfig:
+        """This model's training defaults, given the engine's. The user's arguments are applied afterwards."""
+        return default
+
+    # Fitting.
+
+    def _fit(self, data: Encoded) -> None:
+        check_settings(self)
+        self._train(data, Checkpoint(self.checkpoint, self, data))
+
+    def _fit_layer(self, schema: Schema, data: Encoded, seed: int, checkpoint: Checkpoint, devices: Any) -> Quality:
+        """Fit this model as a layer of a stack, which has done the encoding. Returns its initialiser's quality."""
+        check_settings(self)
+        self.schema_ = schema
+        self.seed_ = seed
+        self.notes_ = []
+        self.devices = devices
+        quality = self._train(Encoded({name: data[name] for name in schema.blocks}, data.grouping), checkpoint)
+        self.devices = None
+        return quality
+
+    def _train(self, data: Encoded, checkpoint: Checkpoint) -> Quality:
+        """Build the energy, initialise it, and take gradient steps unless the initialiser leaves none to take."""
+        self._log_z = None
+        self._corrections = {}
+        with checks.bar(2, "Fitting", self.progress) as shown:
+            self.options_, initializer = self._specify(data)
+            blank = self._build()
+            self._record_inputs(blank, data)
+            initializer = initializer or initializer_of(blank, data, self._target_blocks())
+            initialization = Initialization(blank, data, initializer, self.seed_)
+            shown.update()
+            is_final = initializer.quality == "fitted" and not asks_for_steps(self) and initializer.suffices(data)
+            if is_final:
+                checkpoint.put("start", [], now=True)  # It records the seed, which a repeated fit then takes.
+                self.energy_, self._corrections = initialization.estimate()
+            shown.update()
+        if is_final:
+            self._report_estimate(initializer)
+        else:
+            if self.epochs == 0 and initializer.score is not None and self._target_blocks():
+                checks.check_skill(initializer.score)  # No held-out rows will be scored later.
+            self._take_steps(initialization, data, checkpoint)
+        return initializer.quality
+
+    def _take_steps(self, initialization: Initialization, data: Encoded, checkpoint: Checkpoint) -> None:
+        blank = initialization.blank
+        default = default_config(blank, len(self.schema_.groups), initialization.initializer.quality)
+        config = with_settings(self._train_config(default, blank), self).for_rows(data.n_rows)
+        fitting = Fitting(self.schema_, data, config, self.seed_, checkpoint, self.progress, self.devices)
+        split = validation_split(self.schema_, data, self.seed_) if config.epochs is None else NO_SPLIT
+        validated = None
+        if len(split.held):
+            by_likelihood = isinstance(config.trainer, Contrastive) and self.schema_.target is None
+            validate = likelihood_per_entry if by_likelihood and has_cheap_likelihood(blank, data) else self._validate
+            stopped = fitting.stop_early(initialization.energy(split.held), split, validate)
+            self.energy_ = fitting.refit(stopped, initialization.energy() if stopped.is_repeated else None)
+            self.history_ = stopped.history
+            validated = stopped.model, split.scored_rows(data)
+        else:
+            self.energy_, self.history_ = fitting.train(initialization.energy())
+        check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
+        if self.epochs != 0:
+            self._check_fit(data.sample(128), validated)
+
+    def _energy_class(self) -> type[BaseEnergy]:
+        cls = vars(self).get("energy") or getattr(self, "Energy", None)
+        if not (isinstance(cls, type) and issubclass(cls, BaseEnergy)):
+            raise ValueError(f"energy must be a subclass of mvh.Energy (the class, not an instance); got {cls!r}.")
+        return cls
+
+    def _build(self) -> BaseEnergy:
+        """The energy as its constructor leaves it, for `schema_` and `options_`."""
+        cls = self._energy_class()
+        views = Blocks(self.schema_.blocks)
+
+        def build() -> BaseEnergy:
+            return cls(views, rngs=nnx.Rngs(self.seed_), **self.options_)  # type: ignore[call-arg]
+
+        check_model_size(cls.__name__, build, (cls, views, repr(self.options_)))
+        energy = build()
+        checks.check_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
+        structure(energy)
+        return energy
+
+    def _target_blocks(self) -> tuple[str, ...]:
+        """The target's blocks; none unless it has been observed and there are other views to predict it from."""
+        schema = self.schema_
+        if schema.target is None or len(schema.groups) < 2 or not schema.views[schema.target].modelled.any():
+            return ()
+        return schema.groups[schema.target]
+
+    def _record_inputs(self, energy: BaseEnergy, data: Encoded) -> None:
+        """Keep the variances of the energy's inputs, and warn if they have missing values."""
+        self._input_variances = {}
+        inputs = inputs_of(energy)
+        if inputs:
+            rows = Encoded({name: data[name] for name in inputs})
+            self._input_variances = rows.marginals().variances
+            checks.check_gaps(self.schema_, checks.named(self.schema_, inputs), rows.sample())
+
+    # Judging a fit.
 
     def _validate(self, energy: BaseEnergy, held: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
@@ -125,55 +240,14 @@ class EnergyModel(EnergyQueries):
         """A quiet copy of the model with this energy, and as many of the rows as it can quickly be scored on."""
         trial = self._trial(energy)
         if not mean_field_holds(graph_of(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
-            trial.sweeps, held = max(self.sweeps // 5, 1), Encoded(held).sample(128)
+            trial.sweeps = max(self.sweeps // 5, 1)
+            held = Encoded(held).sample(128)
         return trial, held
 
     def _trial(self, energy: BaseEnergy) -> Self:
         trial = copy.copy(self)
         trial.energy_, trial._quiet = energy, True
         return trial
-
-    # Fitting.
-
-    def _fit(self, data: Data) -> None:
-        check_settings(self)
-        self._train(data, Checkpoint(self.checkpoint, self, data))
-
-    def _train(self, data: Data, checkpoint: Checkpoint) -> None:
-        self.options_, initialize = self._design(data)
-        blank, self._log_z = self._build(), None
-        inputs = inputs_of(blank)
-        self._input_variances = Encoded({name: data[name] for name in inputs}).marginals().variances if inputs else {}
-        if inputs:
-            sample = Encoded({name: data[name] for name in inputs}).sample()
-            input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs), sample)
-        recipe = with_settings(self._recipe(blank, data), self).for_rows(len(next(iter(data.values()))))
-        start = Starter(blank, data, initialize, self.seed_)
-        by_likelihood = isinstance(recipe.trainer, Contrastive) and self.schema_.target is None
-        by_likelihood = by_likelihood and held_out.has_cheap_likelihood(blank, data)
-        validate = held_out.likelihood_per_entry if by_likelihood else self._validate
-        validated: list[tuple[BaseEnergy, Data]] = []
-
-        def review(energy: BaseEnergy, held: Data) -> None:
-            validated.append((energy, held))
-
-        fitting = Fitting(
-            self.schema_,
-            data,
-            recipe,
-            self.seed_,
-            checkpoint,
-            self.progress,
-            start,
-            validate,
-            review,
-            None,
-            self.devices,
-        )
-        self.energy_, self.history_ = fitting.run()
-        check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
-        if self.epochs != 0:
-            self._check_fit(Encoded(data).sample(128), validated[0] if validated else None)
 
     def _check_fit(self, rows: Data, validated: tuple[BaseEnergy, Data] | None) -> None:
         """Warn of a useless model or view, from some training rows or from early stopping's energy and held-out rows.
@@ -188,33 +262,48 @@ class EnergyModel(EnergyQueries):
         judge, shown = trial._affordable(*(validated or (energy, rows)))
         scoring.check_predictions(judge, shown, "held-out" if validated else "its own training")
         if hidden := tuple(self._feature_sizes()):
-            diagnostics.check_collapse(trial._moments_of(rows, hidden).means)
+            checks.check_collapse(trial._moments_of(rows, hidden).means)
 
-    def _build(self) -> BaseEnergy:
-        cls, views = self._energy_class(), Blocks(self.schema_.blocks)
+    def _report_estimate(self, initializer: Initializer) -> None:
+        """Record a "fitted" initialiser's cross-validated score, and point out the views that it predicts badly."""
+        score = np.nan if initializer.score is None else initializer.score
+        self.history_ = {"step": np.zeros(1, int), "loss": np.full(1, np.nan), "validation_score": np.full(1, score)}
+        checks.check_skill(score)
+        if not score > checks.NO_SKILL:
+            return
+        for view, blocks in self.schema_.groups.items():
+            scores = [initializer.block_scores.get(block, np.inf) for block in blocks]
+            if min(scores) < -checks.RUINED:
+                checks.warn_of_view(view)
+            elif max(scores) <= checks.NO_SKILL:
+                self.notes_.append(
+                    f"On held-out rows, view {view!r} is predicted no better than by its mean or its class shares, so"
+                    " its predictions stay near those. Check that its rows are paired with the right samples."
+                )
 
-        def build() -> BaseEnergy:
-            return cls(views, rngs=nnx.Rngs(self.seed_), **self.options_)  # type: ignore[call-arg]
-
-        check_model_size(cls.__name__, build, (cls, views, repr(self.options_)))
-        energy = build()
-        input_views.check_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
-        structure(energy)
-        return energy
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        found = super()._infer(data, blocks, variance)
+        for name in self._corrections.keys() & set(blocks if variance else ()):
+            whole = np.isnan(data[name]).reshape(len(data[name]), -1).all(axis=1)
+            found[name] = found[name][0], np.maximum(found[name][1] + self._corrections[name][whole.astype(int)], 0)
+        return found
 
     # Saving.
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        inputs = {"input_variances": self._input_variances} if inputs_of(self.energy_) else {}
-        return {"options": self.options_, "history": self.history_} | inputs, named_arrays(self.energy_)
+        meta = {"options": self.options_, "history": self.history_, "variance_corrections": dict(self._corrections)}
+        if inputs_of(self.energy_):
+            meta["input_variances"] = self._input_variances
+        return meta, named_arrays(self.energy_)
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        self.options_, self.history_, self._log_z = meta["options"], meta["history"], None
-        self.energy_, self._input_variances = self._build(), meta.get("input_variances", {})
+        self.options_ = meta["options"]
+        self.history_ = meta["history"]
+        self._corrections = meta.get("variance_corrections", {})
+        self._input_variances = meta.get("input_variances", {})
+        self._log_z = None
+        self.energy_ = self._build()
         set_arrays(self.energy_, arrays)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if isinstance(self.optimizer, optax.GradientTransformation):  # Its closures don't pickle.
-            state["optimizer"] = NotSaved(type(self.optimizer).__name__)
-        return state
+        return without_optimizers(super().__getstate__())

@@ -1,17 +1,14 @@
-"""The schema and the training rows of a stack's upper level: one draw of the private units below it.
+"""The parts of a stack's training: greedy pretraining of one level after another, and the settings of fine-tuning.
 
-The levels of a stack: which hidden blocks feed the next one, and greedy training from the bottom.
-
-Fine-tuning a stack: greedy training gives the start, and the whole tower is then trained through its inference.
+A level is fitted to one draw of the private hidden units of the level below.
 """
 
 import contextlib
-import dataclasses
 import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +17,7 @@ from flax import nnx
 from sklearn.base import clone
 
 from mvh._encoded import Data, Encoded
-from mvh._streams import as_stream, without
+from mvh._streams import as_stream
 from mvh.data.containers import Name
 from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.structure import structure
@@ -28,15 +25,7 @@ from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.arguments import as_seed
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.fitting import (
-    NO_SPLIT,
-    Fitting,
-    History,
-    TrainConfig,
-    check_settings,
-    decayed_adam,
-    validation_split,
-)
+from mvh.estimators.train_config import TrainConfig, decayed_adam
 from mvh.families import Family, Gaussian
 from mvh.inference import stacked as tower_rows
 from mvh.inference.stacked import Link, StackedEnergy, StackLayer
@@ -44,6 +33,7 @@ from mvh.schema import limits
 from mvh.schema.detection import claim
 from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
+from mvh.training.initializers import Quality, n_parameters
 from mvh.training.multihost import pooled, share
 from mvh.training.prediction import StackedPrediction
 
@@ -54,7 +44,8 @@ _MOST_CELLS_IN_MEMORY = 2**23
 def upper_rows(key: jax.Array, level: StackedEnergy, blocks: Mapping[str, Family], data: Data) -> Data:
     """These blocks of the level above, drawn a chunk at a time. Large ones are kept in a file that has no name."""
     names = [*level.visible, *level.inputs]
-    n, size = len(data[names[0]]), sum(family.size for family in blocks.values())
+    n = len(data[names[0]])
+    size = sum(family.size for family in blocks.values())
     own, most = share(n)  # Across processes, each draws and keeps a part. All must read equally often.
     mapped = len(own) * size > _MOST_CELLS_IN_MEMORY
     tables = {name: _table((len(own), *f.shape), mapped=mapped) for name, f in blocks.items()}
@@ -116,10 +107,14 @@ LayerTemplates = Sequence[EnergyModel | Callable[[Schema], EnergyModel]]
 
 
 def links_of(model: EnergyModel, stems: dict[Name, str]) -> dict[Name, Link]:
-    """View -> its hidden blocks that touch no other view. Above, a lone one has the view's name, so none can clash."""
-    near, links, taken = structure(model.energy_).neighbours, {}, set(stems.values())
-    # An energy with inputs may have one view only, and then names the blocks that it shares with the inputs.
-    hidden = [name for name in model._feature_sizes() if name not in getattr(model.energy_, "_shared_blocks", ())]
+    """View -> its private blocks, which touch no other view, and the names that they have in the level above.
+
+    A lone private block takes the view's name there, so that no two names can clash.
+    """
+    near = structure(model.energy_).neighbours
+    taken = set(stems.values())
+    links = {}
+    hidden = [name for name in model._feature_sizes() if name not in model.energy_._shared_blocks]
     touched = {name: near[name].intersection(model.schema_.blocks) for name in hidden}
     for view, blocks in model.schema_.groups.items():
         if private := tuple(name for name, found in touched.items() if found and found <= set(blocks)):
@@ -133,7 +128,7 @@ def stacked_energy(
 ) -> StackedEnergy:
     """The levels' energies, linked. The top's private blocks lead nowhere unless it is `open_top`.
 
-    A model of several views gives the level above this `trust`, except for a view that it `_knows_best`.
+    A model of several views gives the level above the weight `trust`, except for a view that `_ignores_level_above`.
     """
     parts = []
     for i, level in enumerate(levels):
@@ -141,12 +136,12 @@ def stacked_energy(
             links = list(links_of(model, stems).values()) if open_top or i < len(levels) - 1 else []
             parts.append(StackLayer(model.energy_, i, links, model.schema_.means, joint=len(model.schema_.groups) > 1))
             if len(model.schema_.groups) > 1:
-                weights = [0.0 if _knows_best(model, link) else trust for link in links]
+                weights = [0.0 if _ignores_level_above(model, link) else trust for link in links]
                 parts[-1].trust[...] = jnp.asarray(np.array(weights, parts[-1].trust.dtype))
     return StackedEnergy(parts)
 
 
-def _knows_best(model: EnergyModel, link: Link) -> bool:
+def _ignores_level_above(model: EnergyModel, link: Link) -> bool:
     """Whether a view has yes/no or class units with Gaussian private units.
 
     The model's own inference sums those out. Their mean from the level above would all but dictate one class.
@@ -156,45 +151,59 @@ def _knows_best(model: EnergyModel, link: Link) -> bool:
     return any(energy.visible[name]._midpoint is not None for own in gaussian for name in near[own] & set(link.view))
 
 
-def train_greedily(
-    plan: LayerTemplates,
+class Pretrained(NamedTuple):
+    """The result of greedy training."""
+
+    levels: list[Level]
+    warnings: list[tuple[int, str]]
+    """The message of each `FitWarning` that a layer gave, with the index of its level."""
+    quality: Quality
+    """That of the bottom layer's initialiser."""
+
+
+def pretrain(
+    templates: LayerTemplates,
     bottom: Schema,
-    data: Data,
+    data: Encoded,
     seed: int,
     checkpoint: Checkpoint,
     progress: bool | None,
     devices: Any,
-) -> tuple[list[Level], list[tuple[int, str]]]:
-    """Fit each level to one draw of the private units below it. Also returns each warning, with its level."""
+) -> Pretrained:
+    """Fit each level in turn, from the bottom one, whose schema and rows are given."""
     levels: list[Level] = []
-    doubts: list[tuple[int, str]] = []
+    messages: list[tuple[int, str]] = []
+    qualities: list[Quality] = []
     inputs: tuple[Name, ...] = ()
     schema, rows = bottom, data
-    for i, template in enumerate(plan):
+    for i, template in enumerate(templates):
         if i:
-            schema, rows = _above(levels[-1], i, bottom, rows, jax.random.fold_in(jax.random.key(seed), i))
-            rows |= {block: data[block] for view in inputs for block in bottom.groups[view]}
+            schema, drawn = _above(levels[-1], i, bottom, rows, jax.random.fold_in(jax.random.key(seed), i))
+            given = {block: data[block] for view in inputs for block in bottom.groups[view]}
+            rows = Encoded(drawn | given, data.grouping)
         levels.append([])
-        for j, (model, part) in enumerate(_models(template, schema)):
-            own = seed if not i + j else as_seed(np.random.default_rng([seed, i, j]))
-            fixed = isinstance(model.random_state, int | np.integer)
-            model.notes_, model.seed_ = [], as_seed(model.random_state) if fixed else own
-            model.progress = progress if model.progress is None else model.progress
-            with naming_layer(i):
-                taken = _inputs_taken(model, part, bottom, inputs)
-                model.schema_ = with_inputs(part, bottom, taken) if taken else part
-                found = _train(
-                    model, Encoded(rows, Encoded(data).grouping), checkpoint.within(f"layer {i}.{j}"), devices
-                )
-                if i and (strangers := [view for view in model._input_views() if view not in inputs]):
+        for j, (model, own_schema) in enumerate(_models(template, schema)):
+            if isinstance(model.random_state, int | np.integer):
+                own_seed = as_seed(model.random_state)
+            else:
+                own_seed = as_seed(np.random.default_rng([seed, i, j])) if i + j else seed
+            if model.progress is None:
+                model.progress = progress
+            with naming_layer(i), _collecting_fit_warnings() as caught:
+                taken = _inputs_taken(model, own_schema, bottom, inputs)
+                own_schema = with_inputs(own_schema, bottom, taken) if taken else own_schema
+                section = checkpoint.within(f"layer {i}.{j}")
+                qualities.append(model._fit_layer(own_schema, rows, own_seed, section, devices))
+                strangers = [view for view in model._input_views() if view not in inputs]
+                if i and strangers:
                     raise ValueError(
                         f"It takes {strangers[0]!r} as an input, but the layers below model that view, which may"
                         " therefore be missing. Make it an input of layer 1 too, or of no layer."
                     )
-            doubts += [(i, f"Layer {i + 1}: {message}") for message in found]
+            messages += [(i, f"Layer {i + 1}: {message}") for message in caught]
             levels[-1].append(model)
         inputs = levels[0][0]._input_views()
-    return levels, doubts
+    return Pretrained(levels, messages, qualities[0])
 
 
 @contextlib.contextmanager
@@ -240,108 +249,49 @@ def _inputs_taken(model: EnergyModel, schema: Schema, bottom: Schema, offered: t
     """Those of the bottom layer's inputs that an upper layer takes as inputs too. It isn't shown the others."""
     if not offered or not model._takes_inputs:
         return ()
-    views, options = Blocks(with_inputs(schema, bottom, offered).blocks), vars(model).get("options") or {}
+    views = Blocks(with_inputs(schema, bottom, offered).blocks)
+    options = vars(model).get("options") or {}
     energy = model._energy_class()(views, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
     return tuple(view for view in offered if bottom.groups[view][0] in inputs_of(energy))
 
 
-def _train(model: EnergyModel, data: Data, checkpoint: Checkpoint, devices: Any) -> list[str]:
-    """Fit one model whose schema is set, and return its `FitWarning`s."""
+@contextlib.contextmanager
+def _collecting_fit_warnings() -> Iterator[list[str]]:
+    """A list that holds the messages of the block's `FitWarning`s once it ends. Other warnings are passed on."""
+    messages: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FitWarning)
-        check_settings(model)
-        model.devices = devices
-        model._train(Encoded({name: data[name] for name in model.schema_.blocks}, Encoded(data).grouping), checkpoint)
-        model.devices = None
+        yield messages
     for found in caught:
-        if found.category is not FitWarning:
+        if found.category is FitWarning:
+            messages.append(str(found.message))
+        else:
             warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
-    return [str(found.message) for found in caught if found.category is FitWarning]
 
 
-TRUSTS = (0.5, 0.0, 0.25, 0.75, 1.0)
-"""Where trust may start. The first is for when no rows are held out to choose on."""
+TOP_DOWN_WEIGHTS = (0.5, 0.0, 0.25, 0.75, 1.0)
+"""The initial values that fine-tuning chooses among. The first is for when no rows are held out to choose on."""
 
-_LONGEST_RUN = 16
-"""Of held-out rows in a series."""
 _WORK = 3e9
 """About the most steps times weights that fine-tuning spends when its length is left to it."""
 
 
-@dataclasses.dataclass
-class FineTuning:
-    """One stack's training on encoded data.
-
-    Rows that are held out to stop it early are kept from greedy training too, or they would flatter the start.
-    """
-
-    schema: Schema
-    data: Data
-    greedy: Callable[[Data, Checkpoint], list[Level]]
-    recipe: Callable[[StackedEnergy], TrainConfig]
-    validate: Callable[[StackedEnergy, Data], float]
-    checkpoint: Checkpoint
-    devices: Any
-    review: Callable[[StackedEnergy, Data], None]
-    """Is shown the tower that early stopping chose, and the held-out rows."""
-
-    def run(self, stops_early: bool, seed: int, progress: bool | None) -> tuple[list[Level], StackedEnergy, History]:
-        """The levels, which hold the trained tower's energies; the tower; and its history."""
-        split = validation_split(self.schema, self.data, seed, _LONGEST_RUN) if stops_early else NO_SPLIT
-        trust, held, seen = TRUSTS[0], split.held, self.data
-        if len(held):
-            seen = Encoded({name: without(x, held) for name, x in seen.items()}, Encoded(seen).grouping.without(held))
-        levels = self.greedy(seen, self.checkpoint.within("first"))
-        if obstacle := (first := self._tower(levels, trust)).obstacle():
-            raise ValueError(
-                f"Fine-tuning differentiates through mean field, which needs a closed form. {obstacle}. Set"
-                " fine_tune=False."
-            )
-        if len(held) and len(levels) > 1:
-            unseen = {name: x[split.scored] for name, x in self.data.items()}
-            trust = max(TRUSTS, key=lambda trust: self.validate(self._tower(levels, trust), unseen))
-
-        def start(rows: np.ndarray | None) -> StackedEnergy:
-            nonlocal levels
-            if rows is None and len(held):
-                levels = self.greedy(self.data, self.checkpoint.within("again"))
-            return self._tower(levels, trust)
-
-        recipe, checkpoint = self.recipe(first), self.checkpoint.within("fine-tuning")
-        fitting = Fitting(
-            self.schema,
-            self.data,
-            recipe,
-            seed,
-            checkpoint,
-            progress,
-            start,
-            self.validate,
-            self.review,
-            split,
-            self.devices,
-        )
-        tower, history = fitting.run()
-        for model, part in zip((model for level in levels for model in level), tower.parts, strict=True):
-            model.energy_ = part.energy
-        return levels, tower, history
-
-    def _tower(self, levels: list[Level], trust: float) -> StackedEnergy:
-        return stacked_energy(levels, self.schema.stems, trust)
-
-
-def tuning_recipe(tower: StackedEnergy, sweeps: int, epochs: float | None) -> TrainConfig:
-    """Factors that were started from the data need small steps, if any. Other units need noise and weight decay."""
-    started = hasattr(tower.parts[0].energy, "factors")
-    gaussian = all(isinstance(family, Gaussian) for family in tower.visible.values())
-    weights = sum(x.size for x in jax.tree.leaves(nnx.state(tower, nnx.Param)))
+def fine_tuning_config(stacked: StackedEnergy, quality: Quality, sweeps: int, epochs: float | None) -> TrainConfig:
+    """Small steps if the bottom layer was initialised from the data; otherwise input noise and weight decay."""
+    if quality == "random":
+        trainer = StackedPrediction(sweeps=sweeps, entries=0.1, noise=0.3)
+        decay, rate, least_steps, work = 0.1, 1e-2, 300, _WORK
+    else:
+        trainer = StackedPrediction(sweeps=sweeps, entries=0.25, noise=0.0)
+        gaussian = all(isinstance(family, Gaussian) for family in stacked.visible.values())
+        decay, rate, least_steps, work = 0.0, 1e-4 if gaussian else 1e-3, 50, _WORK / 6
     return TrainConfig(
-        StackedPrediction(sweeps=sweeps, entries=0.25 if started else 0.1, noise=0.0 if started else 0.3),
-        decayed_adam(0.0 if started else 0.1),
-        rate=(1e-4 if gaussian else 1e-3) if started else 1e-2,
+        trainer,
+        decayed_adam(decay),
+        rate=rate,
         average=True,
         batch_size=100,
         epochs=epochs,
-        least_steps=50 if started else 300,
-        most_steps=int(np.clip(_WORK / weights / (6 if started else 1), 300, 20_000)),
+        least_steps=least_steps,
+        most_steps=int(np.clip(work / n_parameters(stacked), 300, 20_000)),
     )

@@ -51,8 +51,8 @@ class Fields(mvh.Energy):
 class Brief(mvh.EnergyModel):
     """It stops early, after 50 steps at most."""
 
-    def _recipe(self, energy, data):
-        return dataclasses.replace(super()._recipe(energy, data), most_steps=50)
+    def _train_config(self, default, energy):
+        return dataclasses.replace(default, most_steps=50)
 
 
 def chained(**changes):

@@ -9,7 +9,8 @@ from scipy import special, stats
 
 import mvh
 from mvh import zoo
-from mvh.estimators.fitting import default_config, has_cheap_likelihood, likelihood_per_entry
+from mvh.estimators.fitting import has_cheap_likelihood, likelihood_per_entry
+from mvh.estimators.train_config import default_config
 from tests.energies.helpers import CASES, G
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
@@ -80,12 +81,12 @@ def test_the_annealed_held_out_likelihood_agrees_with_enumeration():
     [("bernoulli", 2, mvh.MultiPrediction), ("bernoulli", 1, mvh.PCD), ("network", 2, mvh.PCD)],
 )
 def test_the_default_trainer(case, views, trainer):
-    assert type(default_config(CASES[case].build(), views, started=False).trainer) is trainer
+    assert type(default_config(CASES[case].build(), views).trainer) is trainer
 
 
 def test_a_single_view_with_many_hidden_units_is_tempered():
     energy = Wings({"x": G}, rngs=nnx.Rngs(0), n_hidden=9)
-    assert type(default_config(energy, 1, started=False).trainer) is mvh.ParallelTempering
+    assert type(default_config(energy, 1).trainer) is mvh.ParallelTempering
 
 
 def test_terms_start_at_the_datas_marginals_and_are_centred_on_them():

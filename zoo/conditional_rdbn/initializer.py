@@ -1,4 +1,4 @@
-"""Start a `Conditioning` term from the data."""
+"""The initialiser of a `Conditioning` term: standardised inputs, and a kernel ridge regression for each view."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,27 +10,43 @@ from flax import nnx
 from mvh._arrays import one_blas_thread
 from mvh._encoded import Encoded
 from mvh._folds import units_to_leave_out
+from mvh.energies.base import Energy
 from mvh.families import Gaussian
+from mvh.training.initializers import TermInitializer, initializer_for
 from mvh.zoo._kernel_ridge import start_radial
 from mvh.zoo.conditional_rdbn.terms import Conditioning, Standardised, is_heavy_tailed
 from mvh.zoo.factor_mixture.scaling import LEAST_DISCRETE_SCALE, as_parameter
 
 
+class ConditioningInitializer(TermInitializer):
+    """For an energy that keeps its blocks' `Unary` terms in `own`."""
+
+    def __call__(self, energy: Any, data: Encoded) -> None:
+        initialize_conditioning(self.term_in(energy), energy.own, data)
+
+
+@initializer_for.register
+def _(term: Conditioning, energy: Energy, data: Encoded, target: tuple[str, ...]) -> ConditioningInitializer:
+    return ConditioningInitializer(energy, term)
+
+
 @one_blas_thread()
-def start_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    """Set the term from rows whose gaps are NaN, and the `own` terms of Gaussian views, which see their errors."""
+def initialize_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    """Set the term from rows with NaN for missing values, and the `own` terms of Gaussian views from its errors."""
     grouping = Encoded(data).grouping
     data = {name: np.asarray(x) for name, x in data.items()}
     means, variances = Encoded(data).marginals()
     inputs = {name: np.where(np.isnan(data[name]), means[name], data[name]) for name in term.given}
-    x = _start_standardised(term.flat, inputs)
+    x = _standardise(term.flat, inputs)
     for _, node in nnx.iter_graph(term.network):
         if isinstance(node, Standardised):
-            _start_standardised(node, inputs)
+            _standardise(node, inputs)
     if hasattr(term.network, "initialize"):
         term.network.initialize(inputs)
     for name in (name for name in data if name in term.drives):
-        drive, y, variance = term.drives[name], (data[name] - means[name]).reshape(len(x), -1), variances[name]
+        drive = term.drives[name]
+        y = (data[name] - means[name]).reshape(len(x), -1)
+        variance = variances[name]
         known = np.flatnonzero(~np.isnan(y).all(axis=1))
         if name in term.radial and len(known) > 1:
             layer = term.radial[name]
@@ -46,8 +62,8 @@ def start_conditioning(term: Conditioning, own: Mapping[str, Any], data: Mapping
             own[name]._start(family.match(jnp.zeros(family.shape), jnp.ones(family.shape)))
 
 
-def _start_standardised(layer: Standardised, data: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Returns what the layer then makes of the rows."""
+def _standardise(layer: Standardised, data: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Set the layer's offset and scale from these rows, and return them standardised, as (rows, columns)."""
     blocks = layer.blocks.items()
     x = np.hstack([(np.log1p(data[n]) if is_heavy_tailed(f) else data[n]).reshape(-1, f.size) for n, f in blocks])
     floor = np.concatenate([np.full(f.size, LEAST_DISCRETE_SCALE * f.discrete) for _, f in blocks])

@@ -1,95 +1,30 @@
-"""A stack whose layers are all conditioned on the same views: which views, how large, and how it is trained.
-
-The conditional restricted deep belief network that Kang and Choi (2011) leave as future work.
-"""
+"""The conditional restricted deep belief network that Kang and Choi (2011) leave as future work."""
 
 import dataclasses
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from flax import nnx
 from jax import Array
+from sklearn.base import clone
 
-from mvh.energies.base import Energy, State
+from mvh._encoded import Encoded
+from mvh.energies.base import State
 from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.fitting import TrainConfig
+from mvh.estimators.stack import Stack
 from mvh.estimators.stack_training import LayerTemplates, naming_layer
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Family
 from mvh.families.base import positive_integer
-from mvh.inference.stacked import StackedEnergy
 from mvh.schema.limits import UnsuitableDataError
-from mvh.training.contrastive import CD
-from mvh.training.initializers import InfersGaps
-from mvh.training.prediction import StackedPrediction
-from mvh.zoo._defaults import TRAINING, DeepModel
-from mvh.zoo.conditional_rdbn.initializer import start_conditioning
+from mvh.zoo._defaults import TRAINING, brief_pretraining, per_layer
 from mvh.zoo.conditional_rdbn.terms import Conditioning, Network
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy
 
 MOST_LANDMARKS = 8192
 _USUAL_LANDMARKS = 5120
-_GREEDY_STEPS, _RATE = 200, 1e-3
-
-
-class ConditionalModel(DeepModel):
-    """Its `Energy` takes `inputs`, `network`, `n_landmarks`, `n_shared` and `n_private`."""
-
-    Energy: ClassVar[type[Energy]]
-    inputs: Any
-    network: Any
-    n_landmarks: int | None
-
-    def _plan(self, rows: int) -> LayerTemplates:
-        layers, given = [], {"inputs": self._input_blocks()}
-        for i, settings in enumerate(self._per_layer("n_shared", "n_private", "network", *TRAINING)):
-            options = given | {"network": settings.pop("network"), "n_landmarks": 0 if i else self._landmarks(rows)}
-            with naming_layer(i):
-                for name, usual in (("n_shared", 64), ("n_private", 32)):
-                    size = settings.pop(name)
-                    options[name] = usual // (2 if rows < 500 else 1) if size is None else positive_integer(size, name)
-            if self.fine_tune and all(value is None for value in settings.values()):
-                # Greedy training need only give fine-tuning a start.
-                settings |= {"trainer": CD(), "epochs": _GREEDY_STEPS * min(100, rows) / rows}
-            if settings["optimizer"] is None and settings["learning_rate"] is None:
-                settings["learning_rate"] = _RATE / 3
-            layers.append(EnergyModel(self.Energy, options=options, **settings))
-        return layers
-
-    def _input_blocks(self) -> list[str]:
-        schema, asked = self.schema_, self.inputs
-        if len(schema.groups) < 2:
-            raise UnsuitableDataError(
-                f"{type(self).__name__} needs an input view and an output view. For one, use RDBN."
-            )
-        if asked is None:
-            asked = [view for view in schema.groups if view != schema.target][: 1 if schema.target is None else None]
-        views = {schema.view_name(view) for view in (asked if isinstance(asked, list | tuple | set) else [asked])}
-        if schema.target in views:
-            raise ValueError(
-                f"The target {schema.target!r} is among the inputs, which are never predicted. Take it out."
-            )
-        if not 0 < len(views) < len(schema.groups):
-            raise ValueError(f"inputs must name some of the views {list(schema.groups)}, but not all; got {asked!r}.")
-        return [block for view, blocks in schema.groups.items() if view in views for block in blocks]
-
-    def _landmarks(self, rows: int) -> int:
-        """By default a round number, so that data of about one size share compiled code."""
-        n = self.n_landmarks
-        if n is None:
-            own = any(layer["network"] is not None for layer in self._per_layer("network"))
-            return 0 if own else min(-(-rows // 256) * 256, _USUAL_LANDMARKS)
-        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 0 <= n <= MOST_LANDMARKS:
-            raise ValueError(f"n_landmarks must be a whole number from 0 to {MOST_LANDMARKS:,}, or None; got {n!r}.")
-        return int(n)
-
-    def _tuning_recipe(self, tower: StackedEnergy, sweeps: int, epochs: float | None) -> TrainConfig:
-        recipe = super()._tuning_recipe(tower, sweeps, epochs)
-        if self._landmarks(1) == 0:
-            return dataclasses.replace(recipe, rate=3 * _RATE)
-        # Radial layers leave only small corrections to learn. With noise, they wouldn't know a training row for one.
-        trainer = StackedPrediction(sweeps=sweeps, entries=0.25, noise=0.0)
-        return dataclasses.replace(recipe, trainer=trainer, rate=_RATE, least_steps=150)
+_RATE = 1e-3
 
 
 class ConditionalEnergy(MultiViewEnergy):
@@ -121,12 +56,8 @@ class ConditionalEnergy(MultiViewEnergy):
         moved, driven = self.conditioning(s)
         return super().energy(moved) + driven
 
-    @InfersGaps
-    def initialize(self: Any, data: State) -> None:
-        start_conditioning(self.conditioning, self.own, data)
 
-
-class ConditionalRDBN(ConditionalModel):
+class ConditionalRDBN(Stack):
     """An RDBN of the output views, with every layer conditioned on the input views, which are never modelled.
 
     Args:
@@ -134,13 +65,15 @@ class ConditionalRDBN(ConditionalModel):
         inputs: a view or a list of them. By default, every view but the target; without a target, the first view.
         network: a Flax class, or a tuple with one for each layer. It is built as `network(inputs, rngs=rngs)`, with
             inputs name -> family, and called on one example, name -> array, to give features. By default a perceptron.
-        n_landmarks: the training rows kept by a radial layer, whose kernel ridge regression the network corrects. By
+        n_landmarks: the training rows kept for a kernel ridge regression, which the network then corrects. By
             default all, up to 5,120; and none if `network` is given.
 
     The other arguments are `RDBN`'s.
     """
 
     Energy = ConditionalEnergy
+    inputs: Any
+    n_landmarks: int | None
 
     def __init__(
         self,
@@ -167,3 +100,56 @@ class ConditionalRDBN(ConditionalModel):
         progress: bool | None = None,
     ) -> None:
         self._store(locals())
+
+    def _layer_templates(self, data: Encoded) -> LayerTemplates:
+        inputs = self._input_blocks()
+        layers = []
+        for i, settings in enumerate(per_layer(self, "n_shared", "n_private", "network", *TRAINING)):
+            network = settings.pop("network")
+            options = {"inputs": inputs, "network": network, "n_landmarks": 0 if i else self._landmarks(data.n_rows)}
+            with naming_layer(i):
+                for name, usual in (("n_shared", 64), ("n_private", 32)):
+                    size = settings.pop(name)
+                    default = usual // 2 if data.n_rows < 500 else usual
+                    options[name] = default if size is None else positive_integer(size, name)
+            if self.fine_tune and all(value is None for value in settings.values()):
+                settings |= brief_pretraining(data.n_rows)
+            if settings["optimizer"] is None and settings["learning_rate"] is None:
+                settings["learning_rate"] = _RATE / 3
+            layers.append(EnergyModel(self.Energy, options=options, **settings))
+        return layers
+
+    def _train_config(self, default: TrainConfig) -> TrainConfig:
+        if self._landmarks(1) == 0:
+            return dataclasses.replace(default, rate=3 * _RATE)
+        # Kernel ridge leaves only small corrections to learn. It is evaluated leave-one-out on the rows that it keeps,
+        # and noise in the inputs would stop it from recognising them.
+        trainer = clone(default.trainer).set_params(entries=0.25, noise=0.0)
+        return dataclasses.replace(default, trainer=trainer, rate=_RATE, least_steps=150)
+
+    def _input_blocks(self) -> list[str]:
+        schema, asked = self.schema_, self.inputs
+        if len(schema.groups) < 2:
+            raise UnsuitableDataError(
+                f"{type(self).__name__} needs an input view and an output view. For one, use RDBN."
+            )
+        if asked is None:
+            asked = [view for view in schema.groups if view != schema.target][: 1 if schema.target is None else None]
+        views = {schema.view_name(view) for view in (asked if isinstance(asked, list | tuple | set) else [asked])}
+        if schema.target in views:
+            raise ValueError(
+                f"The target {schema.target!r} is among the inputs, which are never predicted. Take it out."
+            )
+        if not 0 < len(views) < len(schema.groups):
+            raise ValueError(f"inputs must name some of the views {list(schema.groups)}, but not all; got {asked!r}.")
+        return [block for view, blocks in schema.groups.items() if view in views for block in blocks]
+
+    def _landmarks(self, rows: int) -> int:
+        """By default a round number, so that data of about one size share compiled code."""
+        n = self.n_landmarks
+        if n is None:
+            own = any(layer["network"] is not None for layer in per_layer(self, "network"))
+            return 0 if own else min(-(-rows // 256) * 256, _USUAL_LANDMARKS)
+        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 0 <= n <= MOST_LANDMARKS:
+            raise ValueError(f"n_landmarks must be a whole number from 0 to {MOST_LANDMARKS:,}, or None; got {n!r}.")
+        return int(n)

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Blocks, Energy, State, inputs_of
+from mvh.energies.terms import announce
 from mvh.families import Family, Gaussian
 
 MOST_COMPONENTS = 256
@@ -145,6 +146,7 @@ class Conditioning(nnx.Module):
 
     def __call__(self, s: State) -> tuple[State, Array]:
         """The state that the rest of the energy should see, and an energy to add."""
+        announce(self, *(s[name] for name in self.given))
         guesses = {name: self.radial[name](self.flat(s)) for name in sorted(self.radial)}
         own = self.network({name: s[name] for name in self.given}).ravel()
         features = jnp.concatenate([own, *(scores[:_SCORES] for scores, _ in guesses.values())])

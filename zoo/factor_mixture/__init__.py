@@ -1,1 +1,6 @@
-"""The default harmonium: a mixture of factor analysers as an energy term, and its initialiser."""
+"""The mixture of factor analysers that the harmoniums with Gaussian hidden units are made of, and its estimator."""
+
+from mvh.zoo.factor_mixture.energy import FactorMixture, LabelledFactorMixture
+from mvh.zoo.factor_mixture.initializer import FactorInitializer  # Importing it registers it for the terms.
+
+__all__ = ["FactorInitializer", "FactorMixture", "LabelledFactorMixture"]

@@ -28,7 +28,7 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Blocks, State
-from mvh.energies.terms import whiten
+from mvh.energies.terms import announce, whiten
 from mvh.families import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
 
 
@@ -151,6 +151,7 @@ class FactorMixture(nnx.Module):
             self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
 
     def __call__(self, s: State) -> Array:
+        announce(self, *(s[name] for name in self.views))
         weights = {name: view.weights() for name, view in self.loadings.items()}
         information = sum(self.loadings[name].shared[...].T @ w for name, (_, w) in weights.items())
         root = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)

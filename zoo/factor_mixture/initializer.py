@@ -1,22 +1,33 @@
-"""Set the parameters of a `FactorMixture` term, for views of any family.
+"""The initialiser of a `FactorMixture` term: a regularised estimate of a mixture of factor analysers.
 
-The whole start of a harmonium with Gaussian hidden units: a sample of rows, a plan, and then the parameters.
+It is computed on the host with NumPy. For most data it is the final fit, and no gradient steps follow.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from mvh._arrays import one_blas_thread
-from mvh._encoded import Encoded
+from mvh._encoded import Data, Encoded
 from mvh._folds import Grouping
-from mvh.families import Family, Gaussian
+from mvh._streams import summary
+from mvh.energies.base import Energy, State
+from mvh.families import Bernoulli, Categorical, Family, Gaussian, Spin
+from mvh.training.initializers import TermInitializer, initializer_for
 from mvh.zoo.factor_mixture.counts import prototype_rates
 from mvh.zoo.factor_mixture.discrete import Calibration, calibrate, set_discrete_units, two_valued
-from mvh.zoo.factor_mixture.energy import LEAST_NOISE, FactorMixture, LabelledFactorMixture
+from mvh.zoo.factor_mixture.energy import (
+    LEAST_NOISE,
+    PROTOTYPE,
+    Coordinates,
+    FactorMixture,
+    LabelledFactorMixture,
+    is_counts,
+)
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
 from mvh.zoo.factor_mixture.intervals import noise_multiples
 from mvh.zoo.factor_mixture.labels import doubted, tempered
@@ -26,48 +37,52 @@ from mvh.zoo.factor_mixture.missing import (
     complete_target,
     completed_tables,
     labelled_count,
-    target_sample,
 )
-from mvh.zoo.factor_mixture.model_selection import FactorPlan, plan_factors, plan_labelled_factors
+from mvh.zoo.factor_mixture.model_selection import Selection, plan_labelled_factors, select
 from mvh.zoo.factor_mixture.scaling import as_modelled, as_parameter, at_mean_depth, standardised, start_loadings
 from mvh.zoo.factor_mixture.validation import choose
 
 
 @one_blas_thread()
 def start_factors(term: FactorMixture, data: Mapping[str, Any], smoothing: Smoothing | None) -> None:
-    """Set the term's parameters from rows whose gaps are NaN. Without a `smoothing`, one is cross-validated.
+    """Set the term's parameters from rows with NaN for missing values. Without a `smoothing`, one is cross-validated.
 
-    A label has no gaps, but may hold the chances of its classes.
+    A label has no missing values, but may hold the probabilities of its classes.
     """
     data = Encoded(data).sample()
-    gappy, offsets, scales = zip(*standardised(term.views, data), strict=True)
-    rows, labels, chosen = len(gappy[0]), _labels(term, data), smoothing or _smoothing(term, data, gappy)
-    tables = _completed(term, gappy, data.grouping, labels, chosen)
-    copies, centres = len(tables[0]) // rows, [table.mean(axis=0) for table in tables]
+    incomplete, offsets, scales = zip(*standardised(term.views, data), strict=True)
+    rows = len(incomplete[0])
+    labels = _labels(term, data)
+    chosen = smoothing or _smoothing(term, data, incomplete)
+    tables = _completed(term, incomplete, data.grouping, labels, chosen)
+    copies = len(tables[0]) // rows  # Each row may have been imputed several times.
+    centres = [table.mean(axis=0) for table in tables]
     smoothing = dataclasses.replace(chosen, neighbours=copies * (chosen.neighbours or min(32, rows // 2)))
     if labels is not None:
         labels = np.tile(labels, (copies, 1))
         smoothing = dataclasses.replace(chosen, neighbours=copies * chosen.neighbours)
     centred = [table - centre for table, centre in zip(tables, centres, strict=True)]
-    start = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes, labels)
-    start = as_modelled(start, term.views.values())
-    if isinstance(term, LabelledFactorMixture) and (chances := start.chances) is not None:
-        start = tempered(start, [i for i, name in enumerate(term.views) if name in term.loadings], chosen.temperature)
-        term.odds[...] = as_parameter(np.log(doubted(chances, start.weights @ chances, chosen.doubt)))
+    estimate = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes, labels)
+    estimate = as_modelled(estimate, term.views.values())
+    if isinstance(term, LabelledFactorMixture) and (chances := estimate.chances) is not None:
+        estimate = tempered(
+            estimate, [i for i, name in enumerate(term.views) if name in term.loadings], chosen.temperature
+        )
+        term.odds[...] = as_parameter(np.log(doubted(chances, estimate.weights @ chances, chosen.doubt)))
     for i, (name, family) in enumerate(term.views.items()):
         if name in term.loadings:
-            # Inferred gaps may move a mean. That of a discrete column stays, so as to stay inside its support.
+            # Imputed values may move a mean. That of a discrete column stays, so as to stay inside its support.
             offset = offsets[i] + scales[i] * centres[i] if family.quadratic else offsets[i]
             start_loadings(
-                term.loadings[name], rows, offset, scales[i], start.shared[i], start.private[i], start.noise[i]
+                term.loadings[name], rows, offset, scales[i], estimate.shared[i], estimate.private[i], estimate.noise[i]
             )
         else:
-            usual, departures = prototype_rates(np.tile(at_mean_depth(family, data[name]), (copies, 1)), start)
+            usual, departures = prototype_rates(np.tile(at_mean_depth(family, data[name]), (copies, 1)), estimate)
             strength = smoothing.strengths[i] if smoothing.strengths else 1.0
             term.rates[name].usual[...] = as_parameter(np.log(usual))
             term.rates[name].departures[...] = as_parameter(np.log1p(strength * departures))
     if term.n_prototypes:
-        term.centres[...], term.logits[...] = as_parameter(start.centres), as_parameter(np.log(start.weights))
+        term.centres[...], term.logits[...] = as_parameter(estimate.centres), as_parameter(np.log(estimate.weights))
     set_discrete_units(term, rows, {})
 
 
@@ -83,13 +98,14 @@ def widen_factors(term: FactorMixture, variances: Mapping[str, np.ndarray]) -> N
 def calibrate_factors(
     term: FactorMixture, data: Mapping[str, Any], smoothing: Smoothing, widened: Mapping[str, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
-    """View -> (2, *shape): what to add to the variance of a scattered gap, and of a gap in a view missing whole.
+    """View -> (2, *shape): what to add to the variance of a scattered missing value, and of one in a missing view.
 
     It takes complete rows of Gaussian views. For other data there are no corrections. `widened` is what
     `widen_factors` has added to the noise, which the data doesn't show.
     """
     data = Encoded(data).sample()
-    tables, labels = [table for table, _, _ in standardised(term.views, data)], _labels(term, data)
+    tables = [table for table, _, _ in standardised(term.views, data)]
+    labels = _labels(term, data)
     complete = ~np.any([np.isnan(table).any(axis=1) for table in tables], axis=0)
     if complete.mean() < 0.8 or not all(isinstance(family, Gaussian) for family in term.views.values()):
         return {}
@@ -98,8 +114,8 @@ def calibrate_factors(
         sizes = term.n_shared, term.n_private
         if labels is None:
             return fit_factors(part, smoothing, *sizes, min(term.n_prototypes, len(part[0])))
-        start = fit_factors(part, smoothing, *sizes, term.n_prototypes, labels[complete][rows])
-        return tempered(start, range(len(part)), smoothing.temperature)
+        estimate = fit_factors(part, smoothing, *sizes, term.n_prototypes, labels[complete][rows])
+        return tempered(estimate, range(len(part)), smoothing.temperature)
 
     corrections = {}
     found = noise_multiples([table[complete] for table in tables], data.grouping.take(complete), fit)
@@ -129,7 +145,7 @@ def _completed(
     labels: np.ndarray | None,
     smoothing: Smoothing,
 ) -> list[np.ndarray]:
-    """The tables with their gaps inferred. Labels help as one more table, or the classes would blur in those rows."""
+    """The tables with missing values imputed. Labels count as one more table, or the classes would blur."""
     extra = [] if labels is None else [2 * (labels - labels.mean(axis=0))]
     smoothing = dataclasses.replace(smoothing, trust=smoothing.trust + (1.0,) * len(extra))
     private = term.n_private + (0,) * len(extra)
@@ -139,70 +155,106 @@ def _completed(
     return found[: len(tables)]
 
 
-@dataclasses.dataclass(frozen=True)
-class FactorRecipe:
-    """How to start an energy that has a `factors` term."""
+def is_fully_estimated(views: Mapping[str, Family]) -> bool:
+    """Whether the estimate is made for all these families. For any other it is only a rough initialisation."""
+    return all(
+        f == Gaussian(f.shape) or is_counts(f) or isinstance(f, Bernoulli | Spin | Categorical | Coordinates)
+        for f in views.values()
+    )
 
-    plan: FactorPlan
-    sample: Completed
-    target: tuple[str, ...]
-    keeps_sample: bool
-    """Whether there are so many rows that another sample might lose the labelled ones."""
-    calibrations: Mapping[str, Calibration] = dataclasses.field(default_factory=dict)
-    """For the yes/no and class views."""
 
-    def calibrated(self, blank: Any) -> "FactorRecipe":
-        """The recipe with its `calibrations` cross-validated, on copies of an energy of the planned sizes.
+def estimate_suffices(views: Mapping[str, Family], data: Encoded, target: tuple[str, ...]) -> bool:
+    """Whether gradient steps from the estimate are not worth taking.
+
+    They only overfit, unless there are more rows than the estimate reads. With a target, only the rows that have it
+    count. With missing values in a Gaussian view, every row of every step would need a factorisation of its own.
+    """
+    has_missing = any(summary(data[name]).gaps for name, family in views.items() if isinstance(family, Gaussian))
+    n_rows = labelled_count(data, target) if target else data.n_rows
+    return has_missing or n_rows <= data.sample_size()
+
+
+class FactorInitializer(TermInitializer):
+    """Estimates a `FactorMixture` term with the smoothing that `selection` found."""
+
+    def __init__(self, energy: Energy, term: FactorMixture, selection: Selection) -> None:
+        alone = _TermAlone(energy, term)
+        is_gaussian = all(isinstance(energy.hidden[name], Gaussian) for name in term.units)
+        super().__init__(energy, term, "fitted" if is_gaussian and is_fully_estimated(alone.visible) else "warm")
+        self.views = alone.visible
+        self.selection = selection
+        self.score = selection.plan.score
+        self.block_scores = selection.plan.scores
+        self.calibrations: Mapping[str, Calibration] = {}
+        self._calibrate_discrete_views(alone)
+
+    def __call__(self, energy: Energy, data: Encoded) -> None:
+        sample, target = self.selection.sample, self.selection.target
+        if not self.selection.is_subsample and (not target or labelled_count(data, target)):
+            sample = complete_target(self.views, _blocks_of(data, self.views), target)
+        self._set(self.term_in(energy), sample)
+
+    def suffices(self, data: Encoded) -> bool:
+        return estimate_suffices(self.views, data, self.selection.target)
+
+    def estimate(self, energy: Energy, data: Encoded) -> Data:
+        term, sample = self.term_in(energy), self.selection.sample
+        if self.selection.target:  # The selection's sample has the target imputed already.
+            self._set(term, sample)
+        else:
+            self(energy, data)
+        if not self.selection.has_mixture:
+            return {}
+        return calibrate_factors(term, sample.data, self.selection.plan.smoothing, sample.variances)
+
+    def _set(self, term: FactorMixture, sample: Completed) -> None:
+        start_factors(term, sample.data, self.selection.plan.smoothing)
+        widen_factors(term, sample.variances)
+        if self.calibrations:
+            set_discrete_units(term, Encoded(sample.data).n_rows, self.calibrations)
+
+    def _calibrate_discrete_views(self, blank: "_TermAlone") -> None:
+        """Cross-validate corrections for binary and categorical views.
 
         With a target, the other views keep their gains, which were chosen for predicting it.
         """
-        if not (blocks := two_valued(blank.factors)):
-            return self
+        blocks = two_valued(blank.factors)
+        if not blocks:
+            return
 
-        def started(rows: Encoded) -> Any:
+        def estimated_from(rows: Encoded) -> Energy:
             energy = nnx.clone(blank)
-            dataclasses.replace(self, sample=self.sample._replace(data=rows)).from_sample(energy)
+            self._set(energy.factors, self.selection.sample._replace(data=rows))
             return energy
 
-        calibrations, margins = calibrate(started, blocks, Encoded(self.sample.data).sample(), self.target or blocks)
-        plan = self.plan._replace(scores={**self.plan.scores, **margins})
-        return dataclasses.replace(self, plan=plan, calibrations=calibrations)
-
-    def from_sample(self, energy: Any) -> None:
-        """Start from the rows that the plan saw."""
-        start_factors(energy.factors, self.sample.data, self.plan.smoothing)
-        widen_factors(energy.factors, self.sample.variances)
-        if self.calibrations:
-            set_discrete_units(energy.factors, Encoded(self.sample.data).grouping.n_rows, self.calibrations)
-
-    def corrections(self, energy: Any) -> dict[str, np.ndarray]:
-        """Those of `calibrate_factors`. The energy must have been started."""
-        return calibrate_factors(energy.factors, self.sample.data, self.plan.smoothing, self.sample.variances)
-
-    def from_rows(self, energy: Any, data: dict[str, np.ndarray]) -> None:
-        """Start from these rows, whose gaps are NaN."""
-        if self.keeps_sample or (self.target and not labelled_count(data, self.target)):
-            self.from_sample(energy)
-        else:
-            dataclasses.replace(self, sample=complete_target(energy.visible, data, self.target)).from_sample(energy)
+        rows = Encoded(self.selection.sample.data).sample()
+        self.calibrations, margins = calibrate(estimated_from, blocks, rows, self.selection.target or blocks)
+        self.block_scores = {**self.block_scores, **margins}
 
 
-def recipe_for(
-    views: Mapping[str, Family],
-    data: Mapping[str, Any],
-    n_shared: int | None,
-    n_private: Mapping[str, int],
-    prototypes: bool,
-    target: tuple[str, ...],
-    label: str | None,
-) -> FactorRecipe:
-    """Plan a start around the sizes that are given. `label` is the target's block, if prototypes are to carry it."""
-    sample = complete_target(views, target_sample(views, data, target) if target else Encoded(data).sample(), target)
-    if label:
-        others = {name: family for name, family in views.items() if name != label}
-        plan = plan_labelled_factors(others, sample.data, sample.data[label], n_shared, n_private)
-    else:
-        plan = plan_factors(views, sample.data, n_shared, prototypes, target)
-    many = bool(target) and Encoded(data).sample_size() < len(data[target[0]])
-    # Filled-in labels are a function of the other views, so predicting those is too easy to count.
-    return FactorRecipe(plan._replace(score=plan.score if sample.score is None else sample.score), sample, target, many)
+@initializer_for.register
+def _(term: FactorMixture, energy: Energy, data: Encoded, target: tuple[str, ...]) -> FactorInitializer:
+    views = _TermAlone(energy, term).visible
+    label = term.label if isinstance(term, LabelledFactorMixture) else None
+    target = (label,) if label else tuple(name for name in target if name in views)
+    private = dict(zip(term.views, term.n_private, strict=True))
+    selection = select(views, _blocks_of(data, views), term.n_shared, private, term.n_prototypes, target, label)
+    return FactorInitializer(energy, term, selection)
+
+
+class _TermAlone(Energy):
+    """The energy that has nothing but a `FactorMixture` term of another."""
+
+    def __init__(self, energy: Energy, term: FactorMixture) -> None:
+        views = {*term.views, *([term.label] if isinstance(term, LabelledFactorMixture) else [])}
+        units = {*term.units, *([PROTOTYPE] if term.n_prototypes else [])}
+        self.visible = {name: family for name, family in energy.visible.items() if name in views}
+        self.hidden = {name: family for name, family in energy.hidden.items() if name in units}
+        self.factors = term
+
+    def energy(self, s: State) -> Array:
+        return self.factors(s)
+
+
+def _blocks_of(data: Encoded, names: Iterable[str]) -> Encoded:
+    return Encoded({name: data[name] for name in names}, data.grouping)

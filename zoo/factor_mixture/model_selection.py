@@ -1,4 +1,4 @@
-"""Plan the sizes and the smoothing of a `Factors` term by cross-validation, for views of any family."""
+"""Choose the sizes and the smoothing of a `FactorMixture` term by cross-validation, for views of any family."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,13 @@ from mvh.zoo.factor_mixture.counts import tune_counts
 from mvh.zoo.factor_mixture.energy import is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
 from mvh.zoo.factor_mixture.labels import ClassSearch, TargetSearch, tune_confidence
-from mvh.zoo.factor_mixture.missing import as_chances
+from mvh.zoo.factor_mixture.missing import Completed, as_chances, complete_target, target_sample
 from mvh.zoo.factor_mixture.scaling import as_modelled, at_mean_depth, standardised
 from mvh.zoo.factor_mixture.validation import choose
 
 MAX_PROTOTYPES = 2000
 MAX_COUNT_PROTOTYPES = 200
-"""Each prototype holds a rate for every count column, so there are fewer when a view is Poisson."""
+"""Each mixture component holds a rate for every count column, so there are fewer when a view is Poisson."""
 MAX_PRIVATE_IN_ALL = 640
 
 
@@ -32,7 +32,51 @@ class FactorPlan(NamedTuple):
     smoothing: Smoothing
     score: float
     scores: dict[str, float]
-    """By how much some of the views each beat their marginal: in the share of variance explained, or in nats."""
+    """By how much some of the views each beat their marginal: as R squared, or in nats."""
+
+
+class Selection(NamedTuple):
+    """The result of model selection, with the rows that it was made on."""
+
+    plan: FactorPlan
+    sample: Completed
+    """A sample of the training rows, with the target imputed where it is missing."""
+    target: tuple[str, ...]
+    is_subsample: bool
+    """Whether there are so many rows that another sample might lose those that have the target."""
+    has_mixture: bool
+    """Whether the selection was free to use mixture components."""
+
+
+def select(
+    views: Mapping[str, Family],
+    data: Encoded,
+    n_shared: int | None,
+    n_private: Mapping[str, int],
+    most_components: int,
+    target: tuple[str, ...],
+    label: str | None,
+) -> Selection:
+    """Choose the smoothing, and the sizes that are not given.
+
+    Args:
+        views: every block of the data.
+        data: the training rows, with NaN for missing values.
+        n_shared: the number of shared factors, or None to choose it.
+        n_private: the numbers of private factors that are given.
+        most_components: the largest mixture to consider; 0 for none.
+        target: the blocks whose error counts most.
+        label: the target's block, if it is a class label that is coupled to the mixture indicator alone.
+    """
+    sample = complete_target(views, target_sample(views, data, target) if target else data.sample(), target)
+    if label:
+        others = {name: family for name, family in views.items() if name != label}
+        plan = plan_labelled_factors(others, sample.data, sample.data[label], n_shared, n_private)
+    else:
+        plan = plan_factors(views, sample.data, n_shared, most_components, target)
+    if sample.score is not None:  # Imputed targets are a function of the other views, and so too easy to predict.
+        plan = plan._replace(score=sample.score)
+    return Selection(plan, sample, target, bool(target) and data.sample_size() < data.n_rows, most_components > 0)
 
 
 @one_blas_thread()
@@ -40,16 +84,16 @@ def plan_factors(
     views: Mapping[str, Family],
     data: Mapping[str, Any],
     n_shared: int | None,
-    prototypes: bool,
+    most_components: int,
     target: Sequence[str] = (),
 ) -> FactorPlan:
-    """Cross-validate on the rows of `data`, whose gaps are NaN. `n_shared` is kept if it is given.
+    """Cross-validate on the rows of `data`, whose missing values are NaN. `n_shared` is kept if it is given.
 
     The error in the `target` blocks counts most.
     """
     data = Encoded(data).sample()
     tables, counts = _tables(views, data)
-    most = min(len(tables[0]), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES) if prototypes else 0
+    most = min(len(tables[0]), most_components, MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
     judged = [i for i, name in enumerate(views) if name in target]
     if judged:
         smoothing, shared, private, score, scores = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
@@ -60,7 +104,7 @@ def plan_factors(
     def fit(part: list[np.ndarray], s: Smoothing) -> FactorEstimate:
         return fit_factors(part, s, shared, list(sizes.values()), min(most, len(part[0])))
 
-    if counts and prototypes:  # Prototypes are a Poisson view's only link to the others.
+    if counts and most:  # The mixture indicator is a Poisson view's only link to the others.
         smoothing = dataclasses.replace(smoothing, dimensions=int(np.clip(shared, 4, 16)))
         smoothing, score = tune_counts(tables, data.grouping, counts, smoothing, fit, judged or slice(None))
     by_view = {name: x for name, x in zip(views, scores, strict=False) if views[name].quadratic and not counts}
@@ -75,8 +119,9 @@ def plan_labelled_factors(
     n_shared: int | None,
     n_private: Mapping[str, int],
 ) -> FactorPlan:
-    """The same for the other `views` of a class label, whose block has no gaps. Sizes that are given are kept."""
-    (tables, counts), labels = _tables(views, data), as_chances(label)
+    """The same for the other `views` of a class label that has no missing values. Sizes that are given are kept."""
+    tables, counts = _tables(views, data)
+    labels = as_chances(label)
     most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
     smoothing, shared, private, *_ = ClassSearch(tables, Encoded(data).grouping, most, labels).choose(n_shared)
     sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}

@@ -18,7 +18,7 @@ from mvh.energies.base import Energy, State
 from mvh.errors import FitWarning
 from mvh.estimators.arguments import join
 from mvh.estimators.energy_model import SWEEPS
-from mvh.estimators.fitting import check_settings
+from mvh.estimators.train_config import check_settings
 from mvh.families import Family
 from mvh.families.base import positive_integer
 from mvh.inference.plan import MAX_DENSE_UNITS, graph_of, mean_field_holds
@@ -28,8 +28,8 @@ from mvh.schema.schema import Schema, resolve
 from mvh.schema.sequences import in_time_order, split_sequences, time_order
 from mvh.training import multihost
 from mvh.training.sharding import chosen_devices, spans_processes
+from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.factor_mixture.energy import is_counts
-from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Windows, past_of
 from mvh.zoo.temporal_harmonium.initializer import start_temporal

@@ -1,0 +1,172 @@
+"""Training settings: the user's, checked, and defaults chosen from the energy and the data for the rest."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from mvh.data.messages import suggest
+from mvh.energies.base import Energy
+from mvh.estimators.settings import NotSaved, unsaved_arguments
+from mvh.families import NoisyReLU
+from mvh.families.base import positive_integer
+from mvh.inference.fixed_totals import counted
+from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
+from mvh.inference.posterior import is_exact
+from mvh.training.contrastive import CD, PCD, ParallelTempering
+from mvh.training.initializers import Quality, n_parameters
+from mvh.training.prediction import MultiPrediction
+from mvh.training.trainer import Trainer, check_trainer
+
+OPTIMIZERS = {
+    "sgd": optax.sgd(1.0),
+    "momentum": optax.sgd(1.0, momentum=0.9),
+    "adam": optax.adam(1.0),
+    "adamw": optax.adamw(1.0, weight_decay=0.01),
+    "rmsprop": optax.rmsprop(1.0),
+}
+"""Each at a learning rate of 1, which the loop scales."""
+
+_WORK = 2e12
+"""About the most multiplications that a fit spends when `epochs` is left to it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """Everything about how to train. Change one with `dataclasses.replace`."""
+
+    trainer: Trainer
+    optimizer: optax.GradientTransformation
+    """At a learning rate of 1."""
+    rate: float
+    """The learning rate, by which the loop scales the optimiser's updates."""
+    average: bool
+    """Whether the result is the parameters averaged over the last steps."""
+    batch_size: int
+    epochs: float | None
+    """None for early stopping, which the next two fields govern."""
+    least_steps: int
+    """The patience of early stopping, and the length of a fit that has too few rows to hold any out."""
+    most_steps: int
+    prior: float = 0.0
+    """If above 0, the optimiser becomes Adam with a weight decay of about this over the number of rows."""
+
+    def for_rows(self, n_rows: int) -> "TrainConfig":
+        """With `prior` turned into weight decay. That is a power of two, so that similar sizes share compiled code."""
+        if not self.prior:
+            return self
+        decay = min(2.0 ** round(math.log2(self.prior / n_rows)), 0.5)
+        return dataclasses.replace(self, optimizer=decayed_adam(decay))
+
+
+def default_config(energy: Energy, n_views: int, quality: Quality = "random") -> TrainConfig:
+    """The settings that suit an energy's derived structure and the quality of its initialiser."""
+    exact = is_exact(energy)
+    warm = quality != "random"
+    trainer: Trainer
+    if counted(energy) and not warm:  # Large totals saturate hidden units: chains stick, and errors have no gradient.
+        trainer = CD()
+    elif not mean_field_holds(graph_of(energy), tuple(energy.blocks)) or not (n_views > 1 or warm):
+        trainer = _likelihood_trainer(energy)
+    else:
+        trainer = MultiPrediction(likelihood=None if warm else PCD())
+    # Adam moves every weight by about the rate, so a hidden unit's field by more the more columns it has.
+    columns = sum(family.size for family in energy.visible.values())
+    rate = min(0.2 / math.sqrt(columns), 0.02)
+    if gibbs_plan(graph_of(energy)).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
+        rate /= 8
+    elif counted(energy):  # A step moves a hidden unit's field once for each token.
+        rate /= 4
+    if warm:  # Longer steps would lose much of what the initialiser found before they gained anything.
+        rate = 2e-4 if quality == "fitted" else 1e-3 if exact else 3e-3
+    prior = 100.0 if isinstance(trainer, MultiPrediction) else 0.2 * columns
+    affordable = max(_WORK / (4000 * n_parameters(energy)), 1000)
+    return TrainConfig(
+        trainer,
+        decayed_adam(0.0),
+        rate=rate,
+        average=True,
+        batch_size=100,
+        epochs=None,
+        least_steps=50 if quality == "fitted" or (warm and exact) else 300,
+        most_steps=int(min(affordable, 3000 if _has_generic_block(energy) else 20_000)),
+        prior=0.0 if warm else prior,
+    )
+
+
+def _likelihood_trainer(energy: Energy) -> Trainer:
+    if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
+        return CD()  # These units have no energy to temper, and long chains of them can run away.
+    if is_exact(energy) or _has_generic_block(energy):  # One sweep is enough, or all that is affordable.
+        return PCD()
+    return PCD(k=5) if gibbs_plan(graph_of(energy)).dense else ParallelTempering(chains=50)
+
+
+def _has_generic_block(energy: Energy) -> bool:
+    return any(form.kind == "generic" for form in graph_of(energy).structure.forms)
+
+
+def with_settings(config: TrainConfig, model: Any) -> TrainConfig:
+    """The config, overridden by whichever training arguments of the model are set."""
+    changes: dict[str, Any] = {} if model.trainer is None else {"trainer": model.trainer}
+    if model.batch_size is not None:
+        changes["batch_size"] = model.batch_size
+    if model.learning_rate is not None:
+        changes["rate"] = float(model.learning_rate)
+    if isinstance(model.optimizer, str):
+        changes |= {"optimizer": OPTIMIZERS[model.optimizer.lower()], "average": False, "prior": 0.0}
+    elif model.optimizer is not None:
+        changes |= {"optimizer": model.optimizer, "average": False, "prior": 0.0, "rate": 1.0}
+    return dataclasses.replace(config, epochs=model.epochs, **changes)
+
+
+def check_settings(model: Any) -> None:
+    """Refuse bad training arguments before any work is done."""
+    for problem in unsaved_arguments(model):
+        raise ValueError(problem)
+    positive_integer(model.sweeps, "sweeps")
+    if model.batch_size is not None:
+        positive_integer(model.batch_size, "batch_size")
+    for name, least in (("epochs", "0 or more"), ("learning_rate", "above 0")):
+        value = getattr(model, name)
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if value is not None and not (number and 0 <= value < math.inf and (value or name == "epochs")):
+            raise ValueError(f"{name} must be a number, {least}, or None for the default; got {value!r}.")
+    optimizer = model.optimizer
+    if isinstance(optimizer, optax.GradientTransformation):
+        if model.learning_rate is not None:
+            raise ValueError("An Optax optimizer has its own learning rate. Set it there, and leave learning_rate out.")
+    elif optimizer is not None and not (isinstance(optimizer, str) and optimizer.lower() in OPTIMIZERS):
+        raise ValueError(
+            f"Unknown optimizer {optimizer!r}.{suggest(optimizer, OPTIMIZERS)} Give an Optax transformation or one of"
+            f" {', '.join(OPTIMIZERS)}."
+        )
+    if model.trainer is not None:
+        check_trainer(model.trainer)
+
+
+def asks_for_steps(model: Any) -> bool:
+    """Whether the user has set an argument that only gradient steps could honour."""
+    return any(getattr(model, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
+
+
+def without_optimizers(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's attributes with placeholders for Optax transformations, whose closures don't pickle."""
+
+    def saved(value: Any) -> Any:
+        if isinstance(value, optax.GradientTransformation):
+            return NotSaved(type(value).__name__)
+        return type(value)(map(saved, value)) if type(value) in (tuple, list) else value
+
+    return {name: saved(value) if name == "optimizer" else value for name, value in state.items()}
+
+
+@functools.cache
+def decayed_adam(decay: float) -> optax.GradientTransformation:
+    """Adam that shrinks matrices but not vectors. Cached, because compiled code is keyed on its identity."""
+    return optax.adamw(1.0, weight_decay=decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))
