@@ -14,6 +14,7 @@ extra:
   generator: false
 
 markdown_extensions:
+  - pymdownx.arithmatex: { generic: true } # docs/generate.py turns its output into MathML
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 2 }
@@ -43,10 +44,35 @@ validation:
 # docs/generate.py makes index.md from the README, and adds the API reference.
 nav:
   - index.md
-  - Start: [getting-started.md, tutorial.md, gallery.md]
-  - Using models: [estimators.md, labels.md, time-series.md, files.md, command-line.md, evaluation.md, datasets.md]
-  - The zoo: [models.md, stacks.md, baselines.md]
-  - Your own models: [defining-a-model.md, families.md, training.md, likelihood.md, testing.md, extending.md]
-  - Scale: [speed.md, devices.md, export.md]
-  - Results: [benchmark.md, paper.md]
-  - reference.md
+  - Tutorials:
+      - tutorials/getting-started.md
+      - tutorials/leukaemia.md
+      - tutorials/defining-a-model.md
+  - How-to:
+      - how-to/labels.md
+      - how-to/time-series.md
+      - how-to/evaluation.md
+      - how-to/training.md
+      - how-to/likelihood.md
+      - how-to/adding-a-family.md
+      - how-to/testing.md
+      - how-to/extending.md
+      - how-to/devices.md
+      - how-to/export.md
+      - how-to/contributing.md
+  - Explanation:
+      - explanation/architecture.md
+      - explanation/models.md
+      - explanation/stacks.md
+      - explanation/inference.md
+      - explanation/baselines.md
+      - explanation/results.md
+  - Reference:
+      - reference/gallery.md
+      - reference/estimators.md
+      - reference/families.md
+      - reference/files.md
+      - reference/command-line.md
+      - reference/datasets.md
+      - reference/public-names.md
+      - reference/glossary.md

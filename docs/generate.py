@@ -1,15 +1,19 @@
-"""MkDocs hooks for the pages that aren't in this folder: the README as the front page, and the API reference."""
+"""MkDocs hooks: the README as the front page, the API reference, and maths typeset as MathML."""
 
+import html
 import inspect
+import re
 from pathlib import Path
 from types import ModuleType
 
+from latex2mathml.converter import convert
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 import mvh
 
 MODULES = [mvh, *(found for name in mvh.__all__ if inspect.ismodule(found := getattr(mvh, name)))]
+FORMULA = re.compile(r'<(?P<tag>span|div) class="arithmatex">\\[(\[](?P<latex>.*?)\\[)\]]</(?P=tag)>', re.S)
 SHARED_CALLS = """# Every model
 
 The calls of every model in `mvh.zoo`, and of `mvh.EnergyModel` and `mvh.Stack`.
@@ -29,6 +33,17 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     pages = {"index.md": readme.replace("](docs/", "]("), "api/every-model.md": SHARED_CALLS}
     for path, text in (pages | {f"api/{module.__name__}.md": _page(module) for module in MODULES}).items():
         files.append(File.generated(config, path, content=text))
+
+
+def on_page_content(content: str, **_: object) -> str:
+    """Replace the LaTeX that arithmatex has marked by MathML, which browsers display without scripts."""
+
+    def typeset(match: re.Match[str]) -> str:
+        display = "block" if match["tag"] == "div" else "inline"
+        mathml = convert(html.unescape(match["latex"]), display=display)
+        return f'<{match["tag"]} class="arithmatex">{mathml}</{match["tag"]}>'
+
+    return FORMULA.sub(typeset, content)
 
 
 def _page(module: ModuleType) -> str:

@@ -1,4 +1,4 @@
-"""The gallery has every energy model, shows what its code prints, and quotes the pages that it links to."""
+"""The gallery has every energy model with a link to its result, and pages show what their code prints."""
 
 import re
 from pathlib import Path
@@ -8,30 +8,24 @@ import pytest
 from mvh import zoo
 
 DOCS = Path(__file__).parents[1] / "docs"
-GALLERY = (DOCS / "gallery.md").read_text("utf-8")
-ROWS = {found[1]: found[0] for found in re.finditer(r"^\| \[(\w+)\]\(#.*", GALLERY, re.M)}
+GALLERY = (DOCS / "reference" / "gallery.md").read_text("utf-8")
+ROWS = {found[1]: found[0] for found in re.finditer(r"^\| \[`(\w+)`\].*", GALLERY, re.M)}
 
 
-def test_every_energy_model_has_a_section_and_a_result():
-    models = {name for name in zoo.__all__ if hasattr(getattr(zoo, name), "Energy")}
-    assert (
-        set(re.findall(r"^## (\w+)$", GALLERY, re.M))
-        == set(re.findall(r"^describe\(zoo\.(\w+)", GALLERY, re.M))
-        == models
-    )
-    assert set(ROWS) == models
+def test_every_energy_model_has_a_row():
+    assert set(ROWS) == {name for name in zoo.__all__ if hasattr(getattr(zoo, name), "Energy")}
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_a_result_is_that_of_the_page_with_its_method(name):
-    _, _, task, *figures, _ = ROWS[name].split("|")
-    page = re.search(r"\]\(([^#)]*)", task)[1]
-    source = (DOCS / page).read_text("utf-8") if page else GALLERY.replace(ROWS[name], "")
-    numbers = re.findall(r"\d*\.\d+", " ".join(figures))
-    assert len(numbers) >= 2 and [number for number in numbers if number not in source] == []
+def test_a_row_links_to_a_result_of_its_model(name):
+    parts = re.split(r"^#+ (.*)\n", (DOCS / "explanation" / "results.md").read_text("utf-8"), flags=re.M)
+    sections = {title.lower().replace(" ", "-"): text for title, text in zip(parts[1::2], parts[2::2], strict=True)}
+    anchor = re.search(r"results\.md#([\w-]+)", ROWS[name])[1]
+    label = "3-layer MWH" if name == "DeepMultiWingHarmonium" else name
+    assert re.search(rf"\b{label}\b", sections[anchor])
 
 
-@pytest.mark.parametrize("page", ["gallery.md", "testing.md"])
+@pytest.mark.parametrize("page", ["reference/gallery.md", "how-to/testing.md"])
 def test_what_is_shown_is_what_is_printed(page, capsys):
     pattern, names = r"^(<!-- not run -->\n)?```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", {}
     for skipped, code, shown in re.findall(pattern, (DOCS / page).read_text("utf-8"), re.M | re.S):
