@@ -1,11 +1,6 @@
-"""Reading some rows of an array, a mapped file or a CSR matrix, without touching the others.
+"""NumPy helpers that the whole library shares: selecting and grouping rows, and limiting BLAS threads.
 
-Grouping rows by their pattern of flags.
-
-One BLAS thread, for runs of many small factorisations.
-
-NumPy, SciPy and XLA each keep a pool of threads that spin while they wait. Taking turns on matrices of a few hundred
-rows, the pools get in each other's way: on two cores the default fit took over twice as long.
+Row selection works alike on arrays, memory-mapped files and CSR matrices, and reads only the rows that are selected.
 """
 
 import contextlib
@@ -21,18 +16,24 @@ from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
 Rows = range | np.ndarray
-"""Row numbers. A range takes no memory."""
+"""Row indices, as an integer array or as a range, which takes no memory."""
 
-_PIECE_CELLS, _LEAST_ROWS, _MOST_ROWS = 2**18, 64, 2**16
+Matrix = Any
+"""An array, a memory-mapped array or a SciPy sparse matrix. SciPy ships no types for the last."""
+
+_CHUNK_CELLS = 2**18
+_MIN_CHUNK_ROWS = 64
+_MAX_CHUNK_ROWS = 2**16
 
 
-def choose(rows: Rows, key: Any) -> Rows:
-    """`rows[key]`, for a slice, positions or a mask."""
+def index_rows(rows: Rows, key: Any) -> Rows:
+    """Return `rows[key]` for a slice, integer positions or a boolean mask, without expanding a range into an array."""
     if isinstance(key, range):
         key = _as_slice(key)
     if isinstance(key, slice) or not isinstance(rows, range):
         return rows[key]
-    key, n = np.asarray(key), len(rows)
+    key = np.asarray(key)
+    n = len(rows)
     if key.dtype.kind == "b" and key.shape == (n,):
         key = np.flatnonzero(key)
     if key.ndim != 1 or (key.size and key.dtype.kind not in "iu"):
@@ -44,38 +45,38 @@ def choose(rows: Rows, key: Any) -> Rows:
 
 
 def as_array(rows: Rows) -> np.ndarray:
-    """The row numbers, written out."""
+    """Return row indices as an integer array."""
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
-def take(matrix: Any, rows: Rows) -> Any:
-    """These rows, in the same kind of container. They may share its memory."""
+def take(matrix: Matrix, rows: Rows) -> Matrix:
+    """Return some rows of a matrix, in the same kind of container. The result may share the matrix's memory."""
     return matrix[_as_slice(rows) if isinstance(rows, range) else rows]
 
 
-def dense(matrix: Any) -> np.ndarray:
-    """A few rows as an array of their own type."""
+def dense(matrix: Matrix) -> np.ndarray:
+    """Convert a matrix to a dense array of the same dtype."""
     return matrix.toarray() if sparse.issparse(matrix) else np.asarray(matrix)
 
 
 def pieces(rows: Rows, width: int) -> Iterator[Rows]:
-    """The rows in runs small enough for several passes over one to stay in the processor's cache."""
-    step = int(np.clip(_PIECE_CELLS // max(width, 1), _LEAST_ROWS, _MOST_ROWS))
+    """Split rows of `width` values into chunks small enough to stay in the CPU cache over several passes."""
+    step = int(np.clip(_CHUNK_CELLS // max(width, 1), _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS))
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def sparse_pieces(matrix: Any, rows: Rows) -> Iterator[Rows]:
-    """The rows of a CSR matrix in runs with about equally many stored entries."""
-    budget = max(_PIECE_CELLS, matrix.shape[1])
-    for run in pieces(rows, 1):
-        at = as_array(run)
-        stored = np.cumsum(matrix.indptr[at + 1] - matrix.indptr[at], dtype=np.int64)
-        edges = np.unique([0, *np.searchsorted(stored, np.arange(budget, stored[-1], budget)), len(run)]).tolist()
-        yield from (run[start:stop] for start, stop in itertools.pairwise(edges))
+def sparse_row_chunks(matrix: Matrix, rows: Rows) -> Iterator[Rows]:
+    """Split rows of a CSR matrix into chunks with about equal numbers of stored entries."""
+    budget = max(_CHUNK_CELLS, matrix.shape[1])
+    for chunk in pieces(rows, 1):
+        indices = as_array(chunk)
+        stored = np.cumsum(matrix.indptr[indices + 1] - matrix.indptr[indices], dtype=np.int64)
+        edges = np.unique([0, *np.searchsorted(stored, np.arange(budget, stored[-1], budget)), len(chunk)]).tolist()
+        yield from (chunk[start:stop] for start, stop in itertools.pairwise(edges))
 
 
-def is_compact(matrix: Any) -> bool:
-    """Whether this is sparse or lies in a mapped file, so that a dense copy in memory would defeat its purpose."""
+def is_compact(matrix: Matrix) -> bool:
+    """Return whether a matrix is sparse or memory-mapped, in which case it should not be copied to a dense array."""
     while isinstance(matrix, np.ndarray):
         matrix = matrix.base
     return sparse.issparse(matrix) or isinstance(matrix, mmap.mmap)
@@ -86,7 +87,14 @@ def _as_slice(rows: range) -> slice:
 
 
 def group_by_mask(flags: np.ndarray) -> list[np.ndarray]:
-    """The numbers of the equal rows of a boolean table, group by group, in order of first appearance."""
+    """Group the rows of a boolean matrix that are equal, such as rows with the same pattern of missing values.
+
+    Args:
+        flags: (rows, columns), boolean.
+
+    Returns:
+        An array of row indices for each distinct row, in order of first appearance.
+    """
     if len(flags) and (flags == flags[0]).all():
         return [np.arange(len(flags))]
     groups: dict[bytes, list[int]] = {}
@@ -100,6 +108,11 @@ _controller = functools.cache(ThreadpoolController)
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """A context manager, or a decorator once called. It puts the previous limits back."""
+    """Limit BLAS to one thread, within a `with` block or a function decorated with `@one_blas_thread()`.
+
+    Use it around many small factorisations. NumPy, SciPy and XLA each keep a pool of threads that spin while they wait.
+    When the three take turns on matrices of a few hundred rows, the pools compete for the cores: on two cores, the
+    default fit took over twice as long.
+    """
     with _controller().limit(limits=1, user_api="blas"):
         yield

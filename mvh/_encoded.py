@@ -1,4 +1,4 @@
-"""Encoded rows: the data as a model sees it, block by block, with samples and moments of it."""
+"""Encoded data: the blocks of numbers that a model is fitted to, with their subsamples and marginal moments."""
 
 import math
 from collections.abc import Mapping
@@ -11,15 +11,16 @@ from mvh._folds import Grouping
 from mvh._streams import summary
 
 MAX_ROWS = 20_000
-"""A sample has no more rows than this."""
-_MAX_CELLS, _LEAST_ROWS = 2**25, 1000
+"""The default upper limit on the number of rows in a subsample."""
+_MAX_CELLS = 2**25
+_MIN_ROWS = 1000
 
 Data = dict[str, Any]
-"""Block name -> (rows, *family.shape), float32, in scaled units, with NaN for a missing value: an array or a stream."""
+"""Block name -> a float32 array or `Stream` of shape (rows, *family.shape), scaled, with NaN for a missing value."""
 
 
 class Marginals(NamedTuple):
-    """Each block's column means and variances, in the shape of one row."""
+    """The mean and variance of every column, as block name -> an array with the shape of one row."""
 
     means: dict[str, np.ndarray]
     variances: dict[str, np.ndarray]
@@ -27,15 +28,22 @@ class Marginals(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Encoded(dict[str, Any]):
-    """Rows as a dict of block -> (rows, *shape), which also knows how they may be split for validation.
+    """A dict of block name -> values of shape (rows, *shape), which also records how its rows may be split.
 
-    A block may be a stream, which is read only when it is indexed by rows. `take` and `sample` give arrays.
+    A block may be a `Stream`, which is read only when it is indexed by rows. `take` and `sample` always return arrays.
 
     Args:
-        blocks: the values, in scaled units, with NaN for a missing one.
-        grouping: which rows must be held out together. By default that of `blocks` if they are `Encoded`, and
-            otherwise the rows are independent.
-        positions: where the caller had each row, if they have been put in another order.
+        blocks: the values, in scaled units, with NaN for a missing value.
+        grouping: which rows must be held out together in validation. The default is the grouping of `blocks` if that is
+            an `Encoded`, and independent rows otherwise.
+        positions: (rows,), the index of each row in the caller's table, if the rows have been reordered.
+
+    Example:
+        >>> data = Encoded({"x": np.array([[1.0], [np.nan], [3.0]])})
+        >>> data.take([0, 2]).n_rows
+        2
+        >>> data.marginals().means["x"].tolist()
+        [2.0]
     """
 
     def __init__(
@@ -43,7 +51,8 @@ class Encoded(dict[str, Any]):
     ) -> None:
         super().__init__(blocks)
         if grouping is None and isinstance(blocks, Encoded):
-            grouping, positions = blocks.grouping, blocks._positions
+            grouping = blocks.grouping
+            positions = blocks._positions
         self.grouping: Grouping = grouping or Grouping(n_rows(blocks))
         self._positions: np.ndarray | None = positions
 
@@ -54,26 +63,27 @@ class Encoded(dict[str, Any]):
 
     @property
     def positions(self) -> np.ndarray:
-        """(rows,): where each row stood in the caller's table."""
+        """The index of each row in the caller's table, of shape (rows,)."""
         return np.arange(self.n_rows) if self._positions is None else self._positions
 
     def __or__(self, other: Mapping[str, Any]) -> "Encoded":  # type: ignore[override]
         return Encoded({**self, **other}, self.grouping, self._positions)
 
     def take(self, rows: Any) -> "Encoded":
-        """Some rows of every block as float32 arrays, given by a slice, by positions or by a mask."""
+        """Read some rows of every block into float32 arrays. `rows` is a slice, integer positions or a boolean mask."""
         blocks = {name: np.asarray(x[rows], np.float32) for name, x in self.items()}
         return Encoded(blocks, self.grouping.take(rows))
 
     def sample_size(self, most: int = MAX_ROWS) -> int:
-        """How many rows a sample has: at most `most`, and beyond 1,000 of them at most 128 MiB."""
+        """Return the size of a subsample: at most `most` rows, and beyond 1,000 rows at most 128 MiB."""
         width = sum(math.prod(x.shape[1:]) for x in self.values())
-        return min(self.n_rows, most, max(_MAX_CELLS // max(width, 1), _LEAST_ROWS))
+        return min(self.n_rows, most, max(_MAX_CELLS // max(width, 1), _MIN_ROWS))
 
     def sample_positions(self, size: int) -> np.ndarray:
-        """`size` rows from all over the table: evenly spaced in a series, else one at random from each stretch.
+        """Return the sorted indices of `size` rows that are spread over the whole table.
 
-        An even stride could meet only one class of a table whose classes take turns.
+        In a time series they are evenly spaced. Otherwise the table is cut into `size` intervals and one row is drawn
+        from each, because a fixed stride could meet only one class in a table whose classes alternate.
         """
         if self.grouping.serial:
             return np.linspace(0, self.n_rows - 1, size).astype(int)
@@ -81,29 +91,33 @@ class Encoded(dict[str, Any]):
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
     def sample(self, most: int = MAX_ROWS) -> "Encoded":
-        """`sample_size` rows as arrays. They are the same at every call."""
+        """Read a subsample of `sample_size(most)` rows into arrays. Every call returns the same rows."""
         size = self.sample_size(most)
         return self.take(slice(None) if size == self.n_rows else self.sample_positions(size))
 
     def marginals(self) -> Marginals:
-        """The moments of the observed entries. A column with none has mean 0; one that doesn't vary has variance 1."""
-        means, variances = {}, {}
+        """Compute the mean and variance of each column's observed entries.
+
+        A column with no observed entry gets mean 0, and a column that does not vary gets variance 1.
+        """
+        means = {}
+        variances = {}
         for name, x in self.items():
-            found = summary(x)
-            means[name] = found.mean.astype(np.float32)
-            variances[name] = np.where(found.std > 1e-6 * np.abs(found.mean), found.std**2, 1).astype(np.float32)
+            stats = summary(x)
+            means[name] = stats.mean.astype(np.float32)
+            variances[name] = np.where(stats.std > 1e-6 * np.abs(stats.mean), stats.std**2, 1).astype(np.float32)
         return Marginals(means, variances)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
-        """JAX sees a plain dict, so that an energy's `initialize` may pass its data to `jit` or `tree.map`."""
+        """Flatten like a dict, so that an energy's `initialize` can pass its data to `jax.jit` or `jax.tree.map`."""
         return list(self.values()), tuple(self)
 
     @classmethod
     def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> dict[str, Any]:
-        """The blocks without their grouping."""
+        """Rebuild the blocks as a plain dict, without the grouping."""
         return dict(zip(names, values, strict=True))
 
 
 def n_rows(blocks: Mapping[str, Any]) -> int:
-    """The number of rows of some blocks, which all have equally many."""
+    """Return the number of rows in a dict of blocks, all of which have the same length."""
     return len(next(iter(blocks.values())))

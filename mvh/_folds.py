@@ -1,4 +1,4 @@
-"""Cross-validation folds that keep dependent rows together, and training rows that carry their grouping."""
+"""Cross-validation that keeps dependent rows together: folds, and closed-form leave-one-group-out residuals."""
 
 import dataclasses
 from typing import Any
@@ -6,19 +6,24 @@ from typing import Any
 import numpy as np
 
 FOLDS = 5
-_LONGEST_RUN = 40
-_STRETCHES = 10
+_MAX_RUN_LENGTH = 40
+_SERIES_SEGMENTS = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grouping:
-    """Which of some rows depend on each other, and so must fall on the same side of a validation split.
+    """The dependence among rows, which says what must fall on the same side of a validation split.
 
     Attributes:
         n_rows: the number of rows.
-        labels: an integer for each row, equal within a group; None if the rows form no groups.
-        serial: whether the rows are in time order, so that each resembles its neighbours.
-        legacy: whether to validate as version 0.1.0 did, so that a fit resumes from one of its checkpoints.
+        labels: (rows,), an integer group label for each row, or None if the rows form no groups.
+        serial: whether the rows are in time order, so that neighbours are correlated.
+        legacy: whether to make folds as version 0.1.0 did, so that a fit can resume from a checkpoint of that version.
+
+    Example:
+        >>> grouping = Grouping(4, labels=np.array([7, 7, 3, 5]))
+        >>> grouping.units().tolist()
+        [2, 2, 0, 1]
     """
 
     n_rows: int
@@ -27,7 +32,7 @@ class Grouping:
     legacy: bool = False
 
     def take(self, rows: Any) -> "Grouping":
-        """The grouping of some of the rows, given by a slice, by positions or by a mask."""
+        """Return the grouping of some rows, given by a slice, integer positions or a boolean mask."""
         if self.labels is not None:
             return dataclasses.replace(self, n_rows=len(self.labels[rows]), labels=self.labels[rows])
         if isinstance(rows, slice):
@@ -36,37 +41,43 @@ class Grouping:
         return dataclasses.replace(self, n_rows=int(rows.sum()) if rows.dtype == bool else len(rows))
 
     def without(self, rows: np.ndarray) -> "Grouping":
-        """The grouping of all the rows but these distinct ones."""
+        """Return the grouping that remains when some rows, given as distinct indices, are removed."""
         labels = None if self.labels is None else np.delete(self.labels, rows)
         return dataclasses.replace(self, n_rows=self.n_rows - len(rows), labels=labels)
 
     def units(self) -> np.ndarray:
-        """For each row, the number from 0 of the smallest set of rows that may be held out with it.
+        """Return the index of each row's validation unit, of shape (rows,) and numbered from 0.
 
-        That set is the row's group; in a series, a run of neighbouring rows; and otherwise the row alone. Rows that
-        are all of one group can't be split honestly, and count as ungrouped.
+        A unit is the smallest set of rows that may be held out: a group, a run of neighbouring rows in a time series,
+        or otherwise a single row. Rows that all belong to one group cannot be split without leakage, and are treated as
+        ungrouped.
         """
         if self.labels is not None and len(self.labels) and np.ptp(self.labels):
             return np.unique(self.labels, return_inverse=True)[1]
-        run = np.clip(self.n_rows // (10 * FOLDS), 1, _LONGEST_RUN) if self.serial else 1
+        run = np.clip(self.n_rows // (10 * FOLDS), 1, _MAX_RUN_LENGTH) if self.serial else 1
         return np.arange(self.n_rows) // run
 
     @property
     def n_units(self) -> int:
-        """How many `units` there are."""
+        """The number of validation units."""
         return int(self.units().max(initial=-1)) + 1
 
     def fold_numbers(self, folds: int = FOLDS) -> np.ndarray:
-        """Each row's fold. The folds take turns along a series, and draw their units at random otherwise."""
+        """Return each row's fold, of shape (rows,). Units are assigned in turn in a time series, and else at random."""
         units = self.units()
-        if self.legacy and folds != FOLDS:  # That version filled in missing values from every fourth row.
+        if self.legacy and folds != FOLDS:  # Version 0.1.0 validated its imputation on every fourth row.
             return np.arange(self.n_rows) % folds
         if self.serial:
             return units % folds
         return np.random.default_rng(0).permutation(self.n_units)[units] % folds
 
     def held_out(self, enough: int) -> list[np.ndarray]:
-        """Masks of the rows in as many of the five folds as it takes to hold out about `enough` rows in all."""
+        """Return a boolean mask of the held-out rows for each fold that is needed.
+
+        Args:
+            enough: about how many independent observations (rows, or else groups) to hold out in all. Large data
+                reaches this number with fewer than the five folds.
+        """
         numbers = self.fold_numbers()
         independent = self.n_rows if self.labels is None else self.n_units
         count = min(FOLDS, self.n_units, -(-FOLDS * enough // max(independent, 1)))
@@ -74,27 +85,34 @@ class Grouping:
 
 
 def units_to_leave_out(grouping: Grouping) -> np.ndarray:
-    """`Grouping.units`, but with a series in ten stretches: a smoother bridges a short run from the rows around it."""
+    """Return each row's unit for leave-one-out validation, of shape (rows,).
+
+    These are `grouping.units()`, except that a time series is cut into ten long segments. A smoother can interpolate a
+    short run from the rows around it, which would understate its error.
+    """
     if grouping.serial and grouping.labels is None:
-        return np.arange(grouping.n_rows) * min(_STRETCHES, grouping.n_rows) // grouping.n_rows
+        return np.arange(grouping.n_rows) * min(_SERIES_SEGMENTS, grouping.n_rows) // grouping.n_rows
     return grouping.units()
 
 
 def members_by_size(units: np.ndarray) -> list[np.ndarray]:
-    """For each size of unit, the rows of the units of that size, as an array (units, size)."""
+    """Batch the units by size: for each size, return the row indices of its units, of shape (units, size)."""
     order = np.argsort(units, kind="stable")
     _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
     return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
 
 
 def left_out_residuals(operator: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """The errors of a linear smoother on each unit of rows when it is fitted without that unit.
+    """Compute the residuals of a linear smoother on each unit of rows, had it been fitted without that unit.
 
     Args:
-        operator: (rows, rows), any multiple of the identity less the hat matrix. For kernel ridge regression, the
-            inverse of the regularised Gram matrix is one.
-        residuals: (rows, targets), that operator applied to the targets.
-        units: an integer for each row, as from `Grouping.units`.
+        operator: (rows, rows), any multiple of `I - H`, where `H` is the hat matrix. For kernel ridge regression, the
+            inverse of the regularised Gram matrix is such a multiple.
+        residuals: (rows, targets), `operator @ targets`.
+        units: (rows,), each row's unit, as `Grouping.units` returns it.
+
+    Returns:
+        The held-out residuals, of shape (rows, targets).
     """
     errors = np.empty_like(residuals)
     for rows in members_by_size(units):

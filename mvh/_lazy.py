@@ -6,7 +6,12 @@ from typing import Any
 
 
 def lazy_getattr(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a module `__getattr__` that fetches each name from the submodule `homes` gives for it."""
+    """Build a module-level `__getattr__` that imports each public name when it is first used.
+
+    Args:
+        package: the package's dotted name.
+        homes: public name -> the submodule that defines it. A name that maps to itself is the submodule.
+    """
 
     def __getattr__(name: str) -> Any:
         if name not in homes:

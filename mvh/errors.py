@@ -2,8 +2,8 @@
 
 
 class DivergenceError(RuntimeError):
-    """Training or inference left the range in which the model is a distribution."""
+    """Training or inference reached parameters or states at which the model is no longer a proper distribution."""
 
 
 class FitWarning(UserWarning):
-    """A result came back, but there is a reason to distrust it. The message gives a remedy."""
+    """A result was returned, but it may be unreliable. The message gives the reason and a remedy."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from mvh import _arrays as _matrices
+from mvh import _arrays
 from mvh._streams import as_stream, summarise, without
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -29,7 +29,7 @@ def test_a_summary_is_what_numpy_gives(seed, rows, dtype, values, container):
     if x.dtype.kind == "f":
         x[rng.random((rows, 6)) < [0, 0, 0.3, 1, 0.9, 0]] = np.nan
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_matrices, "_PIECE_CELLS", 100)
+        patch.setattr(_arrays, "_CHUNK_CELLS", 100)
         found = summarise(container(x))
     seen = np.ma.masked_invalid(x.astype(float))
     assert (found.rows, found.gaps) == (rows, seen.mask.any())
@@ -42,7 +42,7 @@ def test_a_summary_is_what_numpy_gives(seed, rows, dtype, values, container):
 @pytest.mark.parametrize(("offset", "scale"), [(2.0**50, 1), (0, 1e-200), (0, 1e200)])
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 def test_offsets_and_scales_lose_no_digits(offset, scale, container, monkeypatch):
-    monkeypatch.setattr(_matrices, "_PIECE_CELLS", 100)
+    monkeypatch.setattr(_arrays, "_CHUNK_CELLS", 100)
     x = np.random.default_rng(0).integers(100, size=(1000, 2))
     found = summarise(container(offset + scale * x))
     assert_allclose([found.excess / scale, found.std / scale], [x.mean(0) - x.min(0), x.std(0)], rtol=1e-12)

@@ -1,1 +1,1 @@
-"""Views, their alignment, and files."""
+"""The caller's data: views and their alignment by id. The subpackage `io` reads and writes files."""

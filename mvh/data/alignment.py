@@ -1,24 +1,34 @@
-"""Pairing the rows of views by id, and their columns by name."""
+"""Align the rows of several views by id, and the columns of new data with the training columns by name."""
 
 import dataclasses
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mvh._arrays import as_array
-from mvh.data.containers import Table
-from mvh.data.io.reading import fold
-from mvh.data.messages import count, listing
+from mvh.data.containers import Name, Table
+from mvh.data.messages import count, fold, listing
 
 
 def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
-    """Outer-join tables on their ids, in order of first appearance. Returns them with equal rows, and notes."""
-    tables = _levels_in_one_order(tables)
+    """Outer-join tables on their ids, in order of first appearance. Tables without ids are paired by position.
+
+    Args:
+        tables: one table for each view.
+
+    Returns:
+        The tables, all with the same rows, and notes on how many ids matched. A row that a view lacks reads as missing.
+
+    Raises:
+        ValueError: if ids are missing or repeated, if a view shares no id with the others, or if views that must be
+            paired by position cannot be.
+    """
+    tables = _match_index_levels(tables)
     ids = {table.name: table.ids for table in tables if table.ids is not None}
     for name, index in ids.items():
         _check_ids(name, index)
@@ -44,24 +54,26 @@ def align(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
     joined = first.append(others).unique().set_names(first.names)
     aligned = []
     for table in tables:
-        found = _positions(ids[table.name], joined) if len(table) else np.full(len(joined), -1)
-        aligned.append(dataclasses.replace(table, rows=np.append(as_array(table.rows), -1)[found], ids=joined))
+        positions = _positions(ids[table.name], joined) if len(table) else np.full(len(joined), -1)
+        aligned.append(dataclasses.replace(table, rows=np.append(as_array(table.rows), -1)[positions], ids=joined))
     matched = int(np.all([as_array(table.rows) >= 0 for table in aligned], axis=0).sum())
     if matched == len(joined):
         return aligned, [f"All {count(matched, 'id')} matched across the views."]
     notes = [f"{matched:,} of {count(len(joined), 'id')} matched across all the views."]
     for table in aligned:
-        if (absent := as_array(table.rows) < 0).any():
+        absent = as_array(table.rows) < 0
+        if absent.any():
             notes.append(f"View {table.name!r} lacks {count(absent.sum(), 'id')}: {listing(joined[absent], 3)}.")
-    if caution := _respelt_ids(aligned, joined):
-        warnings.warn(caution, stacklevel=3)
-        notes.append(caution)
+    warning = _describe_near_matches(aligned, joined)
+    if warning:
+        warnings.warn(warning, stacklevel=3)
+        notes.append(warning)
     return aligned, notes
 
 
-def _levels_in_one_order(tables: Sequence[Table]) -> list[Table]:
-    """The levels of a MultiIndex match by name, where the views have the same names."""
-    names: list = next((table.ids.names for table in tables if isinstance(table.ids, pd.MultiIndex)), [])
+def _match_index_levels(tables: Sequence[Table]) -> list[Table]:
+    """Put the levels of every MultiIndex in the same order, where the views give them the same names."""
+    names: list[Hashable] = next((table.ids.names for table in tables if isinstance(table.ids, pd.MultiIndex)), [])
     return [
         dataclasses.replace(table, ids=table.ids.reorder_levels(names))
         if isinstance(table.ids, pd.MultiIndex)
@@ -72,44 +84,12 @@ def _levels_in_one_order(tables: Sequence[Table]) -> list[Table]:
     ]
 
 
-def _gist(label: object) -> tuple[str, ...]:
-    """What is left of an id after spreadsheets and R change its case, punctuation and leading zeros, or prefix an X."""
-    if isinstance(label, float):
-        return (f"{label:.12g}",)
-    text = re.sub(r"^x(?=\d)", "", str(label).strip().casefold())
-    return tuple(word.lstrip("0") for word in re.findall(r"^-(?=\d)|\d+|[^\W\d_]+", text))
-
-
-def _respelt_ids(tables: Sequence[Table], ids: pd.Index) -> str:
-    """A sentence on ids that failed to match but look like the same, such as "007" and 7. They are never merged."""
-    present = np.array([as_array(table.rows) >= 0 for table in tables])
-    unmatched = np.flatnonzero(~present.all(axis=0))
-    seen: dict[tuple[str, ...], int] = {}
-    twins = []
-    for row, label in zip(unmatched.tolist(), ids[unmatched], strict=True):
-        first = seen.setdefault(gist := _gist(label), row)
-        if gist and not (present[:, first] & present[:, row]).any():
-            twins.append((first, row))
-    if not twins:
-        return ""
-    one, other = (f"{listing([ids[row]])} in view {tables[int(present[:, row].argmax())].name!r}" for row in twins[0])
-    return (
-        f"{count(len(twins), 'id')} nearly matched, such as {one} and {other}, and counted as different samples."
-        " If they are the same, spell them alike."
-    )
-
-
-def _positions(index: pd.Index, wanted: pd.Index) -> np.ndarray:
-    """Where each wanted label is, or -1. As objects, so that pandas doesn't read text as dates or intervals."""
-    if index.dtype != wanted.dtype or isinstance(index, pd.MultiIndex | pd.IntervalIndex):
-        index, wanted = (pd.Index(list(i), dtype=object, tupleize_cols=False) for i in (index, wanted))
-    return index.get_indexer(wanted)
-
-
 def _check_ids(name: object, index: pd.Index) -> None:
+    """Raise `ValueError` if an id is missing or repeated."""
     if isinstance(index, pd.RangeIndex):
         return
-    if (blank := pd.isna(index.to_numpy())).any():
+    blank = pd.isna(index.to_numpy())
+    if blank.any():
         raise ValueError(f"Row {blank.argmax()} of view {name!r} has no id. Give it one, or drop it.")
     if index.has_duplicates:
         raise ValueError(
@@ -118,7 +98,8 @@ def _check_ids(name: object, index: pd.Index) -> None:
         )
 
 
-def _check_connected(ids: dict) -> None:
+def _check_connected(ids: dict[Name, pd.Index]) -> None:
+    """Raise `ValueError` unless every view is linked to the first through a chain of views that share ids."""
     first, *waiting = ids
     reached = [first]
     for name in reached:
@@ -134,8 +115,49 @@ def _check_connected(ids: dict) -> None:
         )
 
 
+def _describe_near_matches(tables: Sequence[Table], ids: pd.Index) -> str:
+    """Return a warning about unmatched ids that look the same, such as "007" and 7, or "" if there are none.
+
+    Such ids are only reported. They are never merged.
+    """
+    present = np.array([as_array(table.rows) >= 0 for table in tables])
+    unmatched = np.flatnonzero(~present.all(axis=0))
+    seen: dict[tuple[str, ...], int] = {}
+    pairs = []
+    for row, label in zip(unmatched.tolist(), ids[unmatched], strict=True):
+        normalised = _normalise_id(label)
+        first = seen.setdefault(normalised, row)
+        if normalised and not (present[:, first] & present[:, row]).any():
+            pairs.append((first, row))
+    if not pairs:
+        return ""
+    one, other = (f"{listing([ids[row]])} in view {tables[int(present[:, row].argmax())].name!r}" for row in pairs[0])
+    return (
+        f"{count(len(pairs), 'id')} nearly matched, such as {one} and {other}, and counted as different samples."
+        " If they are the same, spell them alike."
+    )
+
+
+def _normalise_id(label: object) -> tuple[str, ...]:
+    """Strip an id of what spreadsheets and R tend to alter: case, punctuation, leading zeros and a prefixed X."""
+    if isinstance(label, float):
+        return (f"{label:.12g}",)
+    text = re.sub(r"^x(?=\d)", "", str(label).strip().casefold())
+    return tuple(word.lstrip("0") for word in re.findall(r"^-(?=\d)|\d+|[^\W\d_]+", text))
+
+
 def match_columns(table: Table, shape: tuple[int, ...], columns: pd.Index | None) -> tuple[Table, list[str]]:
-    """The table with the columns a model was fitted on, in their order, and notes on missing and extra ones."""
+    """Arrange a table's columns as they were in training: by name if both have names, and otherwise by position.
+
+    Args:
+        table: a view of new data.
+        shape: the shape of one training row.
+        columns: the names of the training columns, if they had any.
+
+    Returns:
+        The table with the training columns, and notes on the columns that it lacks, which read as missing, and on its
+        extra columns, which are ignored.
+    """
     width = int(np.prod(shape))
     single = table.width == width == 1 and not (shape and table.shape)
     if columns is None or table.columns is None or single:
@@ -147,14 +169,15 @@ def match_columns(table: Table, shape: tuple[int, ...], columns: pd.Index | None
             )
         return dataclasses.replace(table, shape=shape), []
 
-    found = _positions(table.columns, columns)
-    # Spaces, letter case and 1 for "1" are forgiven where that leaves one candidate. The nearer spelling goes first.
-    for spelling in (_tidy, fold) if (found < 0).any() else ():
-        spare = {i: spelling(table.columns[i]) for i in np.setdiff1d(np.arange(table.width), found)}
-        wanted = {i: spelling(columns[i]) for i in np.flatnonzero(found < 0)}
-        for i, j in _sole_matches(wanted, spare):
-            found[i] = j
-    if (found < 0).all():
+    positions = _positions(table.columns, columns)
+    # Differences in spacing, case and type (1 for "1") are ignored where that leaves exactly one candidate.
+    # The milder normalisation is tried first.
+    for normalise in (_normalise_spaces, fold) if (positions < 0).any() else ():
+        unclaimed = {i: normalise(table.columns[i]) for i in np.setdiff1d(np.arange(table.width), positions)}
+        wanted = {i: normalise(columns[i]) for i in np.flatnonzero(positions < 0)}
+        for i, j in _unique_matches(wanted, unclaimed):
+            positions[i] = j
+    if (positions < 0).all():
         hint = " For a single row, pass frame.iloc[[i]]." if not table.shape else ""
         if table.shape and table.ids is not None and (_positions(table.ids, columns) >= 0).any():
             hint = " Its features seem to be in rows: transpose it (--transpose)."
@@ -163,21 +186,33 @@ def match_columns(table: Table, shape: tuple[int, ...], columns: pd.Index | None
             f" {listing(table.columns)}; the model has {listing(columns)}.{hint}"
         )
     notes = []
-    if len(missing := columns[found < 0]):
+    missing = columns[positions < 0]
+    if len(missing):
         notes.append(
             f"View {table.name!r} lacks {count(len(missing), 'column')}, taken as missing: {listing(missing)}."
         )
-    if len(extra := table.columns.delete(found[found >= 0])):
+    extra = table.columns.delete(positions[positions >= 0])
+    if len(extra):
         notes.append(f"View {table.name!r} has {count(len(extra), 'extra column')}, ignored: {listing(extra)}.")
-    return dataclasses.replace(table, shape=shape, picks=found, columns=columns), notes
+    return dataclasses.replace(table, shape=shape, picks=positions, columns=columns), notes
 
 
-def _tidy(label: object) -> str:
+def _positions(index: pd.Index, wanted: pd.Index) -> np.ndarray:
+    """Return the position in `index` of each wanted label, or -1 if it is absent.
+
+    Labels of different types are compared as objects, so that pandas does not parse text as dates or intervals.
+    """
+    if index.dtype != wanted.dtype or isinstance(index, pd.MultiIndex | pd.IntervalIndex):
+        index, wanted = (pd.Index(list(i), dtype=object, tupleize_cols=False) for i in (index, wanted))
+    return index.get_indexer(wanted)
+
+
+def _normalise_spaces(label: object) -> str:
     return " ".join(str(label).split()).casefold()
 
 
-def _sole_matches(ours: dict[Any, str], theirs: dict[Any, str]) -> list[tuple[Any, Any]]:
-    """Pairs of keys, one from each side, that have the same text and share it with no other key."""
+def _unique_matches(ours: dict[Any, str], theirs: dict[Any, str]) -> list[tuple[Any, Any]]:
+    """Return the pairs of keys, one from each dict, whose values are equal and occur under no other key."""
     uses = Counter([*ours.values(), *theirs.values()])
     by_text = {text: key for key, text in theirs.items()}
     return [(key, by_text[text]) for key, text in ours.items() if text in by_text and uses[text] == 2]

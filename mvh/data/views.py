@@ -1,4 +1,4 @@
-"""Several views of the same rows."""
+"""`Views`, the collection of aligned views that every estimator works on."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,15 +12,30 @@ from mvh.data.messages import count, listing, plain, suggest
 
 
 class Views(Mapping[Name, Any]):
-    """Views with their rows paired: a read-only mapping that scikit-learn can also split by rows.
+    """Several views of the same rows: a read-only mapping that scikit-learn can also split by rows.
 
-    `views["rna"]` is one view. `views[rows]`, with a slice, a list, an integer array or a boolean mask, is a `Views`
-    of those rows; a boolean Series is matched by id. `views.shape` is `(number of rows,)`, and `views.index` the joined
-    ids, or None for arrays.
+    DataFrames are outer-joined on their indexes, and arrays are paired by position.
+
+    - `views["rna"]` is one view, in the kind of container that it came in.
+    - `views[rows]` is a `Views` of some rows. `rows` is a slice, a list, an integer array or a boolean mask. A boolean
+      Series is matched by id.
+    - `views.shape` is `(number of rows,)`, and `views.index` holds the joined ids, or None for arrays.
 
     Args:
-        views: a dict of name -> array, DataFrame, Series, sparse matrix or AnnData; a MuData object; a list of
-            those, named `view0`, `view1`, ...; or one of them, named `view0`. A view that is None is left out.
+        views: a dict of name -> array, DataFrame, Series, sparse matrix or AnnData object, or a MuData object. The
+            views of a list are named `view0`, `view1`, ..., and a single view is named `view0`. A view that is None is
+            left out.
+
+    Example:
+        >>> rna = pd.DataFrame({"TP53": [1.0, 2.0]}, index=["a", "b"])
+        >>> protein = pd.DataFrame({"CD4": [3.0, 4.0]}, index=["b", "c"])
+        >>> views = Views({"rna": rna, "protein": protein})
+        >>> views.index.tolist()
+        ['a', 'b', 'c']
+        >>> views["protein"]["CD4"].tolist()
+        [nan, 3.0, 4.0]
+        >>> views[:2].shape
+        (2,)
     """
 
     def __init__(self, views: Any) -> None:
@@ -33,12 +48,13 @@ class Views(Mapping[Name, Any]):
         self._set(*align(tables))
 
     def _set(self, tables: Iterable[Table], notes: Iterable[str] = ()) -> "Views":
+        """Store tables that are already aligned, with the notes on them, and return `self`."""
         self._tables: dict[Name, Table] = {table.name: table for table in tables}
         self._notes: list[str] = list(notes)
         return self
 
     def _with(self, name: Name, data: Any) -> "Views":
-        """These views with one added or replaced. Without ids of its own, it follows the joined rows."""
+        """Return these views with one added or replaced. A view without ids is paired with the joined rows."""
         new = as_table(name, data)
         tables = list({**self._tables, name: new}.values())
         if len(new) == self.shape[0] and (new.ids is None or self.index is None or new.ids.equals(self.index)):
@@ -47,7 +63,7 @@ class Views(Mapping[Name, Any]):
 
     @property
     def shape(self) -> tuple[int]:
-        """`(number of rows,)`."""
+        """The tuple `(number of rows,)`, by which scikit-learn recognises something that it can split."""
         return (len(next(iter(self._tables.values()))),)
 
     @property
@@ -71,7 +87,7 @@ class Views(Mapping[Name, Any]):
         return object.__new__(Views)._set(table.take(key) for table in self._tables.values())
 
     def _mask(self, mask: pd.Series) -> np.ndarray:
-        """A boolean Series in the order of these rows. A row that it lacks, or leaves NA, is not selected."""
+        """Align a boolean Series with these rows by id. A row that it lacks, or for which it is NA, is not selected."""
         if self.index is not None and not mask.index.equals(self.index):
             if mask.index.has_duplicates or not mask.index.isin(self.index).any():
                 raise KeyError(
@@ -82,7 +98,7 @@ class Views(Mapping[Name, Any]):
         return mask.to_numpy(dtype=bool, na_value=False)
 
     def _blank_rows(self, ignore: Name | None) -> np.ndarray:
-        """A mask of the rows that hold no value in any other view."""
+        """Return a boolean mask of the rows that are entirely missing in every view except `ignore`."""
         blank = np.ones(self.shape[0], bool)
         for name, table in self._tables.items():
             blank &= name == ignore or table.blank_rows()
@@ -105,8 +121,25 @@ class Views(Mapping[Name, Any]):
     __hash__ = object.__hash__
 
 
+def named(X: Any) -> dict[Name, Any]:
+    """Convert any input that `Views` accepts to a dict of name -> view, without aligning the rows."""
+    if is_one_view(X):
+        return {"view0": X}
+    if isinstance(X, list | tuple):
+        return {f"view{i}": x for i, x in enumerate(X)}
+    views: dict[Name, Any] = {}
+    for key, data in (X.mod if _is_mudata(X) else X).items():
+        name = plain(key)
+        if not isinstance(name, str | int):
+            raise ValueError(f"A view's name must be text or an integer; got {name!r}.")
+        if str(name) in map(str, views):
+            raise ValueError(f"Two views are called {name}, one as text and one as a number. Rename one of them.")
+        views[name] = data
+    return views
+
+
 def is_one_view(X: Any) -> bool:
-    """Whether `X` is a single unnamed view, rather than a collection of views."""
+    """Return whether `X` is a single unnamed view, rather than a collection of views."""
     if isinstance(X, list | tuple):
         return any(x is not None for x in X) and all(_is_cell(x) or _is_row(x) for x in X)
     return not isinstance(X, Mapping) and not _is_mudata(X)
@@ -122,20 +155,3 @@ def _is_row(x: Any) -> bool:
 
 def _is_mudata(X: Any) -> bool:
     return hasattr(X, "obs_names") and isinstance(getattr(X, "mod", None), Mapping)
-
-
-def named(X: Any) -> dict[Name, Any]:
-    """Name -> view, for any input that `Views` accepts."""
-    if is_one_view(X):
-        return {"view0": X}
-    if isinstance(X, list | tuple):
-        return {f"view{i}": x for i, x in enumerate(X)}
-    views: dict[Name, Any] = {}
-    for key, data in (X.mod if _is_mudata(X) else X).items():
-        name = plain(key)
-        if not isinstance(name, str | int):
-            raise ValueError(f"A view's name must be text or an integer; got {name!r}.")
-        if str(name) in map(str, views):
-            raise ValueError(f"Two views are called {name}, one as text and one as a number. Rename one of them.")
-        views[name] = data
-    return views

@@ -1,4 +1,4 @@
-"""Limits on what a model takes, checked before any work, and the size of the chunks that rows are read in."""
+"""Keep memory bounded: limits on the size of the data, and the chunks in which rows are processed."""
 
 import contextlib
 import math
@@ -14,17 +14,18 @@ MAX_CLASSES = 10_000
 
 CHUNK_ROWS = 4096
 CHUNK_CELLS = 2**24
-_USUAL_CELLS, _USUAL_ROWS = 2**21, 1024
+_TARGET_CELLS = 2**21
+_TARGET_MIN_ROWS = 1024
 KEPT_CELLS = 2**23
-"""Training data in memory is encoded once if it has no more values than this, and otherwise batch by batch."""
+"""Training data with at most this many values is encoded once and cached. Larger data is encoded batch by batch."""
 
 
 class UnsuitableDataError(ValueError):
-    """The data is sound, but this model can't take it. A comparison notes that, and goes on with the other models."""
+    """The data is valid, but this model cannot take it. A comparison notes this, and goes on with the other models."""
 
 
 def memory_bytes() -> float:
-    """This machine's memory, or its container's if that is less; infinite if the system won't say."""
+    """Return the machine's memory in bytes, or the container's limit if that is lower, or infinity if unknown."""
     limits = [math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -35,8 +36,9 @@ def memory_bytes() -> float:
 
 
 def check_memory(n_bytes: float, what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
-    """Refuse something that would take more than half of the memory."""
-    if n_bytes > (total := memory_bytes()) / 2:
+    """Raise `error` if `n_bytes` is more than half of the memory. The message opens with `what`, ends with `remedy`."""
+    total = memory_bytes()
+    if n_bytes > total / 2:
         raise error(
             f"{what} would take {n_bytes / 2**30:,.1f} GiB, more than half of this machine's {total / 2**30:,.1f} GiB"
             f" of memory. {remedy}"
@@ -44,7 +46,7 @@ def check_memory(n_bytes: float, what: str, remedy: str, error: type[ValueError]
 
 
 def check_training_size(n_views: int, n_columns: int) -> None:
-    """Refuse training data that is past a limit."""
+    """Raise `ValueError` if training data has too many views or columns."""
     if n_views > MAX_VIEWS:
         raise ValueError(
             f"There are {n_views:,} views, and the limit is {MAX_VIEWS:,}. If they are the rows of one view, stack"
@@ -55,30 +57,39 @@ def check_training_size(n_views: int, n_columns: int) -> None:
 
 
 def check_dense_size(model: object, n_rows: int, n_columns: int) -> None:
-    """Refuse data that is too large for a model that needs all its rows at once."""
+    """Raise `UnsuitableDataError` if the data is too large for a model that holds all its rows in memory."""
     what = f"{type(model).__name__} holds all its rows at once. {n_rows:,} rows by {n_columns:,} columns of float32"
     remedy = "Use fewer rows or columns, or an energy model such as MultiViewHarmonium, which reads batch by batch."
     check_memory(4 * n_rows * n_columns, what, remedy, UnsuitableDataError)
 
 
 def chunks(n_rows: int, width: int, copies: int = 1) -> Iterator[slice]:
-    """Slices that cover the rows, when each row has `width` values and is worked on `copies` times.
+    """Split rows into consecutive slices of bounded memory.
 
-    For one copy their length is a power of two, which inference divides into its own chunks without padding.
+    Args:
+        n_rows: the number of rows.
+        width: the number of values in a row.
+        copies: how many copies of each row are worked on at once, such as the number of samples drawn for it.
+
+    Returns:
+        Slices that cover the rows. With one copy, the length of all but the last is a power of two, which inference can
+        divide into its own chunks without padding.
     """
     width = max(width, 1)
-    most = max(min(CHUNK_ROWS, max(_USUAL_CELLS // width, _USUAL_ROWS), CHUNK_CELLS // width), 1)
+    most = max(min(CHUNK_ROWS, max(_TARGET_CELLS // width, _TARGET_MIN_ROWS), CHUNK_CELLS // width), 1)
     step = max(2 ** (most.bit_length() - 1) // copies, 1)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
 class Gathered:
-    """`np.concatenate` of chunks as they come, in an array that is made only once."""
+    """Concatenates chunks along `axis` as they arrive, into `values`, an array of `length` that is allocated once."""
 
     values: np.ndarray
 
     def __init__(self, length: int, axis: int = 0) -> None:
-        self._length, self._axis, self._filled = length, axis, 0
+        self._length = length
+        self._axis = axis
+        self._filled = 0
 
     def add(self, part: np.ndarray) -> None:
         """Append a chunk."""
@@ -87,13 +98,14 @@ class Gathered:
             check_memory(math.prod(shape) * part.itemsize, "The result", "Ask for fewer rows at a time.")
             self.values = np.empty(shape, part.dtype)
         self.values = self.values.astype(np.result_type(self.values, part), copy=False)
-        start, self._filled = self._filled, self._filled + part.shape[self._axis]
+        start = self._filled
+        self._filled = self._filled + part.shape[self._axis]
         self.values[(*[slice(None)] * self._axis, slice(start, self._filled))] = part
 
 
 def gathered(parts: Iterable[np.ndarray], length: int) -> np.ndarray:
-    """Chunks of rows, `length` of them in all, as one array."""
-    whole = Gathered(length)
+    """Concatenate chunks that have `length` rows in all, without holding them all in memory beside the result."""
+    result = Gathered(length)
     for part in parts:
-        whole.add(part)
-    return whole.values
+        result.add(part)
+    return result.values

@@ -1,4 +1,4 @@
-"""Warnings about values that are far from the others: in the training rows, and in new ones.
+"""Warnings about extreme values, in the training rows and in new rows.
 
 Only continuous columns are checked. The usual cause is a row in other units, or a code such as 99999 for "missing".
 """
@@ -16,16 +16,19 @@ from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
 from mvh.training import multihost
 
-_FAR_CELL, _FAR_ROW = 20, 4
-"""In multiples of a column's reach: how far out one value must lie, or else most of the values of a row."""
-_LEAST_VALUES, _LEAST_COLUMNS, _SAMPLE = 10, 4, 1000
+# A row is an outlier if one of its values, or else most of them, lie this many robust scales from the median.
+_CELL_THRESHOLD = 20
+_ROW_THRESHOLD = 4
+_MIN_VALUES = 10
+_MIN_COLUMNS = 4
+_SAMPLE_ROWS = 1000
 
 
 def training_outliers(schema: Schema, tables: Mapping[Name, Table], data: Data) -> Iterator[str]:
-    """A sentence for each view with rows so far out that they would dominate its variances."""
+    """Yield a warning for each continuous block with training rows extreme enough to dominate its variances."""
     for name, view in schema.views.items():
         for block in (block for block, family in view.blocks.items() if not family.discrete):
-            rows, unit, times = _far_rows(data[block])
+            rows, unit, times = _outlying_rows(data[block])
             if not len(rows):
                 continue
             position = view.positions[block][unit]
@@ -42,17 +45,24 @@ def training_outliers(schema: Schema, tables: Mapping[Name, Table], data: Data) 
 
 
 def beyond_training(view: Encoding, table: Table, data: Data, first_row: int) -> str | None:
-    """A sentence on the first of some encoded rows with a value outside the view's `limits`, if there is one.
+    """Return a warning about the first new row with a value outside `view.limits`, or None if there is no such row.
 
-    The rows are those of `table` from `first_row` on.
+    Args:
+        view: the view's encoding.
+        table: all the new rows of the view, for naming the cell.
+        data: a chunk of those rows, encoded.
+        first_row: the index in `table` at which the chunk starts.
     """
     if view.limits is None:
         return None
     for block in (block for block, family in view.blocks.items() if not family.discrete):
-        values, (low, high) = data[block].reshape(len(data[block]), -1), view.limits[:, view.positions[block]]
-        if (far := (values < low) | (values > high)).any():
+        values = data[block].reshape(len(data[block]), -1)
+        low, high = view.limits[:, view.positions[block]]
+        far = (values < low) | (values > high)
+        if far.any():
             row, unit = np.argwhere(far)[0]
-            position, others = view.positions[block][unit], far.any(axis=1).sum() - 1
+            position = view.positions[block][unit]
+            others = far.any(axis=1).sum() - 1
             value = values[row, unit] * view.scale[position] + view.offset[position]
             return (
                 f"{table.where(first_row + row, position)} holds {value:.6g}, far outside the range of the training"
@@ -62,36 +72,46 @@ def beyond_training(view: Encoding, table: Table, data: Data, first_row: int) ->
     return None
 
 
-def _far_rows(block: np.ndarray) -> tuple[np.ndarray, int, float]:
-    """The rows that lie far out; and for the first, its furthest column and that value's multiple of the reach."""
-    sample = Encoded({"rows": block}).sample(_SAMPLE)["rows"]
-    median, reach = _median_and_reach(sample.reshape(len(sample), -1))
-    judged = np.flatnonzero(reach > 0)
-    median, reach = median[judged], reach[judged]
+def _outlying_rows(block: np.ndarray) -> tuple[np.ndarray, int, float]:
+    """Find the outlying rows of a block, judged by the medians and robust scales of a subsample.
 
-    def multiples(values: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(np.abs(values.reshape(len(values), -1)[:, judged] - median) / reach)
+    Returns:
+        Their indices; and for the first of them, its most extreme column and that value's distance from the median in
+        robust scales.
+    """
+    sample = Encoded({"rows": block}).sample(_SAMPLE_ROWS)["rows"]
+    median, scale = _median_and_scale(sample.reshape(len(sample), -1))
+    checked = np.flatnonzero(scale > 0)
+    median = median[checked]
+    scale = scale[checked]
 
-    def far(multiple: np.ndarray) -> np.ndarray:
-        mostly = np.sum(multiple > _FAR_ROW, axis=1) > max(len(judged) / 2, _LEAST_COLUMNS - 1)
-        return mostly | (multiple > _FAR_CELL).any(axis=1)
+    def distances(values: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(np.abs(values.reshape(len(values), -1)[:, checked] - median) / scale)
 
-    extremes = multiples(np.stack([summary(block).low, summary(block).high])).max(axis=0, keepdims=True)
-    runs = pieces(range(len(block)), sample[0].size) if far(extremes)[0] else ()
-    rows = np.concatenate([np.zeros(0, int), *(run[0] + np.flatnonzero(far(multiples(block[run]))) for run in runs)])
+    def is_outlier(distance: np.ndarray) -> np.ndarray:
+        mostly = np.sum(distance > _ROW_THRESHOLD, axis=1) > max(len(checked) / 2, _MIN_COLUMNS - 1)
+        return mostly | (distance > _CELL_THRESHOLD).any(axis=1)
+
+    # Scan the rows only if a row made of every column's most extreme value would be an outlier.
+    extremes = distances(np.stack([summary(block).low, summary(block).high])).max(axis=0, keepdims=True)
+    chunks = pieces(range(len(block)), sample[0].size) if is_outlier(extremes)[0] else ()
+    rows = np.concatenate(
+        [np.zeros(0, int), *(chunk[0] + np.flatnonzero(is_outlier(distances(block[chunk]))) for chunk in chunks)]
+    )
     if not len(rows):
         return rows, 0, 0.0
-    (first,) = multiples(block[rows[:1]])
-    return rows, int(judged[first.argmax()]), float(first.max())
+    (first,) = distances(block[rows[:1]])
+    return rows, int(checked[first.argmax()]), float(first.max())
 
 
-def _median_and_reach(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median, and its reach: the distance from it within which 98% of the other values lie.
+def _median_and_scale(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's median and robust scale, the 98th percentile of the non-zero distances from the median.
 
-    The furthest value never counts. The reach is 0 for a column with too few values apart from its median.
+    The furthest value never counts. The scale is 0 for a column with too few values that differ from its median.
     """
-    columns, ordered = np.arange(values.shape[1]), np.sort(values, axis=0)
+    columns = np.arange(values.shape[1])
+    ordered = np.sort(values, axis=0)
     median = ordered[np.sum(~np.isnan(values), axis=0) // 2, columns]
     distances = np.sort(np.nan_to_num(np.abs(values - median)), axis=0)[::-1]
     others = np.count_nonzero(distances, axis=0)
-    return median, np.where(others >= _LEAST_VALUES, distances[np.ceil(0.02 * others).astype(int), columns], 0)
+    return median, np.where(others >= _MIN_VALUES, distances[np.ceil(0.02 * others).astype(int), columns], 0)

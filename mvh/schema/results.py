@@ -1,4 +1,4 @@
-"""Results in the caller's containers: labels in place of codes, with ids and column names."""
+"""Return results in the caller's kind of container, with labels in place of codes and with ids and column names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh.data.containers import Table, are_words
+from mvh.data.containers import Table, is_non_numeric
 from mvh.families import Bernoulli, Categorical, Multinomial
 from mvh.schema.encoding import Encoding
 
 
 class ClassTable(pd.DataFrame):
-    """Rows by classes. It also takes `table[:, j]`, which is how scikit-learn's scorers read a class's column."""
+    """A DataFrame of rows by classes that also accepts `table[:, j]`, as scikit-learn's scorers require."""
 
     def __getitem__(self, key: Any) -> Any:
         by_position = isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], slice)
@@ -20,14 +20,14 @@ class ClassTable(pd.DataFrame):
 
 
 def label_array(labels: list[Any]) -> np.ndarray:
-    """Labels as a vector: of numbers if they all are, else of objects."""
+    """Convert labels to a vector, which is numeric if they are all numbers of one type and holds objects otherwise."""
     if len({type(label) for label in labels}) == 1 and isinstance(labels[0], int | float):
         return np.array(labels)
     return np.fromiter(labels, object, len(labels))
 
 
 def to_values(view: Encoding, codes: np.ndarray) -> np.ndarray:
-    """Codes with each class's label in place of its position. The rows may have more axes before them."""
+    """Replace each class index in `codes`, of shape (..., flat columns), with its label."""
     if not view.classes:
         return codes
     labels = {position: label_array(classes) for position, classes in view.classes.items()}
@@ -41,27 +41,43 @@ def to_values(view: Encoding, codes: np.ndarray) -> np.ndarray:
 
 
 def keep_observed(view: Encoding, values: np.ndarray, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The values with the table's own entries wherever it has any, and a mask of those entries."""
-    everything = np.arange(view.width)
+    """Overwrite predictions with the values that were observed.
+
+    Args:
+        view: the view's encoding.
+        values: (rows, flat columns), the predictions, as `to_values` returns them.
+        table: the caller's rows, with the training columns.
+
+    Returns:
+        The merged values, and a mask of the observed entries, both of shape (rows, flat columns).
+    """
+    all_columns = np.arange(view.width)
     # A column that was empty in training may hold anything now.
-    unknown = everything[~view.modelled & np.isnan(view.constant)]
-    text = np.union1d(list(view.classes), unknown[are_words(table.labels(unknown)).any(axis=0)]).astype(int)
+    unknown = all_columns[~view.modelled & np.isnan(view.constant)]
+    text = np.union1d(list(view.classes), unknown[is_non_numeric(table.labels(unknown)).any(axis=0)]).astype(int)
     if not len(text):
-        own = table.numbers(everything)
+        given = table.numbers(all_columns)
     else:
-        own = np.empty((len(table), view.width), object)
-        own[:, text] = table.labels(text)
-        own[:, np.delete(everything, text)] = table.numbers(np.delete(everything, text))
-    observed = ~pd.isna(own)
-    merged = np.where(observed, own, values)
-    if merged.dtype != values.dtype and values.dtype != object and not are_words(merged).any():
+        given = np.empty((len(table), view.width), object)
+        given[:, text] = table.labels(text)
+        given[:, np.delete(all_columns, text)] = table.numbers(np.delete(all_columns, text))
+    observed = ~pd.isna(given)
+    merged = np.where(observed, given, values)
+    if merged.dtype != values.dtype and values.dtype != object and not is_non_numeric(merged).any():
         narrow = merged.astype(np.float64).astype(values.dtype)
         merged = narrow if np.all(narrow == merged) else merged
     return merged, observed
 
 
 def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
-    """Flat rows in the view's shape: a DataFrame or Series if the rows have ids and the shape allows."""
+    """Put flat rows in the view's shape: a DataFrame or Series if they have ids and at most one axis each.
+
+    Args:
+        view: the view's encoding.
+        values: (..., flat columns). There must be exactly one leading axis if `index` is given.
+        index: the ids of the rows. With None, or with rows of more than one axis, the result is an array.
+        table: the caller's input, which supplies the column names if the training data had none.
+    """
     if index is None or len(view.shape) > 1:
         return values.reshape(*values.shape[:-1], *view.shape)
     columns = view.columns if view.columns is not None or table is None else table.columns
@@ -74,15 +90,19 @@ def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: T
 
 
 def contain_values(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
-    """`contain`, with each column that was a pandas category made one again: as in `table`, or as in training."""
+    """Wrap values as `contain` does, and restore the dtype of each column that was a pandas categorical.
+
+    The dtype is the column's in `table` if that has all the labels, and otherwise the one that it had in training.
+    """
     result = contain(view, values, index, table)
     if not isinstance(result, pd.DataFrame | pd.Series):
         return result
-    frame, given = pd.DataFrame(result, copy=False), [] if table is None else table.dtypes
+    frame = pd.DataFrame(result, copy=False)
+    given = [] if table is None else table.dtypes
     for position in view.classes:
         choices = [given[table.picks[position]]] if table is not None and table.picks[position] >= 0 else []
-        if position in (trained := view.categories or {}):
-            choices.append(pd.CategoricalDtype(*trained[position]))
+        if view.categories and position in view.categories:
+            choices.append(pd.CategoricalDtype(*view.categories[position]))
         column = frame.iloc[:, position]
         for dtype in choices:
             if isinstance(dtype, pd.CategoricalDtype) and column.isin(dtype.categories).all():
@@ -92,7 +112,11 @@ def contain_values(view: Encoding, values: np.ndarray, index: pd.Index | None, t
 
 
 def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Side by side: the class probabilities of a view's columns of labels, and that of 1 in its yes/no columns."""
+    """Convert the means of a view's blocks to probabilities, of shape (rows, probabilities), in column order.
+
+    A column of labels contributes a probability for each class, and a binary column the probability of 1. A multinomial
+    view gives each column's share of the total.
+    """
     codes = view.decode(means)
     if _is_binary(view):
         return codes.clip(0, 1)
@@ -102,7 +126,7 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray
     for block, family in view.blocks.items():
         positions = view.positions[block].tolist()
         if isinstance(family, Categorical):
-            # A model that regresses on the one-hot values can stray outside the simplex.
+            # A model that regresses on the one-hot values can leave the probability simplex.
             p = np.asarray(means[block], np.float64).reshape(len(codes), len(positions), -1).clip(1e-12)
             p /= p.sum(axis=-1, keepdims=True)
             by_column |= {position: p[:, i] for i, position in enumerate(positions) if view.modelled[position]}
@@ -112,7 +136,12 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray
 
 
 def contain_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
-    """`probabilities` in the container that suits the view."""
+    """Put the result of `probabilities` in the container that suits the view.
+
+    A binary or multinomial view keeps its own shape. Otherwise, rows with ids give a DataFrame with a column for each
+    class, under a level for the view's columns if it has several. Rows without ids give an array whose last axis is the
+    class, or a list with an array for each column if the columns differ in their numbers of classes.
+    """
     if _is_binary(view) or _is_multinomial(view):
         return contain(view, p, index)
     counts = _class_counts(view)
@@ -138,7 +167,7 @@ def _is_multinomial(view: Encoding) -> bool:
 
 
 def _class_counts(view: Encoding) -> dict[int, int]:
-    """Flat column -> its number of probabilities, in order, for the columns that have any."""
+    """Map each flat column that has probabilities to their number, in column order."""
     counts = {position: 1 for position, labels in view.classes.items() if len(labels) == 1}
     for block, family in view.blocks.items():
         positions = view.positions[block]

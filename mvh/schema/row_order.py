@@ -1,8 +1,7 @@
-"""Put training rows in an order that follows from their values, and find which of them depend on each other.
+"""Put training rows in a canonical order that depends only on their values, and group the dependent ones.
 
-Every model is fitted to rows in this order, so neither its folds, its minibatches nor its subsamples can depend on how
-the caller's table was sorted. Rows depend on each other if the caller names their groups or their times, or if they
-are copies of one row.
+Every model is fitted to rows in this order, so its folds, minibatches and subsamples cannot depend on how the caller's
+table was sorted. Rows are dependent if the caller gives their groups or their times, or if they are duplicates.
 """
 
 import math
@@ -21,51 +20,64 @@ from mvh.data.views import Views
 from mvh.schema.sequences import time_order
 from mvh.training import multihost
 
-_LEAST_DISTINCT_ROWS = 30
-"""With fewer, equal rows are taken to be a few patterns that new rows will show again."""
-_ROWS_TO_PROBE = 8
-"""Times the square root of the number of rows, a sample that holds 32 equal pairs if every row has one copy."""
+_MIN_DISTINCT_ROWS = 30
+"""With fewer distinct rows, equal rows are taken to be common patterns that new data will repeat, not duplicates."""
+_PROBE_FACTOR = 8
+"""A sample of this many times sqrt(rows) is expected to hold 32 equal pairs if every row has one duplicate."""
 
 
 class Dependence(NamedTuple):
-    """What the caller says of the rows, as integer codes in the order of the rows."""
+    """The dependence among rows that the caller has declared.
+
+    Attributes:
+        groups: (rows,), an integer code for each row's group, or None.
+        times: (rows,), the rank of each row's time among the distinct times, or None.
+        serial: whether the rows form a time series. If `times` is None, they are already in time order.
+    """
 
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
     serial: bool = False
 
 
-class _Fingerprints(NamedTuple):
-    """Numbers that stand for each row."""
-
-    key: np.ndarray
-    """A smooth function of the row's standardised values, which ignores the order and the units of the columns."""
-    halves: np.ndarray
-    """(rows, 2): a hash of the row's values in each half of the columns."""
-
-
 def read_dependence(views: Views, groups: Any, time: Any) -> Dependence:
-    """Check `fit`'s arguments of these names against the rows of `views`."""
-    flag = time is None or isinstance(time, bool | np.bool_)
-    if flag and time and multihost.is_single_process() and np.any(np.diff(order := time_order(views)) < 0):
-        flag, time = False, np.argsort(order)  # The join has put the rows that the first view lacks last.
-    found = Dependence(
-        None if groups is None else _codes(views, groups, "groups"),
-        None if flag else _codes(views, time, "time"),
-        bool(time) if flag else True,
+    """Validate the `groups` and `time` arguments of `fit`, and align them with the rows of `views`.
+
+    Args:
+        views: the training data.
+        groups: a group for each row, or None. A Series is matched by id.
+        time: a number or date for each row, True if the rows are already in time order, or None.
+    """
+    is_flag = time is None or isinstance(time, bool | np.bool_)
+    if is_flag and time and multihost.is_single_process():
+        order = time_order(views)
+        if np.any(np.diff(order) < 0):  # The outer join has moved the rows that the first view lacks to the end.
+            is_flag = False
+            time = np.argsort(order)
+    dependence = Dependence(
+        None if groups is None else _integer_codes(views, groups, "groups"),
+        None if is_flag else _integer_codes(views, time, "time"),
+        bool(time) if is_flag else True,
     )
-    if found.groups is not None and not found.groups.any():
+    if dependence.groups is not None and not dependence.groups.any():
         raise ValueError("groups puts every row in one group, so none can be held out. Name at least two groups.")
-    return found
+    return dependence
 
 
 def arranged(data: Data, dependence: Dependence, *, streams: bool) -> tuple[Encoded, list[str]]:
-    """The rows in their standard order with their grouping, and notes on them.
+    """Put encoded rows in their canonical order, and determine their grouping for validation.
 
-    Data that a model `streams` and that is larger than one sample keeps its order, unless it has groups, times or
-    many copies: sorting it would take a pass and memory for each row. Its folds are random all the same.
+    Args:
+        data: the encoded training rows, in the caller's order.
+        dependence: what the caller has declared about them.
+        streams: whether the model reads its data batch by batch. If so, data that is larger than one subsample keeps
+            its order, unless it has groups, times or many duplicates, because sorting would take a pass over the data
+            and memory for every row. Its folds are still random.
+
+    Returns:
+        The reordered rows with their grouping, and notes for the user.
     """
-    n_rows = len(next(iter(data.values())))
+    n_rows = Encoded(data).n_rows
     groups, times, serial = dependence
     if serial and times is None:
         if groups is None:
@@ -73,19 +85,16 @@ def arranged(data: Data, dependence: Dependence, *, streams: bool) -> tuple[Enco
         times = np.arange(n_rows)
     notes = _series_notes(data) if groups is None and not serial else []
     large = streams and Encoded(data).sample_size() < n_rows
-    if large and groups is None and not serial and not _has_many_copies(data):
+    if large and groups is None and not serial and not _has_many_duplicates(data):
         return Encoded(data, Grouping(n_rows)), notes
 
     key, halves = _fingerprints(data, range(n_rows))
-    whole = halves.sum(axis=1)
-    if groups is None and not serial and (groups := _copies(halves)) is not None:
-        repeats = n_rows - len(np.unique(groups))
-        notes.append(
-            f"{count(repeats, 'row')} of {n_rows:,} {'repeats' if repeats == 1 else 'repeat'} an earlier row. Copies"
-            " count in the fit, and are held out together. If they are separate observations, pass"
-            " groups=range(n_rows) to fit."
-        )
-    order = np.lexsort([whole, key] if times is None else [whole, key, times])
+    row_hash = halves.sum(axis=1)
+    if groups is None and not serial:
+        groups = _duplicate_labels(halves)
+        if groups is not None:
+            notes.append(_duplicates_note(groups))
+    order = np.lexsort([row_hash, key] if times is None else [row_hash, key, times])
     if groups is None and serial:
         return _in_order(data, order, Grouping(n_rows, serial=True)), notes
     # Groups are numbered by their first row in that order and then shuffled, so their names don't matter either.
@@ -100,8 +109,8 @@ def _in_order(data: Data, order: np.ndarray, grouping: Grouping) -> Encoded:
     return Encoded({name: reordered(x, order) for name, x in data.items()}, grouping, order)
 
 
-def _codes(views: Views, values: Any, argument: str) -> np.ndarray:
-    """The rank of each row's value among the distinct ones, over the rows of all the processes."""
+def _integer_codes(views: Views, values: Any, argument: str) -> np.ndarray:
+    """Code each row's group or time as an integer, consistently over all the processes. Times get their ranks."""
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
     if np.ndim(values) != 1:
@@ -130,17 +139,33 @@ def _codes(views: Views, values: Any, argument: str) -> np.ndarray:
     return pd.factorize(pd.concat(multihost.gather(values, argument)), sort=argument == "time")[0]
 
 
+class _Fingerprints(NamedTuple):
+    """A sort key and hashes for each row.
+
+    Attributes:
+        key: (rows,), a smooth function of the standardised values, which ignores the order and units of the columns.
+        halves: (rows, 2), a hash of the values in each half of the columns. Their sum is a hash of the whole row.
+    """
+
+    key: np.ndarray
+    halves: np.ndarray
+
+
 def _fingerprints(data: Mapping[str, Any], rows: range | np.ndarray) -> _Fingerprints:
-    key, halves = np.zeros(len(rows)), np.zeros((len(rows), 2), np.uint64)
+    """Compute the sort key and the hashes of some rows, chunk by chunk."""
+    key = np.zeros(len(rows))
+    halves = np.zeros((len(rows), 2), np.uint64)
     summaries = [summary(x) for x in data.values()]
     mean, std, low, high = (
-        np.nan_to_num(np.concatenate([getattr(found, field).ravel() for found in summaries]))
+        np.nan_to_num(np.concatenate([getattr(stats, field).ravel() for stats in summaries]))
         for field in ("mean", "std", "low", "high")
     )
     std = np.where(std > 0, std, 1)
-    # The shape of a column's distribution tells it from the others, wherever it stands and whatever its units.
-    skew, span = (high + low - 2 * mean) / std, (high - low) / std
-    linear, quadratic = np.sin(3 * skew) * (1.5 + np.sin(span)), np.cos(2 * span) / (1 + span)
+    # A column's coefficients come from the shape of its distribution, so they ignore its position and its units.
+    skew = (high + low - 2 * mean) / std
+    span = (high - low) / std
+    linear = np.sin(3 * skew) * (1.5 + np.sin(span))
+    quadratic = np.cos(2 * span) / (1 + span)
     side = np.argsort(np.argsort(span, kind="stable")) % 2
     weights = np.random.default_rng(0).integers(2**64, size=len(mean), dtype=np.uint64) | np.uint64(1)
     weights = weights[:, None] * (side[:, None] == np.arange(2))
@@ -148,45 +173,55 @@ def _fingerprints(data: Mapping[str, Any], rows: range | np.ndarray) -> _Fingerp
     for part in pieces(rows, len(mean)):
         values = np.hstack([x[part].reshape(len(part), -1) for x in data.values()])
         standard = np.nan_to_num((values - mean) / std, copy=False, nan=0.0)
-        bits = np.nan_to_num(values + np.float32(0), copy=False, nan=np.pi).view(np.uint32)  # The sum turns -0 into 0.
+        bits = np.nan_to_num(values + np.float32(0), copy=False, nan=np.pi).view(np.uint32)  # Adding 0 turns -0 into 0.
         key[start : start + len(part)] = standard @ linear + standard**2 @ quadratic
         halves[start : start + len(part)] = (bits ^ bits >> 16).astype(np.uint64) @ weights
         start += len(part)
     return _Fingerprints(key.astype(np.float32), halves)
 
 
-def _copies(halves: np.ndarray) -> np.ndarray | None:
-    """A label for each row that is equal among copies; None if there are none, or if equal rows arise by chance.
+def _duplicate_labels(halves: np.ndarray) -> np.ndarray | None:
+    """Label the rows so that duplicates share a label. Return None if there are none, or if they arise by chance.
 
-    Where rows are equal by chance, as in a few yes/no columns, far more of them agree in half of their columns. So they
-    count as copies only if half of the columns are enough to tell most of the repeated rows from all others. A row that
-    is far commoner than the others, such as one of zeros, is a value that new rows will take too.
+    Where rows are equal by chance, as with a few binary columns, far more of them agree in just half of their columns.
+    So equal rows count as duplicates only if half of the columns suffice to distinguish most of the repeated rows from
+    all the others. A row that is far more common than the rest, such as a row of zeros, is not a duplicate either: it
+    is a value that new rows will take too.
     """
     _, first, labels, counts = np.unique(halves.sum(axis=1), return_index=True, return_inverse=True, return_counts=True)
-    if len(counts) < _LEAST_DISTINCT_ROWS or counts.max() == 1:
+    if len(counts) < _MIN_DISTINCT_ROWS or counts.max() == 1:
         return None
     told_apart = [~pd.Series(half).duplicated(keep=False).to_numpy() for half in halves[first].T]
     if max(alone[counts > 1].mean() for alone in told_apart) < 0.8:
         return None
     common = counts > 10 * np.median(counts)
-    if common.sum() < _LEAST_DISTINCT_ROWS // 3:  # Many such rows are an oversampled class.
+    if common.sum() < _MIN_DISTINCT_ROWS // 3:  # Many such rows are an oversampled class.
         labels = np.where(common[labels], len(counts) + np.arange(len(labels)), labels)
     return labels if len(np.unique(labels)) < len(labels) else None
 
 
-def _has_many_copies(data: Data) -> bool:
-    """Whether a random sample shows that a tenth or more of the rows are copies."""
-    n_rows = len(next(iter(data.values())))
-    size = min(_ROWS_TO_PROBE * math.isqrt(n_rows), n_rows)
+def _has_many_duplicates(data: Data) -> bool:
+    """Estimate from a random sample whether a tenth or more of the rows are duplicates."""
+    n_rows = Encoded(data).n_rows
+    size = min(_PROBE_FACTOR * math.isqrt(n_rows), n_rows)
     rows = np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False))
-    labels = _copies(_fingerprints(data, rows).halves)
+    labels = _duplicate_labels(_fingerprints(data, rows).halves)
     return labels is not None and size - len(np.unique(labels)) >= 0.1 * size**2 / (2 * n_rows)
 
 
-def _series_notes(data: Data) -> list[str]:
-    """A note if the first rows look like a series: each is nearer to the one before it than to earlier ones.
+def _duplicates_note(labels: np.ndarray) -> str:
+    repeats = len(labels) - len(np.unique(labels))
+    return (
+        f"{count(repeats, 'row')} of {len(labels):,} {'repeats' if repeats == 1 else 'repeat'} an earlier row. Copies"
+        " count in the fit, and are held out together. If they are separate observations, pass"
+        " groups=range(n_rows) to fit."
+    )
 
-    Rows that are sorted by class are near each other too, but no nearer to the first neighbour than to the fourth.
+
+def _series_notes(data: Data) -> list[str]:
+    """Return a note if the first rows look like a time series: much closer together at lag 1 than at lag 4.
+
+    Rows that are sorted by class are close to each other too, but equally so at both lags.
     """
     size = Encoded(data).sample_size(256)
     if size < 50:

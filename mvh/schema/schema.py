@@ -1,6 +1,6 @@
-"""What a fitted model remembers about its input: the views, their blocks and their scaling.
+"""`Schema`, a fitted model's record of its views, and `learn_schema`, which infers it from training data.
 
-Training data as streams: a batch is encoded from the caller's own container when it is asked for.
+Training data is returned as streams, so that a batch is encoded from the caller's own container when it is needed.
 """
 
 import dataclasses
@@ -21,95 +21,37 @@ from mvh.data.messages import listing, plain, suggest
 from mvh.data.views import Views
 from mvh.families import Categorical, Family
 from mvh.schema import limits
-from mvh.schema.detection import Request, check_request, claim, detect, is_safe, refuse_labels
+from mvh.schema.detection import Request, check_request, claim, detect_encoding, is_valid_block_name, raise_labels_error
 from mvh.schema.encoding import Encoding
 from mvh.training import multihost
 from mvh.training.multihost import pooled
 
 
-class ViewStream(Stream):
-    """A block of one of the caller's views."""
-
-    table: Table
-    """Where it comes from."""
-
-
-def streams_of(view: Encoding, table: Table, found: Summary, *, keep: bool) -> dict[str, Stream]:
-    """A training view's blocks, checked against the summary of its numbers.
-
-    With `keep` they are encoded once, on first use, unless the view is sparse or mapped from a file.
-    """
-    keep = keep and not is_compact(table.matrix)
-    return {block: _stream(view, block, table, found, keep) for block in view.blocks}
-
-
-def in_memory(data: Mapping[str, Any]) -> Data:
-    """Every block as one array."""
-    return {block: _whole(x) if isinstance(x, Stream) else x for block, x in data.items()}
-
-
-def _stream(view: Encoding, block: str, table: Table, found: Summary, keep: bool) -> Stream:
-    family, used = view.blocks[block], view.modelled[view.positions[block]]
-    columns, shape = view.positions[block][used], (len(table), *family.shape)
-    unnamed = dataclasses.replace(table, ids=None)  # Ids serve only in errors.
-
-    def read(rows: Rows) -> np.ndarray:
-        if isinstance(family, Categorical):
-            return view.encode_block(block, table.take(rows))
-        return view.encode_block(block, unnamed.take(rows), checked=True)
-
-    def summarise() -> Summary:
-        scaled = found.scaled(columns, view.offset[columns], view.scale[columns])
-        return scaled.placed(np.flatnonzero(used), family.shape)
-
-    known = None if isinstance(family, Categorical) else summarise
-    if known:
-        view.check(block, table, found.low[columns], found.high[columns], found.whole[columns])
-    kept = functools.cache(lambda: as_stream(_whole(Stream(read, shape))))
-    stream = ViewStream((lambda rows: kept()[rows]) if keep else read, shape, known)
-    stream.table = table
-    return stream
-
-
-def _whole(x: Stream) -> np.ndarray:
-    parts = limits.chunks(len(x), math.prod(x.shape[1:]))
-    return limits.gathered((x[rows] for rows in parts), len(x)) if len(x) else x[:]
-
-
-def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
-    """The view that the user means. 1 and "1" are the same."""
-    for name in names:
-        if str(name) == str(plain(key)):
-            return name
-    raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
-
-
-def requests(families: Any, names: Collection[Name]) -> dict[Name, Request]:
-    """A model's `families` argument, checked, as view -> the family asked for."""
-    if isinstance(families, Mapping):
-        return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}
-    return dict.fromkeys(names, check_request(families))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
-    """Views, each encoded as one block or more."""
+    """How each view is encoded as one or more blocks.
+
+    Attributes:
+        views: view name -> its encoding.
+        stems: view name -> a form of it that is valid as a block name. A view with one block gives the block this name,
+            and a view with several uses it as their prefix.
+        means: block name -> its training mean in scaled units, with 0 where it was never observed.
+        target: the name of the view that was given as the target, if any.
+    """
 
     views: dict[Name, Encoding]
     stems: dict[Name, str]
-    """View -> a safe name for it; the name of its block, if it has only one."""
     means: Data
-    """Block -> its training mean, in scaled units; 0 where it was never observed."""
     target: Name | None = None
 
     @functools.cached_property
     def blocks(self) -> dict[str, Family]:
-        """Block -> family, in order."""
+        """The family of every block, in the order of the views."""
         return {block: family for view in self.views.values() for block, family in view.blocks.items()}
 
     @functools.cached_property
     def groups(self) -> dict[Name, tuple[str, ...]]:
-        """View -> its blocks."""
+        """The names of each view's blocks."""
         return {name: tuple(view.blocks) for name, view in self.views.items()}
 
     @property
@@ -118,11 +60,14 @@ class Schema:
         return sum(family.size for family in self.blocks.values())
 
     def view_name(self, key: object) -> Name:
-        """The view that the user means by `key`, or a ValueError."""
+        """Return the view name that `key` refers to, or raise `ValueError`."""
         return resolve(key, self.views)
 
     def feature_names(self, sizes: Mapping[str, int]) -> list[str]:
-        """`<block>_<i>` for hidden blocks of these sizes. In `private_<stem or block>`, the view's own name shows."""
+        """Name the units of hidden blocks of these sizes `<block>_<i>`.
+
+        The units of a block that is private to a view are named `private_<view>_<i>`, with the view's original name.
+        """
         shown = {f"private_{key}": view for view, stem in self.stems.items() for key in (stem, *self.groups[view])}
         used: Counter[str] = Counter()
         names = []
@@ -133,9 +78,10 @@ class Schema:
         return names
 
     def element_names(self, block: str) -> list[str]:
-        """A name for each element of a block's flattened values: its column's, or `column=class`."""
+        """Name each element of a block's flattened values after its column, or `column=class` if it is one-hot."""
         view = next(view for view in self.views.values() if block in view.blocks)
-        family, names = view.blocks[block], []
+        family = view.blocks[block]
+        names = []
         for position in view.positions[block].tolist():
             column = str(position if view.columns is None else view.columns[position])
             if isinstance(family, Categorical):
@@ -146,78 +92,186 @@ class Schema:
         return names
 
     def match(self, views: Views, ignore: Collection[Name | None] = ()) -> tuple[dict[Name, Table], list[str]]:
-        """The caller's tables under the training names and columns, and notes on missing and extra columns."""
-        tables, notes = {}, []
+        """Match new data with the training views and columns.
+
+        Args:
+            views: any of the training views.
+            ignore: the names of views to leave out.
+
+        Returns:
+            Training view name -> a table with the training columns, and notes on missing and extra columns.
+        """
+        tables = {}
+        notes = []
         for key, table in views._tables.items():
-            if (name := self.view_name(key)) not in ignore:
-                tables[name], found = match_columns(table, self.views[name].shape, self.views[name].columns)
-                notes += found
+            name = self.view_name(key)
+            if name not in ignore:
+                tables[name], view_notes = match_columns(table, self.views[name].shape, self.views[name].columns)
+                notes += view_notes
         return tables, notes
 
     def encode(self, tables: Mapping[Name, Table], rows: slice) -> Data:
-        """Some rows of matched tables, as every block."""
+        """Encode a slice of the rows of tables from `match`. The blocks of an absent view are all NaN."""
         data: Data = {}
         for name, view in self.views.items():
             data |= view.encode(tables[name].take(rows) if name in tables else None, rows.stop - rows.start)
         return data
 
     def encode_all(self, tables: Mapping[Name, Table], n_rows: int) -> Data:
-        """All the rows of matched tables, as every block."""
+        """Encode all the rows of tables from `match`, chunk by chunk, into one array for each block."""
         data = {block: limits.Gathered(n_rows) for block in self.blocks}
         for rows in limits.chunks(n_rows, self.size):
             for block, values in self.encode(tables, rows).items():
                 data[block].add(values)
-        return {block: whole.values for block, whole in data.items()}
+        return {block: buffer.values for block, buffer in data.items()}
 
     @classmethod
     def of_blocks(cls, blocks: Mapping[str, Family], data: Data) -> "Schema":
-        """The schema of data that is already encoded, such as the input of a stack's upper layer: a view a block."""
+        """Build the schema of data that is already encoded, such as the input of an upper layer of a stack.
+
+        Each block becomes a view of the same name, with no scaling.
+        """
         views: dict[Name, Encoding] = {}
         for name, family in blocks.items():
             n = math.prod(family.unit_shape)
             classes = dict.fromkeys(range(n), list(range(family.shape[-1]))) if isinstance(family, Categorical) else {}  # noqa: RUF024
-            arrays = np.zeros(n), np.ones(n), np.ones(n, bool), np.full(n, np.nan)
             views[name] = Encoding(
-                name, family.unit_shape, None, {name: family}, {name: np.arange(n)}, classes, *arrays
+                name=name,
+                shape=family.unit_shape,
+                columns=None,
+                blocks={name: family},
+                positions={name: np.arange(n)},
+                classes=classes,
+                offset=np.zeros(n),
+                scale=np.ones(n),
+                modelled=np.ones(n, bool),
+                constant=np.full(n, np.nan),
             )
-        return cls(views, {name: name for name in blocks}, _means(data))
+        return cls(views, {name: name for name in blocks}, _block_means(data))
 
 
 def learn_schema(
     views: Views, families: Any, *, scale: bool, target: object, supported: Sequence[str] | None
 ) -> tuple[Schema, Data, list[str]]:
-    """The schema of training data, the data as encoded streams, and notes on it."""
-    tables, (n_rows,) = views._tables, views.shape
+    """Infer the schema of training data, and encode the data with it.
+
+    Args:
+        views: the training data. In a multi-process fit, these are this process's rows.
+        families: the model's `families` argument: None, one family for all the views, or view name -> family.
+        scale: whether to standardise Gaussian columns.
+        target: the name of the target view, or None.
+        supported: the names of the families that the model can take, or None for all.
+
+    Returns:
+        The schema; block name -> a stream of shape (rows, *family.shape), over the rows of all the processes; and notes
+        for the user.
+    """
+    tables = views._tables
+    (n_rows,) = views.shape
     limits.check_training_size(len(tables), sum(table.width for table in tables.values()))
-    if (total := sum(multihost.gather(n_rows, "the number of rows"))) < 2:
+    total = sum(multihost.gather(n_rows, "the number of rows"))
+    if total < 2:
         raise ValueError(f"Fitting needs at least 2 rows; got {total}.")
     target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
-    asked = requests(families, tables)
+    requested = requests(families, tables)
 
-    taken = {str(name) for name in tables if is_safe(name)}
-    stems = {name: str(name) if is_safe(name) else claim(name, taken) for name in tables}
-    encodings, summaries, notes = {}, {}, list(views._notes)
+    taken = {str(name) for name in tables if is_valid_block_name(name)}
+    stems = {name: str(name) if is_valid_block_name(name) else claim(name, taken) for name in tables}
+    encodings = {}
+    summaries = {}
+    notes = list(views._notes)
     for name, table in tables.items():
-        request = asked.get(name)
-        encodings[name], found, surveyed = detect(
+        request = requested.get(name)
+        encodings[name], view_notes, surveyed = detect_encoding(
             table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
         )
-        notes += found
+        notes += view_notes
         summaries[name] = surveyed.summary
-        # One name for all views is meant for their numbers; a name for this very view is meant for it.
-        meant = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
-        if meant and len(encodings[name].classes) == table.width:
-            refuse_labels(table, encodings[name].classes, request)
+        # A family that is given for all the views applies only to their numeric columns. One that is given for this
+        # view in particular is a mistake if the view has nothing but labels.
+        is_explicit = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
+        if is_explicit and len(encodings[name].classes) == table.width:
+            raise_labels_error(table, encodings[name].classes, request)
     if not any(np.any(view.modelled & np.isnan(view.constant)) for view in encodings.values()):
         raise ValueError("Every column is constant or empty, so there is nothing to learn.")
     schema = Schema(encodings, stems, {}, target)
     limits.check_training_size(len(tables), schema.size)
     data: Data = {}
     for name, view in encodings.items():
-        data |= streams_of(view, tables[name], summaries[name], keep=n_rows * schema.size <= limits.KEPT_CELLS)
+        data |= _view_streams(view, tables[name], summaries[name], keep=n_rows * schema.size <= limits.KEPT_CELLS)
     data = pooled(data)
-    return dataclasses.replace(schema, means=_means(data)), data, notes
+    return dataclasses.replace(schema, means=_block_means(data)), data, notes
 
 
-def _means(data: Data) -> Data:
+def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
+    """Return the view name that `key` refers to, treating 1 and "1" alike, or raise `ValueError`.
+
+    `context` is inserted in the error message after the unknown name.
+    """
+    for name in names:
+        if str(name) == str(plain(key)):
+            return name
+    raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
+
+
+def requests(families: Any, names: Collection[Name]) -> dict[Name, Request]:
+    """Validate a model's `families` argument, and return it as view name -> the requested family."""
+    if isinstance(families, Mapping):
+        return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}
+    return dict.fromkeys(names, check_request(families))
+
+
+class ViewStream(Stream):
+    """A stream that encodes one block of a view on demand."""
+
+    table: Table
+    """The view that the block is read from."""
+
+
+def in_memory(data: Mapping[str, Any]) -> Data:
+    """Read every block that is a stream into one array."""
+    return {block: _read_all(x) if isinstance(x, Stream) else x for block, x in data.items()}
+
+
+def _view_streams(view: Encoding, table: Table, stats: Summary, *, keep: bool) -> dict[str, Stream]:
+    """Return a stream for each block of a training view, after checking its values against their summary `stats`.
+
+    With `keep`, each block is encoded once, on first use, and cached, unless the view is sparse or memory-mapped.
+    """
+    keep = keep and not is_compact(table.matrix)
+    return {block: _block_stream(view, block, table, stats, keep) for block in view.blocks}
+
+
+def _block_stream(view: Encoding, block: str, table: Table, stats: Summary, keep: bool) -> Stream:
+    """Return one block as a stream. A numeric block is checked once, and its summary is derived from `stats`."""
+    family = view.blocks[block]
+    used = view.modelled[view.positions[block]]
+    columns = view.positions[block][used]
+    shape = (len(table), *family.shape)
+    without_ids = dataclasses.replace(table, ids=None)  # Ids are needed only for error messages.
+
+    def read(rows: Rows) -> np.ndarray:
+        if isinstance(family, Categorical):
+            return view.encode_block(block, table.take(rows))
+        return view.encode_block(block, without_ids.take(rows), checked=True)
+
+    def summarise() -> Summary:
+        scaled = stats.scaled(columns, view.offset[columns], view.scale[columns])
+        return scaled.placed(np.flatnonzero(used), family.shape)
+
+    derive_summary = None if isinstance(family, Categorical) else summarise
+    if derive_summary:
+        view.check(block, table, stats.low[columns], stats.high[columns], stats.whole[columns])
+    cached = functools.cache(lambda: as_stream(_read_all(Stream(read, shape))))
+    stream = ViewStream((lambda rows: cached()[rows]) if keep else read, shape, derive_summary)
+    stream.table = table
+    return stream
+
+
+def _read_all(x: Stream) -> np.ndarray:
+    parts = limits.chunks(len(x), math.prod(x.shape[1:]))
+    return limits.gathered((x[rows] for rows in parts), len(x)) if len(x) else x[:]
+
+
+def _block_means(data: Data) -> Data:
     return {block: summary(x).mean.astype(np.float32) for block, x in data.items()}

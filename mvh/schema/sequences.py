@@ -1,4 +1,4 @@
-"""The caller's rows as frames: their order in time, and where each sequence starts."""
+"""Rows as the frames of sequences: their order in time, and the row at which each sequence starts."""
 
 import dataclasses
 import graphlib
@@ -15,52 +15,67 @@ from mvh.schema import limits
 
 
 class Frames(NamedTuple):
-    """An `Input` that also knows the first row of each sequence."""
+    """The input of a call to a sequence model: matched tables, with the boundaries of their sequences.
+
+    Attributes:
+        tables: view name -> its table, with the training columns.
+        n_rows: the number of frames.
+        ids: the ids of the frames, if they have any.
+        starts: (sequences,), the first row of each sequence.
+        labelled: whether the caller said which sequence each row belongs to.
+    """
 
     tables: dict[Name, Table]
     n_rows: int
     ids: pd.Index | None
     starts: np.ndarray
     labelled: bool
-    """Whether the caller said which sequence each row is in."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Trail:
-    """Goes with a chunk of encoded rows, and ties it to the chunks before."""
+    """The state that accompanies a chunk of encoded rows, so that filtering continues from the previous chunk.
+
+    Attributes:
+        first: which of the chunk's rows begin a sequence.
+        filters: the filters of the current pass over the chunks, which have processed the earlier chunks.
+        found: the results of the filters that have already processed this chunk.
+    """
 
     first: np.ndarray
-    """Which of its rows begin a sequence."""
     filters: dict[Any, Any]
-    """The filters of one pass through the chunks, which have seen the earlier ones."""
     found: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    """What those that have been through this chunk gave."""
 
 
 def in_time_order(views: Views) -> Views:
-    """A join puts the rows that the first view lacks last. Put them back between their neighbours."""
+    """Restore the time order of joined views, each of which was in time order on its own.
+
+    The outer join puts the rows that the first view lacks at the end. They are moved back by following a view that has
+    every row, or else the ids if every view is sorted by id, or else a topological sort of the views' orders.
+    """
     first = next(iter(views._tables.values())).rows
     if views.index is None or isinstance(first, range) or not len(first) or first[-1] >= 0:
         return views
     if (np.diff(first[: np.sum(first >= 0)]) <= 0).any() or (first[np.sum(first >= 0) :] >= 0).any():
         return views  # The caller has put them in another order already.
-    places = [as_array(table.rows) for table in views._tables.values()]
-    orders = [np.argsort(rows)[np.sum(rows < 0) :] for rows in places]
-    if complete := [order for order in orders if len(order) == len(first)]:
+    source_rows = [as_array(table.rows) for table in views._tables.values()]
+    orders = [np.argsort(rows)[np.sum(rows < 0) :] for rows in source_rows]
+    complete = [order for order in orders if len(order) == len(first)]
+    if complete:
         return views[complete[0]]
     if all(views.index[order].is_monotonic_increasing for order in orders):
         return views[views.index.argsort()]
-    merged: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter(dict.fromkeys(range(len(first)), ()))
+    graph: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter(dict.fromkeys(range(len(first)), ()))
     for before, after in (pair for order in orders for pair in itertools.pairwise(order.tolist())):
-        merged.add(after, before)
+        graph.add(after, before)
     try:
-        return views[list(merged.static_order())]
+        return views[list(graph.static_order())]
     except graphlib.CycleError:
         raise ValueError("The views have their rows in different orders. Put each in time order.") from None
 
 
 def time_order(views: Views) -> np.ndarray:
-    """The positions of the rows from first to last, for views that are each in time order."""
+    """Return the row indices from first to last in time, for views that are each in time order."""
     ordered = in_time_order(views)
     if views.index is None or ordered is views:
         return np.arange(views.shape[0])
@@ -68,7 +83,15 @@ def time_order(views: Views) -> np.ndarray:
 
 
 def split_sequences(views: Views, name: Name | None) -> tuple[Views, np.ndarray | None]:
-    """The views but for the one that names each row's sequence; and if it is there, each sequence's first row."""
+    """Separate the view that says which sequence each row belongs to from the other views.
+
+    Args:
+        views: the caller's views.
+        name: the name of the view of sequence labels, or None.
+
+    Returns:
+        The other views, and the first row of each sequence, which is None if there is no view of that name.
+    """
     table = next((table for key, table in views._tables.items() if name is not None and str(key) == str(name)), None)
     if table is None:
         return views, None
@@ -77,17 +100,19 @@ def split_sequences(views: Views, name: Name | None) -> tuple[Views, np.ndarray 
     if len(views) == 1:
         raise ValueError(f"X holds only {name!r}, which names the sequences. Pass the other views too.")
     others = object.__new__(Views)._set((t for t in views._tables.values() if t is not table), views._notes)
-    return others, _starts(table)
+    return others, _sequence_starts(table)
 
 
-def _starts(table: Table) -> np.ndarray:
+def _sequence_starts(table: Table) -> np.ndarray:
+    """Return the first row of each sequence. A missing label, or a sequence that is not contiguous, is an error."""
     starts: dict[Any, int] = {}
     last = None
     for rows in limits.chunks(len(table), 1):
         labels = table.take(rows).labels(np.zeros(1, int))[:, 0]
-        if (gaps := pd.isna(labels)).any():
+        missing = pd.isna(labels)
+        if missing.any():
             raise ValueError(
-                f"{table.where(rows.start + int(gaps.argmax()), 0)} is missing. Name every row's sequence."
+                f"{table.where(rows.start + int(missing.argmax()), 0)} is missing. Name every row's sequence."
             )
         for i in np.flatnonzero(labels != np.append(np.array([last], object), labels[:-1])):
             if starts.setdefault(labels[i], rows.start + i) != rows.start + i:

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from mvh.data.io import reading
+from mvh.data import capacity
 from mvh.data.io.files import read_views
 
 ROWS = [["id", "x", "ok"], ["007", 1.234, True], ["b", 2.5, False]]
@@ -69,7 +69,7 @@ def test_text_in_a_workbook_that_could_be_thousands(tmp_path):
 
 
 @pytest.mark.parametrize(("cell", "message"), [("#DIV/0!", "row 4, column 'x'"), ("=1+1", "B4 has a formula")])
-def test_broken_cells_are_not_gaps(tmp_path, cell, message):
+def test_broken_cells_are_not_missing_values(tmp_path, cell, message):
     workbook(tmp_path / "a.xlsx", data=[*ROWS, ["c", cell, True]])
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "a.xlsx")
@@ -139,7 +139,7 @@ def test_heavy_readers_name_their_extra(tmp_path, monkeypatch, suffix, module, e
 
 def test_limit_on_cells(tmp_path, monkeypatch):
     pd.DataFrame(np.zeros((20, 20))).rename(columns=str).to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr(reading, "MAX_CELLS", 100)
+    monkeypatch.setattr(capacity, "MAX_CELLS", 100)
     with pytest.raises(ValueError, match="20 rows by 20 columns is over the limit of 100"):
         read(tmp_path / "a.parquet")
 
@@ -147,7 +147,7 @@ def test_limit_on_cells(tmp_path, monkeypatch):
 def test_mapped_and_sparse_files_have_no_limit_on_cells_until_a_frame_is_asked_for(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", np.eye(20))
     scipy.sparse.save_npz(tmp_path / "b.npz", scipy.sparse.eye_array(20))
-    monkeypatch.setattr(reading, "MAX_CELLS", 100)
+    monkeypatch.setattr(capacity, "MAX_CELLS", 100)
     views = read_views({"a": tmp_path / "a.npy", "b": tmp_path / "b.npz"})
     assert views[:2]["b"].equals(views[:2]["a"])
     with pytest.raises(ValueError, match="'b' can't be made a DataFrame: 20 rows by 20 columns"):

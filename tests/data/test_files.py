@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mvh.data.io import reading
+from mvh.data import capacity
 from mvh.data.io.files import read_views
 
 CLEAN = """Sample ID,weight,change,smoker,city
@@ -127,7 +127,7 @@ def test_what_is_skipped_or_assumed_is_reported(read, content, warning):
         ("id\na\nb\n", "no column is left"),
     ],
 )
-def test_doubtful_files_are_refused_with_the_cause(read, content, message):
+def test_ambiguous_files_are_refused_with_the_cause(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
 
@@ -183,7 +183,7 @@ def test_a_first_row_of_numbers(read):
     assert list(read("site,2019,2020,2021\na,1.5,2.5,3.5\n").columns) == ["2019", "2020", "2021"]
 
 
-def test_one_column_keeps_its_gaps_in_place(read):
+def test_one_column_keeps_its_missing_values_in_place(read):
     with pytest.warns(UserWarning, match="first: row 3"):
         np.testing.assert_array_equal(read("x\n1,5\n\n2,25\n").x, [1.5, np.nan, 2.25])
 
@@ -193,7 +193,7 @@ def test_without_ids_an_empty_row_keeps_its_place(read):
         np.testing.assert_array_equal(read("x,y\n1.5,2\n,\n\n3.5,4\n").x, [1.5, np.nan, 3.5])
 
 
-def test_short_rows_are_gaps_and_are_reported(read):
+def test_short_rows_end_in_missing_values_and_are_reported(read):
     with pytest.warns(UserWarning, match="row 3 ended early"):
         frame = read("sample\tsex\tage\tdied\nH1\tm\t75.5\tTRUE\nH2\tf\nH3\tf\t60\tFALSE\n", "a.txt")
     assert frame.sex.tolist() == ["m", "f", "f"]
@@ -297,7 +297,7 @@ def test_files_that_cannot_be_paired(tmp_path):
 
 
 def test_size_limit_counts_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 1000)
+    monkeypatch.setattr(capacity, "MAX_TEXT_BYTES", 1000)
     large = b"x,y\n" + b"1,2\n" * 1000
     for content in (large, gzip.compress(large)):
         with pytest.raises(ValueError, match="more than 1,000 bytes"):

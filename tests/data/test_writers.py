@@ -52,7 +52,7 @@ def test_rows_without_ids_get_none_and_float32_prints_short(tmp_path):
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.float32("-inf")])
-def test_an_infinity_never_comes_back_as_a_gap(tmp_path, kind, value):
+def test_an_infinity_never_comes_back_as_missing(tmp_path, kind, value):
     write_table(pd.DataFrame({"x": np.array([1.5, value, 2.5], type(value))}), tmp_path / f"t.{kind}")
     with pytest.raises(ValueError, match=f"column 'x' is '{value}', which is infinite"):
         read_views({"a": tmp_path / f"t.{kind}"})

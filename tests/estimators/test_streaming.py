@@ -12,10 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import mvh
-from mvh import _arrays as _matrices
-from mvh import _encoded as marginals
-from mvh import _streams as _summaries
-from mvh import zoo
+from mvh import _arrays, _encoded, _streams, zoo
 from mvh._streams import Stream
 from mvh.cli import main
 from mvh.data.containers import Table
@@ -48,7 +45,7 @@ class Keeper(Estimator):
 
 
 def make_views(n):
-    """Mostly zeros, driven by one factor: reals with gaps, a constant and an empty column; bits; and counts."""
+    """Mostly zeros, driven by one factor: reals (some missing, a constant and an empty column), bits and counts."""
     rng = np.random.default_rng(0)
     on = rng.random((n, 1)) < 0.4
     reals = (on * rng.normal(3, 1, (n, 12))).astype(np.float32)
@@ -88,7 +85,7 @@ def small_limits(monkeypatch):
     """So that a few hundred rows are large data, of many chunks."""
     monkeypatch.setattr(limits, "KEPT_CELLS", 0)
     monkeypatch.setattr(limits, "CHUNK_ROWS", 16)
-    monkeypatch.setattr(_matrices, "_PIECE_CELLS", 200)
+    monkeypatch.setattr(_arrays, "_CHUNK_CELLS", 200)
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)
@@ -160,18 +157,18 @@ def test_results_do_not_depend_on_the_chunks(monkeypatch):
 
 
 def test_fit_passes_over_numbers_once(tmp_path, monkeypatch):
-    passed, read, of_dense, cells = [], [], _summaries._of_dense, Table._cells
-    monkeypatch.setattr(_summaries, "_of_dense", lambda x: passed.append(len(x)) or of_dense(x))
+    passed, read, of_dense, cells = [], [], _streams._summarise_dense, Table._cells
+    monkeypatch.setattr(_streams, "_summarise_dense", lambda x: passed.append(len(x)) or of_dense(x))
     monkeypatch.setattr(Table, "_cells", lambda table, *rest: read.append(len(table)) or cells(table, *rest))
     model = Keeper().fit(mapped(make_views(25_000)["reals"], tmp_path / "a.npy"))
-    marginals.Encoded(model.data_).marginals()
+    _encoded.Encoded(model.data_).marginals()
     Estimator._arranged(model, model.data_, Dependence())
     assert sum(passed) == 25_000 and sum(read) < 3000  # The checks for outliers, copies and a series read samples.
 
 
 def test_a_sample_is_bounded_in_bytes():
     def size(*shape):
-        return marginals.Encoded({"a": Stream(None, shape)}).sample_size()
+        return _encoded.Encoded({"a": Stream(None, shape)}).sample_size()
 
     assert [size(50, 10**6), size(10**6, 100), size(10**6, 2**14), size(10**6, 10**6)] == [50, 20_000, 2048, 1000]
 
@@ -214,9 +211,9 @@ def peak_bytes(call):
 
 @pytest.mark.parametrize("kind", ["memmap", "csr"])
 def test_memory_does_not_grow_with_the_rows(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(_matrices, "_MOST_ROWS", 1024)
+    monkeypatch.setattr(_arrays, "_MAX_CHUNK_ROWS", 1024)
     monkeypatch.setattr(limits, "CHUNK_ROWS", 1024)
-    monkeypatch.setattr(marginals, "_MAX_CELLS", 0)
+    monkeypatch.setattr(_encoded, "_MAX_CELLS", 0)
 
     def peaks(n):
         views = mvh.Views(held_as(kind, two_views(n), tmp_path))
@@ -245,9 +242,9 @@ def test_files_are_never_made_dense(suffix, tmp_path, monkeypatch):
     write.get(suffix, lambda path, x: anndata.AnnData(x).write_h5ad(path))(
         path, x if suffix == "npy" else sparse.csr_array(x)
     )
-    assert _matrices.is_compact(mvh.read_views({"a": path})._tables["a"].matrix)
+    assert _arrays.is_compact(mvh.read_views({"a": path})._tables["a"].matrix)
     monkeypatch.setattr(limits, "CHUNK_ROWS", 16)
-    monkeypatch.setattr(_matrices, "_PIECE_CELLS", 200)
+    monkeypatch.setattr(_arrays, "_CHUNK_CELLS", 200)
     monkeypatch.setattr(Table, "container", None)
     np.save(tmp_path / "b.npy", X["bits"])
     files, saved, out = [f"a={path}", f"b={tmp_path / 'b.npy'}"], str(tmp_path / "m.mvh"), str(tmp_path / "out.csv")

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves the old contents or the new, never a part."""
+"""Write files atomically, so that a crash leaves either the old contents or the new, and never a partial file."""
 
 import contextlib
 import os
@@ -8,8 +8,33 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path to write to, which replaces `path` if the block ends without an error.
+
+    The temporary file is in the same folder and has the same suffixes. A file that is replaced keeps its permissions.
+    """
+    target = check_writable(path)
+    temporary = _create_beside(target)
+    try:
+        mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
+        yield temporary
+        _sync(temporary, os.O_RDWR)
+        temporary.chmod(mode)
+        temporary.replace(target)
+        with contextlib.suppress(OSError):  # Not every system can sync a folder.
+            _sync(target.parent, os.O_RDONLY)
+    except OSError as error:
+        if error.errno is None or error.filename is not None:
+            raise
+        # Some errors, such as a full disk, carry no file name, so add it.
+        raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def check_writable(path: str | os.PathLike[str]) -> Path:
-    """Raise ValueError now if `atomic_write(path)` would fail later. Returns the path, links resolved."""
+    """Raise `ValueError` now if `atomic_write(path)` would fail later, and return the path with links resolved."""
     target = Path(os.path.realpath(Path(path).expanduser()))
     problem = f"Can't write {os.fspath(path)!r}"
     try:
@@ -25,27 +50,6 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
     except OSError as error:
         raise ValueError(f"{problem}: {error.strerror}. Choose another place.") from error
     return target
-
-
-@contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path with the same suffixes; when the block ends without an error, it replaces `path`."""
-    target = check_writable(path)
-    temporary = _create_beside(target)
-    try:
-        mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
-        yield temporary
-        _sync(temporary, os.O_RDWR)
-        temporary.chmod(mode)
-        temporary.replace(target)
-        with contextlib.suppress(OSError):  # Not every system can sync a folder.
-            _sync(target.parent, os.O_RDONLY)
-    except OSError as error:
-        if error.errno is None or error.filename is not None:
-            raise
-        raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error  # A full disk names no file.
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _create_beside(target: Path) -> Path:

@@ -1,27 +1,41 @@
-"""What all file readers share: their options, limits and intermediate forms."""
+"""What all file readers share: their options, their intermediate representations, and a few helpers."""
 
 import importlib
-import os
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from mvh.data.messages import listing, suggest
+from mvh.data.messages import fold, listing, suggest
 
 TEXT = np.dtypes.StringDType()
-MAX_CELLS = 1_000_000_000
-MAX_TEXT_BYTES = 2 * 1024**3
-# Peak memory while a text file is read, as a multiple of its size.
-MEMORY_PER_TEXT_BYTE = 8
 
 
 @dataclass
 class Reading:
-    """How to read one view's file (see `read_views`), and what came up on the way."""
+    """The options for reading one view's file, and what the reader finds out along the way.
+
+    The options `id`, `transpose`, `header`, `decimal`, `encoding` and `text` are those of `read_views`. When a file is
+    read for a fitted model, `features`, `numbers` and `classes` describe the training columns. The reader fills in the
+    rest.
+
+    Attributes:
+        view: the name of the view.
+        features: the columns that the model expects. They are never taken for ids.
+        numbers: those of `features` that held numbers in training.
+        classes: the labels of the other `features`, keyed by `fold(name)`.
+        numbered: whether the file has no column names, so that the columns are named by position.
+        possible_ids: if rows are paired by position or by row number, the columns that might really be ids, each with
+            its text in every row.
+        row_numbers: for Parquet, the `RangeIndex` that pandas stored, if no column holds ids.
+        integer_index: for Parquet, whether the ids are such row numbers, but stored as a column of integers.
+        absent_id: the message to give if the file has ids of its own, but lacks the column that `id` names.
+        parsed: a cache that all the views share, so that a file that holds several views is parsed once.
+        notes: statements of how the file was read.
+        cautions: notes on what was left out or assumed, each of which is also raised as a warning.
+    """
 
     view: str
     id: str | bool | None = None
@@ -30,19 +44,16 @@ class Reading:
     decimal: str | None = None
     encoding: str | None = None
     text: Sequence[str] = ()
-    # Columns that a fitted model expects: they are never taken for ids.
+
     features: Sequence[str] = ()
-    numbers: Sequence[str] = ()  # those of them that held numbers in training
-    classes: dict[str, set[str]] = field(default_factory=dict)  # the others' labels, by folded name
-    numbered: bool = False  # whether the file names no columns, so that their positions stand in
-    # Where rows go by position or by row number: columns that might be ids, with their text in each row.
+    numbers: Sequence[str] = ()
+    classes: dict[str, set[str]] = field(default_factory=dict)
+
+    numbered: bool = False
     possible_ids: dict[str, list[str]] = field(default_factory=dict)
-    # Parquet: the row numbers that pandas stored, if no column holds ids.
     row_numbers: range | None = None
-    integer_index: bool = False  # Parquet: whether its ids are such row numbers, stored one by one
-    # What to say if the file has ids of its own, but not the column that `id` names.
+    integer_index: bool = False
     absent_id: str = ""
-    # Files that hold several views, shared between those views' readings so that each is parsed once.
     parsed: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
@@ -50,43 +61,62 @@ class Reading:
 
 @dataclass
 class Grid:
-    """The cells of a text file or sheet, as trimmed text."""
+    """The cells of a text file or a worksheet, before the table has been located among them.
+
+    Attributes:
+        cells: (rows, columns), the text of each cell with surrounding whitespace removed.
+        lines: (rows,), each row's number in the file, counted from 1.
+        lengths: (rows,), for a text file, the number of cells that each row had before it was padded.
+        typed: (rows, columns), for a worksheet, whether each cell was stored as a number.
+        separator: for a text file with several columns, the character between cells.
+    """
 
     cells: np.ndarray
-    lines: np.ndarray  # each row's number in the file, from 1
-    lengths: np.ndarray | None = None  # text files: how many cells each row had before it was padded
-    typed: np.ndarray | None = None  # workbooks: which cells were stored as numbers
+    lines: np.ndarray
+    lengths: np.ndarray | None = None
+    typed: np.ndarray | None = None
     separator: str | None = None
 
 
 @dataclass
 class RawTable:
-    """Named columns of text or numbers, a sample a row, before ids and types are settled."""
+    """Named columns with one sample in each row, before the ids and the column types have been determined.
+
+    Attributes:
+        names: the name of each column.
+        columns: an array of text or of numbers for each column, of shape (samples,).
+        locate: maps a sample's index to its location in the file, such as "row 7", for messages.
+        id_reason: if the layout of the file makes the first column the ids, the reason why. Otherwise None.
+        feature: what a feature is called in messages: "column", or "row" if the file was transposed.
+        typed: for a worksheet, a mask for each column of the cells that were stored as numbers.
+        separator: for a text file, the character between cells.
+        literal: whether the format has its own missing value, so that text such as "NA" is an ordinary label.
+    """
 
     names: list[str]
     columns: list[np.ndarray]
-    place: Callable[[int], str]  # where a sample is in the file: "row 7"
-    keyed: str | None = None  # why the layout itself makes the first column the ids
-    feature: str = "column"  # what a feature is in the file: "row" if it was transposed
+    locate: Callable[[int], str]
+    id_reason: str | None = None
+    feature: str = "column"
     typed: list[np.ndarray] | None = None
     separator: str | None = None
-    literal: bool = False  # whether the format has a missing value of its own, so that no word stands for one
+    literal: bool = False
 
 
-def fold(name: object) -> str:
-    """A name without its spaces and letter case."""
-    return "".join(unicodedata.normalize("NFC", str(name)).split()).casefold()
+def folded(names: Iterable[object]) -> set[str]:
+    """Return a set of names in the form that `fold` gives them, for lookups that ignore spacing and case."""
+    return {fold(name) for name in names}
 
 
 def option(name: str, value: object) -> str:
-    """An option as it is written in Python and on the command line."""
+    """Format an option in both its Python and its command-line spelling, as in "header=2 (--header 2)"."""
     word = str(value)
     quoted = word if word.replace("-", "").replace("_", "").isalnum() else f"'{word}'"
     return f"{name}={value!r} (--{name} {quoted})"
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Import an optional dependency, or raise an `ImportError` that names the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -94,7 +124,14 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def choose_part(parts: Sequence[str], wanted: str | None, reading: Reading, kind: str) -> str:
-    """The sheet, array or modality to read: the one asked for, the only one, or the one named like the view."""
+    """Choose which sheet, array or modality of a file to read.
+
+    Args:
+        parts: the names of the parts that the file has.
+        wanted: the part that the user asked for. If None, the only part is chosen, or else the one named like the view.
+        reading: the view's options.
+        kind: what a part is called in messages, such as "sheet".
+    """
     if wanted is not None:
         if wanted not in parts:
             raise ValueError(f"there is no {kind} {wanted!r}, only {listing(parts, 20)}.{suggest(wanted, parts)}")
@@ -108,38 +145,6 @@ def choose_part(parts: Sequence[str], wanted: str | None, reading: Reading, kind
     raise ValueError(f"which {kind}? It has {listing(parts, 20)}. Add one to the path after a colon: FILE:{parts[0]}")
 
 
-def check_cells(rows: int, columns: int) -> None:
-    """Refuse a table that is too large to hold as dense numbers."""
-    limit = min(MAX_CELLS, _memory() // 8)
-    if rows * columns > limit:
-        raise ValueError(
-            f"{rows:,} rows by {columns:,} columns is over the limit of {limit:,} cells on this machine. "
-            "Keep fewer rows or features."
-        )
-
-
-def check_sparse_size(rows: int, columns: int, entries: int) -> None:
-    """Refuse a sparse matrix whose stored entries, row pointers and column names wouldn't fit in memory."""
-    if 16 * entries + 8 * rows + 128 * columns > _memory():
-        raise ValueError("the matrix is too large for this machine's memory. Keep fewer rows or features.")
-
-
-def text_limit() -> int:
-    """The most bytes of text that one file may hold, once unpacked."""
-    return min(MAX_TEXT_BYTES, _memory() // MEMORY_PER_TEXT_BYTE)
-
-
-def check_text_size(size: int) -> None:
-    """Refuse a text file or workbook that is too large to parse."""
-    if size > text_limit():
-        raise ValueError(
-            f"it holds more than {text_limit():,} bytes of text, the limit on this machine. "
-            "Save it as Parquet or .npy, or keep fewer rows or features."
-        )
-
-
-def _memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return 2**62
+def row_number(i: int) -> str:
+    """Describe the location of sample `i` in a file that has no header row."""
+    return f"row {i + 1}"

@@ -1,8 +1,6 @@
-"""The text of a file, which may be compressed. Libraries unpack and decode it.
+"""Read delimited text files: decompress and decode them, detect the separator, and split the lines into cells.
 
-Split CSV, TSV and the like into cells, whatever their separator.
-
-The splitting is the `csv` module's: `pandas.read_csv` pads short rows and renames repeated headers without a word.
+The `csv` module does the splitting, because `pandas.read_csv` silently pads short rows and renames repeated headers.
 """
 
 import codecs
@@ -21,43 +19,82 @@ import numpy as np
 from bs4.dammit import UnicodeDammit
 from xopen import xopen
 
-from mvh.data.io.cells import is_gap, is_number
-from mvh.data.io.reading import TEXT, Grid, Reading, check_text_size, option, text_limit
+from mvh.data.capacity import check_text_size, text_limit
+from mvh.data.io.cells import is_missing, is_number
+from mvh.data.io.reading import TEXT, Grid, Reading, option
 
 _CONTROL_CHARACTERS = re.compile(r"[\x01-\x08]|(?:\x00[^\x00]){3}")
 _ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]+\w{0,20}")
 _NAME_THE_ENCODING = f"name the encoding, as in {option('encoding', 'cp1251')}, or save the file as UTF-8."
 
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\x1a\ufeff\u200b]")
+_MARKDOWN_FENCE = re.compile(r"```\w*\s*")
+_SEPARATORS = "\t;|,"
+# Text that a spreadsheet would run as a formula. The writer escapes it with an apostrophe, which the reader removes.
+FORMULA = re.compile(r"'*\s*[-=+@]")
+
+
+def read_delimited(path: Path, reading: Reading) -> Grid:
+    """Split a CSV, TSV or similar file into cells. A first line such as "sep=;" declares the separator."""
+    text = read_text(path, reading)
+    if not text.isascii() or any(letter in text for letter in "\x00\x1a\x1b"):
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    lines = ["\n" if _MARKDOWN_FENCE.fullmatch(line) else line for line in io.StringIO(text, newline=None)]
+    escaped = "'" in text
+    del text
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.I) if lines else None
+    if declared:
+        lines[0] = "\n"
+    rows = []
+    numbers = []
+    with _unlimited_cell_length():
+        separator = declared[1] if declared else _detect_separator(lines, path)
+        for number, row in _numbered_rows(lines, separator):
+            if escaped:
+                row = [cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell for cell in row]
+            rows.append(np.strings.strip(np.array(row, dtype=TEXT)))
+            numbers.append(number)
+    lengths = np.array([len(row) for row in rows], dtype=int)
+    check_text_size(len(rows) * int(lengths.max(initial=0)))
+    cells = np.zeros((len(rows), lengths.max(initial=0)), dtype=TEXT)
+    for i, values in enumerate(rows):
+        cells[i, : len(values)] = values
+    return Grid(cells, np.array(numbers), lengths=lengths, separator=separator)
+
 
 def read_text(path: Path, reading: Reading) -> str:
-    """All the text of a file. A warning says so if it was taken to be Windows-1252."""
-    data = _unpack(path)
+    """Return the text of a file, which may be compressed. Falling back to Windows-1252 adds a warning to `reading`."""
+    data = _decompress(path)
     return _decode(data, reading) if data else ""
 
 
-def _unpack(path: Path) -> bytes:
+def _decompress(path: Path) -> bytes:
+    """Return a file's bytes, decompressed if need be, stopping once they exceed the size limit."""
     check_text_size(path.stat().st_size)
-    # A stream without a name is judged by its contents: browsers unpack a download and leave ".gz" in its name.
+    # Given a stream with no name, xopen detects compression from the contents. The name can mislead, because
+    # browsers decompress a download and leave ".gz" in its name.
     packed = io.BytesIO(path.read_bytes())
     data = bytearray()
     try:
         with xopen(packed, "rb", threads=0) as file:
             while len(data) <= text_limit() and (chunk := file.read(2**24)):
                 data += chunk
-    except Exception as error:  # each kind of compression has its own errors
+    except Exception as error:  # Each compression format has its own errors.
         raise ValueError(f"it can't be unpacked, so it may be cut short or damaged ({error}).") from error
     check_text_size(len(data))
     return bytes(data)
 
 
 def _decode(data: bytes, reading: Reading) -> str:
+    """Decode bytes by their byte-order mark, else the user's encoding, else as Unicode or Windows-1252."""
     allowed = [_codec(reading.encoding)] if reading.encoding else [json.detect_encoding(data), "cp1252"]
-    # Any bytes are Latin-1, so with it last the library never turns to statistics, which misread short tables.
+    # Latin-1 decodes any bytes. Listing it last keeps the library from statistical detection, which misreads short
+    # tables.
     decoded = UnicodeDammit(data, user_encodings=[*allowed, "latin-1"])
     text = decoded.unicode_markup or ""
-    marked = decoded.detector.sniffed_encoding
-    if marked:
-        allowed = [_codec(marked)]
+    bom_encoding = decoded.detector.sniffed_encoding
+    if bom_encoding:
+        allowed = [_codec(bom_encoding)]
     elif not reading.encoding and _CONTROL_CHARACTERS.search(text, 0, 4096):
         raise ValueError(
             "it isn't a text file. If it is a workbook or another format we read, correct its extension. "
@@ -76,7 +113,7 @@ def _decode(data: bytes, reading: Reading) -> str:
 
 
 def _codec(encoding: str) -> str:
-    """Python's own name for an encoding."""
+    """Return Python's canonical name for an encoding."""
     try:
         return codecs.lookup(encoding).name
     except LookupError:
@@ -87,59 +124,41 @@ def _row_after(text: str) -> int:
     return text.count("\n") + 1
 
 
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\x1a\ufeff\u200b]")
-_FENCE = re.compile(r"```\w*\s*")
-_SEPARATORS = "\t;|,"
-# Text that a spreadsheet would run as a formula. The writer puts one more apostrophe before it.
-FORMULA = re.compile(r"'*\s*[-=+@]")
+def _detect_separator(lines: list[str], path: Path) -> str | None:
+    """Choose the separator that leaves the fewest other separators inside cells, or None for a single column."""
+
+    def score(separator: str | None) -> tuple[int, float, float]:
+        rows = _first_rows(lines, separator)
+        clean = [[not set(cell) & set(_SEPARATORS) or is_number(cell.strip()) for cell in row[:20]] for row in rows]
+        cells = [cell.strip() for row in rows for cell in row[:20]] or [""]
+        return sum(map(all, clean)), sum(map(is_number, cells)) / len(cells), sum(map(sum, clean)) / len(cells)
+
+    candidates: list[str | None] = [s for s in _SEPARATORS if any(len(row) > 1 for row in _first_rows(lines, s))]
+    filled = [line for line in lines[:100] if line.strip() and not line.startswith("#")]
+    if not filled or not any(separator in filled[0] for separator in _SEPARATORS):
+        below = [cell.strip() for row in _first_rows(lines, None)[1:] for cell in row]
+        if all(is_number(cell) or is_missing(cell) for cell in below) and candidates == [","]:
+            return None  # The file has one column, with decimal commas.
+        rows = _first_rows(lines, " ")
+        numeric = sum(len(row) > 1 and any(map(is_number, row)) for row in rows) > len(rows) / 3
+        spaced = numeric and (".csv" not in path.name.lower() or max(map(len, rows)) > 3)
+        candidates.append(" " if spaced else None)
+    return max(candidates, key=score, default=None)
 
 
-def read_delimited(path: Path, reading: Reading) -> Grid:
-    """The cells of a text file, which may be compressed."""
-    text = read_text(path, reading)
-    if not text.isascii() or any(letter in text for letter in "\x00\x1a\x1b"):
-        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
-    lines = ["\n" if _FENCE.fullmatch(line) else line for line in io.StringIO(text, newline=None)]
-    escaped = "'" in text
-    del text
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.I) if lines else None
-    if declared:
-        lines[0] = "\n"
-    rows, numbers = [], []
-    with _cells_of_any_length():
-        separator = declared[1] if declared else _separator(lines, path)
-        for number, row in _rows(lines, separator):
-            if escaped:
-                row = [cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell for cell in row]
-            rows.append(np.strings.strip(np.array(row, dtype=TEXT)))
-            numbers.append(number)
-    lengths = np.array([len(row) for row in rows], dtype=int)
-    check_text_size(len(rows) * int(lengths.max(initial=0)))
-    cells = np.zeros((len(rows), lengths.max(initial=0)), dtype=TEXT)
-    for i, values in enumerate(rows):
-        cells[i, : len(values)] = values
-    return Grid(cells, np.array(numbers), lengths=lengths, separator=separator)
-
-
-@contextlib.contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    """Lift the `csv` module's limit on a cell's length. The whole program shares it, so it is put back."""
-    limit = csv.field_size_limit(2**31 - 1)
+def _first_rows(lines: list[str], separator: str | None) -> list[list[str]]:
+    """Split the first 60 non-blank lines leniently, to try out a separator."""
+    start = (line[:4000] for line in lines if line.strip())
     try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
+        return list(itertools.islice(_csv_reader(start, separator, strict=False), 60))
+    except csv.Error:
+        return []
 
 
-def _split(lines: Iterable[str], separator: str | None, *, strict: bool) -> Any:
-    if separator == " ":
-        lines = (re.sub("^# +", "#", line.strip()) for line in lines)  # NumPy starts a header with "# "
-    # NUL was removed from the text, so it splits nothing.
-    return csv.reader(lines, delimiter=separator or "\0", skipinitialspace=True, strict=strict)
-
-
-def _rows(lines: list[str], separator: str | None) -> Iterator[tuple[int, list[str]]]:
-    reader, number = _split(lines, separator, strict=True), 1
+def _numbered_rows(lines: list[str], separator: str | None) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's line number and cells. A quoted cell may span several lines."""
+    reader = _csv_reader(lines, separator, strict=True)
+    number = 1
     try:
         for row in reader:
             yield number, row
@@ -151,31 +170,18 @@ def _rows(lines: list[str], separator: str | None) -> Iterator[tuple[int, list[s
         ) from None
 
 
-def _sample(lines: list[str], separator: str | None) -> list[list[str]]:
-    start = (line[:4000] for line in lines if line.strip())
+@contextlib.contextmanager
+def _unlimited_cell_length() -> Iterator[None]:
+    """Lift the `csv` module's limit on the length of a cell. The limit is global, so it is restored afterwards."""
+    limit = csv.field_size_limit(2**31 - 1)
     try:
-        return list(itertools.islice(_split(start, separator, strict=False), 60))
-    except csv.Error:
-        return []
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _separator(lines: list[str], path: Path) -> str | None:
-    """The separator that leaves the fewest others inside cells. None for a single column."""
-
-    def cleanness(separator: str | None) -> tuple[int, float, float]:
-        rows = _sample(lines, separator)
-        clean = [[not set(cell) & set(_SEPARATORS) or is_number(cell.strip()) for cell in row[:20]] for row in rows]
-        cells = [cell.strip() for row in rows for cell in row[:20]] or [""]
-        return sum(map(all, clean)), sum(map(is_number, cells)) / len(cells), sum(map(sum, clean)) / len(cells)
-
-    candidates: list[str | None] = [s for s in _SEPARATORS if any(len(row) > 1 for row in _sample(lines, s))]
-    filled = [line for line in lines[:100] if line.strip() and not line.startswith("#")]
-    if not filled or not any(separator in filled[0] for separator in _SEPARATORS):
-        below = [cell.strip() for row in _sample(lines, None)[1:] for cell in row]
-        if all(is_number(cell) or is_gap(cell) for cell in below) and candidates == [","]:
-            return None  # one column, with decimal commas
-        rows = _sample(lines, " ")
-        numeric = sum(len(row) > 1 and any(map(is_number, row)) for row in rows) > len(rows) / 3
-        spaced = numeric and (".csv" not in path.name.lower() or max(map(len, rows)) > 3)
-        candidates.append(" " if spaced else None)
-    return max(candidates, key=cleanness, default=None)
+def _csv_reader(lines: Iterable[str], separator: str | None, *, strict: bool) -> Any:
+    if separator == " ":
+        lines = (re.sub("^# +", "#", line.strip()) for line in lines)  # NumPy starts a header with "# ".
+    # NUL has been removed from the text, so as a delimiter it leaves each line as a single cell.
+    return csv.reader(lines, delimiter=separator or "\0", skipinitialspace=True, strict=strict)

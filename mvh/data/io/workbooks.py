@@ -1,6 +1,7 @@
-"""Read the cells of an Excel sheet.
+"""Read the cells of an Excel worksheet.
 
-This asks openpyxl itself: `pandas.read_excel` turns error cells into gaps and drops an id's leading zeros.
+This uses openpyxl directly, because `pandas.read_excel` turns error cells into missing values and drops the leading
+zeros of ids.
 """
 
 import re
@@ -15,12 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from mvh.data.capacity import check_text_size
 from mvh.data.io.cells import is_number
-from mvh.data.io.reading import TEXT, Grid, Reading, check_text_size, choose_part, require
+from mvh.data.io.reading import TEXT, Grid, Reading, choose_part, require
 
 
 def read_workbook(path: Path, part: str | None, reading: Reading) -> Grid:
-    """The cells of the sheet named `part`, or of the one sheet that holds a table."""
+    """Read the sheet named `part` or, if that is None, the only visible sheet that holds a table.
+
+    Where several do, the one that is named like the view is read.
+    """
     with zipfile.ZipFile(path) as archive:
         check_text_size(sum(item.file_size for item in archive.infolist()))
     with _opened(path, values=True) as book:
@@ -37,19 +42,22 @@ def read_workbook(path: Path, part: str | None, reading: Reading) -> Grid:
         rows.pop()
     width = max(map(len, rows), default=0)
     check_text_size(len(rows) * width)
-    cells, typed = np.zeros((len(rows), width), dtype=TEXT), np.zeros((len(rows), width), dtype=bool)
+    cells = np.zeros((len(rows), width), dtype=TEXT)
+    typed = np.zeros((len(rows), width), dtype=bool)
     for i, row in enumerate(rows):
         if row:
             cells[i, : len(row)], typed[i, : len(row)] = zip(*row, strict=True)
-    _refuse_uncalculated(path, name)
+    _check_formulas_calculated(path, name)
     return Grid(cells, np.arange(1, len(rows) + 1), typed=typed)
 
 
 @contextmanager
 def _opened(path: Path, *, values: bool) -> Iterator[Any]:
+    """Open a workbook read-only. With `values`, a formula's cell gives its stored result instead of the formula."""
     openpyxl = require("openpyxl", "excel")
     with warnings.catch_warnings(), path.open("rb") as file:
-        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which don't matter here
+        # openpyxl warns about styles and extensions, which do not affect the values.
+        warnings.filterwarnings("ignore", module="openpyxl")
         book = openpyxl.load_workbook(file, read_only=True, data_only=values)
         try:
             yield book
@@ -58,17 +66,18 @@ def _opened(path: Path, *, values: bool) -> Iterator[Any]:
 
 
 def _rows(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table short
+    sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
     return sheet.iter_rows()
 
 
 def _holds_table(sheet: Any) -> bool:
+    """Return whether at least two of a sheet's first 100 rows have several cells, including a number."""
     rows = [[text for text, _ in map(_content, row) if text] for row in islice(_rows(sheet), 100)]
     return sum(len(row) > 1 and any(map(is_number, row)) for row in rows) > 1
 
 
 def _content(cell: Any) -> tuple[str, bool]:
-    """A cell's text, and whether it is stored as a number."""
+    """Return a cell's text and whether it is stored as a number. Leading zeros from its number format are kept."""
     value = cell.value
     if value is None:
         return "", False
@@ -80,8 +89,11 @@ def _content(cell: Any) -> tuple[str, bool]:
     return text, True
 
 
-def _refuse_uncalculated(path: Path, name: str) -> None:
-    """A formula that was written by a program and never calculated would otherwise read as a gap."""
+def _check_formulas_calculated(path: Path, name: str) -> None:
+    """Raise `ValueError` if a formula has no stored result, since it would be read as a missing value.
+
+    This happens when a program wrote the workbook, and no spreadsheet has calculated it since.
+    """
     with zipfile.ZipFile(path) as archive:
         sheets = [item for item in archive.namelist() if "worksheets/" in item]
         if not any(re.search(rb"<(\w+:)?f[ >]", archive.read(item)) for item in sheets):

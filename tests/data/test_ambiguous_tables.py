@@ -1,4 +1,4 @@
-"""Headers of numbers, rows of statistics, mixed units and classes that look like gaps."""
+"""Headers of numbers, rows of statistics, mixed units and classes that look like missing values."""
 
 import warnings
 
@@ -60,7 +60,7 @@ def test_doses_without_ids_or_down_the_first_column(read):
 
 @pytest.mark.parametrize("labels", [NUMBERED, LINES])
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 9])
-def test_measurements_without_a_header_are_not_doubted(read, labels, width):
+def test_measurements_without_a_header_are_read_as_data(read, labels, width):
     for seed in range(5):
         assert read(responses(labels, width, seed)).index.tolist() == labels
 
@@ -115,7 +115,7 @@ def test_mixed_units_are_refused(read, cells, message):
         read("id,rate\na,{}\nb,{}\nc,{}\n".format(*cells))
 
 
-def test_zero_and_gaps_need_no_percent_sign(read):
+def test_zero_and_missing_values_need_no_percent_sign(read):
     np.testing.assert_array_equal(read("id,rate\na,25%\nb,0\nc,NA\n").rate, [0.25, 0, np.nan])
 
 
@@ -127,7 +127,7 @@ def test_na_is_a_class_if_the_column_is_named_as_text(read):
     assert "--text region" in " ".join(plain.attrs["notes"])
 
 
-def test_na_is_a_gap_among_numbered_classes(read):
+def test_na_is_missing_among_numbered_classes(read):
     assert read("id,stage\na,1\nb,NA\nc,2\n", text="stage").stage.isna().tolist() == [False, True, False]
 
 
