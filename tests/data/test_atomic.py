@@ -33,7 +33,7 @@ def test_a_killed_process_leaves_the_old_file(tmp_path):
     path = tmp_path / "out"
     path.write_text("old")
     script = (
-        "import sys\nfrom mvh.data.atomic import atomic_write\n"
+        "import sys\nfrom mvh.data.io.atomic import atomic_write\n"
         "with atomic_write(sys.argv[1]) as p:\n    p.write_text('ne'); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:

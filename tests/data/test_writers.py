@@ -67,7 +67,7 @@ def test_text_is_not_cut_to_fit_a_workbook(tmp_path):
 FULL_DISK = """
 import gc, resource, sys
 import numpy as np, openpyxl, pandas as pd, pyarrow.parquet
-from mvh.data.writers import write_table
+from mvh.data.io.writers import write_table
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 for name, rows in [("xlsx", 1), ("xlsx", 100), ("xlsx", 5000), ("csv", 5000), ("csv.gz", 5000), ("parquet", 5000)]:
@@ -96,7 +96,7 @@ def test_unknown_extension(tmp_path):
 STALLED_SAVE = """
 import sys, time
 import pandas as pd
-from mvh.data.writers import write_table
+from mvh.data.io.writers import write_table
 
 class Stall:
     def __str__(self):

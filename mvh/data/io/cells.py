@@ -283,9 +283,9 @@ class ColumnParser:
             return "."
         if self._has_decimal_commas != self._has_decimal_points:
             return "," if self._has_decimal_commas else "."
-        text = written[ambiguous]
+        by_point, by_comma = (to_number(written[ambiguous], mark) for mark in ".,")
         raise ValueError(
-            f"{self._describe_cell(ambiguous, j)}, which could be {to_number(text, '.'):g} or {to_number(text, ','):g}. "
+            f"{self._describe_cell(ambiguous, j)}, which could be {by_point:g} or {by_comma:g}. "
             f"Pass {option('decimal', '.')} for the first or {option('decimal', ',')} for the second."
         )
 

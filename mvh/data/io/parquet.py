@@ -93,7 +93,9 @@ def _expand_lists(frame: pd.DataFrame, reading: Reading) -> pd.DataFrame:
     for name, values in frame.items():
         if name not in nested:
             parts.append(values)
-        elif problem := _why_not_vectors(values):
+            continue
+        problem = _why_not_vectors(values)
+        if problem:
             problem = f"column {name!r} holds lists or records, and {problem}. Give each number a column of its own."
             if all(other == name or is_id_name(str(other)) for other in frame.columns):
                 raise ValueError(problem)
