@@ -1,20 +1,18 @@
-"""The term that makes a Gaussian unit a double ReLU without endangering the normaliser.
+"""The energy of a harmonium with Gaussian hidden units, parametrised so that it is always normalisable.
 
-A harmonium with Gaussian hidden units, parametrised so that it is normalisable whatever its parameters.
+The parameters are those of a mixture of factor analysers with a tied covariance. With a mixture indicator k, shared
+factors c and private factors h_m, view m is generated as
 
-The parameters are those of a mixture of factor analysers with one covariance,
+    k ~ softmax(logits),  c ~ N(centres[k], I),  h_m ~ N(0, I),  x_m ~ N(A_m c + B_m h_m, diag(noise_m)).
 
-    k ~ softmax(logits),  c ~ N(centres[k], I),  h_m ~ N(0, I),  x_m ~ N(A_m c + B_m h_m, diag(noise_m)),
-
-and the weights of the harmonium with the same law of x are computed from them. With D = diag(1 / noise),
+The weights of the harmonium that has the same distribution of x are computed from them. With D = diag(1 / noise), a
+view's weights P on its private units and W on the shared units are
 
     P = D B chol(I + B'DB)^-T,   W = (D - PP') A L^-T,   L = chol(I + sum over views of A'(D - PP')A).
 
 A view with a bounded family gets the same weights and a bias of its own. A Poisson view would make any Gaussian unit
-improper, so it is coupled to the prototype k alone, by one vector of log rates for each. So is a multinomial view,
-whose rates are scaled to each row's total.
-
-Factors whose prototypes also carry a class label.
+improper, so it is coupled only to k, by one vector of log rates for each mixture component. So is a multinomial view,
+whose rates are scaled to each row's total. Public names call a mixture component a "prototype".
 """
 
 import functools
@@ -26,49 +24,58 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
+from mvh import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
 from mvh.energies.base import Blocks, State
-from mvh.energies.terms import whiten
-from mvh.families import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
-
-
-class Sides(nnx.Module):
-    """A kink at zero and more curvature on each side, never less. Both start at 0."""
-
-    def __init__(self, family: Family) -> None:
-        self.family = family
-        self.kink = nnx.Param(jnp.zeros(family.size))
-        if getattr(family, "learn_variance", False):
-            self.curvatures = nnx.Param(jnp.zeros((2, family.size)))
-
-    def __call__(self, x: Array, scale: Array | float = 1.0) -> Array:
-        sides = self.family._sides(x.ravel()) * (1 / scale)
-        total = self.kink[...] @ (sides[0] - sides[1])
-        return total + 0.5 * jnp.sum(jnp.abs(self.curvatures[...]) * sides**2) if hasattr(self, "curvatures") else total
-
 
 PROTOTYPE = "prototype"
+"""The name of the hidden block that holds the one-hot mixture indicator."""
 LEAST_NOISE = 1e-3
+"""The lower bound on a column's noise variance, in standardised units."""
+
+
+@jax.tree_util.register_static
+class Coordinates(Gaussian):
+    """Gaussian values whose scale says how much each one matters, so that an initialiser must not standardise them."""
 
 
 def is_counts(family: Family) -> bool:
-    """Whether a view is coupled to the prototype alone."""
+    """Whether a view holds unbounded counts, and so is coupled only to the mixture indicator."""
     return isinstance(family, Poisson | Multinomial)
 
 
 def suits_factors(family: Family) -> bool:
-    """Whether a view can be coupled to Gaussian units."""
+    """Whether a view can be coupled to Gaussian hidden units."""
     return family.quadratic or (family._bounded and not family._has_fixed_total)
 
 
+def n_classes(family: Family) -> int:
+    """The number of classes of a block that is a single Bernoulli or categorical unit, and 0 for any other block."""
+    if isinstance(family, Categorical):
+        return family.classes if family.size == family.classes > 1 else 0
+    return 2 if isinstance(family, Bernoulli) and family.size == 1 else 0
+
+
 class Loadings(nnx.Module):
-    """One view's parameters. They act on its values after a fixed shift and scale, so that one step size suits all."""
+    """The parameters of one view that is coupled to the Gaussian factors.
+
+    They act on the view's values after a fixed shift and scale, so that one learning rate suits every column.
+
+    Args:
+        family: the view's family.
+        shared: (columns, shared factors), the initial loadings A.
+        private: (columns, private factors), the initial loadings B.
+    """
 
     def __init__(self, family: Family, shared: Array, private: Array) -> None:
         self.family = family
-        self.offset, self.scale = nnx.Variable(jnp.zeros(family.size)), nnx.Variable(jnp.ones(family.size))
-        self.bias, self.log_noise = nnx.Param(jnp.zeros(family.size)), nnx.Param(jnp.zeros(family.size))
-        self.shared, self.private = nnx.Param(shared), nnx.Param(private)
+        self.offset = nnx.Variable(jnp.zeros(family.size))
+        self.scale = nnx.Variable(jnp.ones(family.size))
+        self.bias = nnx.Param(jnp.zeros(family.size))
+        self.log_noise = nnx.Param(jnp.zeros(family.size))
+        self.shared = nnx.Param(shared)
+        self.private = nnx.Param(private)
 
     @property
     def learns_noise(self) -> bool:
@@ -76,17 +83,21 @@ class Loadings(nnx.Module):
         return getattr(self.family, "learn_variance", True)
 
     def noise(self) -> Array:
-        """Each column's own variance."""
+        """(columns,): each column's noise variance."""
         return jnp.exp(self.log_noise[...]) + LEAST_NOISE if self.learns_noise else jnp.ones(self.family.size)
 
     def weights(self) -> tuple[Array, Array]:
-        """P, and W before it is whitened by L."""
-        noise, a, b = self.noise()[:, None], self.shared[...], self.private[...]
-        p = whiten(b / noise, jnp.linalg.cholesky(jnp.eye(b.shape[1]) + b.T @ (b / noise)))
+        """The private weights P, (columns, private factors), and W L', (columns, shared factors).
+
+        L depends on all the views, so the caller divides it out.
+        """
+        noise = self.noise()[:, None]
+        a, b = self.shared[...], self.private[...]
+        p = _whiten(b / noise, jnp.linalg.cholesky(jnp.eye(b.shape[1]) + b.T @ (b / noise)))
         return p, a / noise - p @ (p.T @ a)
 
     def standardise(self, values: Array) -> tuple[Array, Array]:
-        """The vector that the weights multiply, and the view's own energy."""
+        """The vector that the weights multiply, (columns,), and the view's unary energy, for one example."""
         x = (values.ravel() - self.offset[...]) * (1 / self.scale[...])
         if not self.family.quadratic:
             return x, -self.bias[...] @ values.ravel()
@@ -95,102 +106,124 @@ class Loadings(nnx.Module):
 
 
 class Rates(nnx.Module):
-    """A count view's log rates: its usual ones, and each prototype's departure from them."""
+    """The log rates of a count view: a base rate for each column, and each mixture component's deviation from it."""
 
-    family: Family = Poisson(1)  # Older pickles lack it.
+    family: Family = Poisson(1)  # Older pickles lack this attribute.
 
     def __init__(self, family: Family, n_prototypes: int) -> None:
         self.family = family
         self.usual = nnx.Param(jnp.zeros(family.size))
         self.departures = nnx.Param(jnp.zeros((n_prototypes, family.size)))
 
-    def __call__(self, counts: Array, prototype: Array) -> Array:
+    def __call__(self, counts: Array, indicator: Array) -> Array:
+        """`-log p(counts | k)` for a one-hot mixture indicator, less the family's carrier measure."""
         log_rates = self.usual[...] + self.departures[...]
         if self.family._has_fixed_total:
-            return -prototype @ (jax.nn.log_softmax(log_rates) @ counts.ravel())
-        return prototype @ (jnp.exp(log_rates).sum(axis=1) - log_rates @ counts.ravel())
+            return -indicator @ (jax.nn.log_softmax(log_rates) @ counts.ravel())
+        return indicator @ (jnp.exp(log_rates).sum(axis=1) - log_rates @ counts.ravel())
+
+
+class Sides(nnx.Module):
+    """The term that turns a block of Gaussian units into double ReLU units.
+
+    It adds a kink at zero, and curvature on each side of zero. The added curvature is never negative, so the model
+    stays normalisable. Both are initially 0.
+    """
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.kink = nnx.Param(jnp.zeros(family.size))
+        if getattr(family, "learn_variance", False):
+            self.curvatures = nnx.Param(jnp.zeros((2, family.size)))
+
+    def __call__(self, x: Array, scale: Array | float = 1.0) -> Array:
+        """The energy of one example of the block, whose values are first divided by `scale`."""
+        sides = self.family._sides(x.ravel()) * (1 / scale)
+        total = self.kink[...] @ (sides[0] - sides[1])
+        if hasattr(self, "curvatures"):
+            total += 0.5 * jnp.sum(jnp.abs(self.curvatures[...]) * sides**2)
+        return total
 
 
 class FactorMixture(nnx.Module):
-    """The whole energy of some views, one shared block, their `private_<view>` blocks and an optional prototype."""
+    """The whole energy of some views, their shared and private factors, and an optional mixture indicator.
 
-    sides: Mapping[str, Sides] = MappingProxyType({})  # Older pickles lack it.
+    Args:
+        views: name -> family, for the visible blocks.
+        hidden: name -> family. It holds the shared block, a block `private_<view>` for each view that has private
+            factors, and the categorical block `PROTOTYPE` if the model is a mixture.
+        shared: the name of the shared block.
+        rngs: the source of the small random initial loadings.
 
-    def __init__(self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs):
-        self.views, self.shared, self.n_shared = Blocks(views), shared, hidden[shared].size
-        self.n_prototypes = hidden[PROTOTYPE].size if PROTOTYPE in hidden else 0
-        counts = [name for name, family in views.items() if is_counts(family)]
-        self.n_private = tuple(hidden[key].size if (key := f"private_{name}") in hidden else 0 for name in views)
-        for name, family in views.items():
-            on_prototypes = name in counts and self.n_prototypes and f"private_{name}" not in hidden
-            if not (on_prototypes or suits_factors(family)):
-                why = (
-                    "they would grow with its total"
-                    if family._has_fixed_total
-                    else "no such model has a finite normaliser"
-                )
-                raise ValueError(
-                    f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}."
-                    " Leave hidden_family at its default, or use 'bernoulli'."
-                )
-        private = {name: n for name, n in zip(views, self.n_private, strict=True) if name not in counts}
-        shapes = [(views[name].size, width) for name, n in private.items() for width in (self.n_shared, n)]
-        random = iter(_small_draws(rngs.params(), (*shapes, (self.n_prototypes, self.n_shared))))
-        self.loadings = nnx.Dict({name: Loadings(views[name], next(random), next(random)) for name in private})
-        self.rates = nnx.Dict({name: Rates(views[name], self.n_prototypes) for name in counts})
+    Raises:
+        ValueError: if a view can be coupled neither to the Gaussian units nor to the mixture indicator alone.
+    """
+
+    sides: Mapping[str, Sides] = MappingProxyType({})  # Older pickles lack this attribute.
+
+    def __init__(
+        self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs
+    ) -> None:
+        self.views = Blocks(views)
+        self.shared = shared
         self.units = tuple(name for name in hidden if name != PROTOTYPE)
-        # A Gaussian unit's bias would only repeat the views' own.
-        self.biases = nnx.Dict(
-            {n: nnx.Param(jnp.zeros(hidden[n].shape)) for n in self.units if not isinstance(hidden[n], Gaussian)}
-        )
+        sizes = {name: family.size for name, family in hidden.items()}
+        self.n_shared = sizes[shared]
+        self.n_private = tuple(sizes.get(f"private_{name}", 0) for name in views)
+        self.n_prototypes = sizes.get(PROTOTYPE, 0)
+        for name, family in views.items():
+            _check_can_be_coupled(name, family, hidden)
+
+        counts = [name for name, family in views.items() if is_counts(family)]
+        n_private = {name: n for name, n in zip(views, self.n_private, strict=True) if name not in counts}
+        shapes = [(views[name].size, width) for name, n in n_private.items() for width in (self.n_shared, n)]
+        draws = iter(_small_draws(rngs.params(), (*shapes, (self.n_prototypes, self.n_shared))))
+        self.loadings = nnx.Dict({name: Loadings(views[name], next(draws), next(draws)) for name in n_private})
+        self.rates = nnx.Dict({name: Rates(views[name], self.n_prototypes) for name in counts})
+        # A bias on a Gaussian hidden unit would be redundant with the views' own biases.
+        biased = [name for name in self.units if not isinstance(hidden[name], Gaussian)]
+        self.biases = nnx.Dict({name: nnx.Param(jnp.zeros(hidden[name].shape)) for name in biased})
         self.sides = nnx.Dict(
             {name: Sides(family) for name, family in {**views, **hidden}.items() if family._is_piecewise_quadratic}
         )
         if self.n_prototypes:
-            self.centres = nnx.Param(next(random))
+            self.centres = nnx.Param(next(draws))
             self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
 
     def __call__(self, s: State) -> Array:
+        """The energy of one example, given the values of all its visible and hidden blocks."""
         weights = {name: view.weights() for name, view in self.loadings.items()}
         information = sum(self.loadings[name].shared[...].T @ w for name, (_, w) in weights.items())
-        root = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)
+        lower = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)
 
         total = sum((0.5 * jnp.sum(s[name] ** 2) for name in self.units), jnp.zeros(()))
         total -= sum(bias[...] @ s[name] for name, bias in self.biases.items())
         for name, sides in self.sides.items():
             total += sides(s[name], self.loadings[name].scale[...] if name in self.loadings else 1.0)
         for name, (p, w) in weights.items():
-            x, own = self.loadings[name].standardise(s[name])
-            total += own - x @ whiten(w, root) @ s[self.shared]
+            x, unary = self.loadings[name].standardise(s[name])
+            total += unary - x @ _whiten(w, lower) @ s[self.shared]
             if p.size:
                 total -= x @ p @ s[f"private_{name}"]
         if self.n_prototypes:
-            k, centres = s[PROTOTYPE].ravel(), self.centres[...]
-            total += k @ (0.5 * jnp.sum(centres**2, axis=1) - self.logits[...] - whiten(centres, root) @ s[self.shared])
+            k = s[PROTOTYPE].ravel()
+            centres = self.centres[...]
+            unary = 0.5 * jnp.sum(centres**2, axis=1) - self.logits[...]
+            total += k @ (unary - _whiten(centres, lower) @ s[self.shared])
             total += sum(rates(s[name], k) for name, rates in self.rates.items())
         return total
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _small_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:
-    """Cut from one draw, since each call of the random-number generator takes long to compile."""
-    ends = list(itertools.accumulate(rows * columns for rows, columns in shapes))
-    parts = jnp.split(jax.random.uniform(key, (ends[-1],), minval=-0.02, maxval=0.02), ends[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def n_classes(family: Family) -> int:
-    """The number of classes of a block that is a single yes/no or categorical unit, and 0 for any other block."""
-    if isinstance(family, Categorical):
-        return family.classes if family.size == family.classes > 1 else 0
-    return 2 if isinstance(family, Bernoulli) and family.size == 1 else 0
-
-
 class LabelledFactorMixture(FactorMixture):
-    """`FactorMixture` of the other views, less `log p(label | k)`: each prototype k has its own chances of the classes.
+    """The `FactorMixture` of the other views, minus `log p(label | k)`.
 
-    The label touches nothing but k, whose states are listed, so it is inferred exactly wherever k is. Summing over a
-    missing label leaves the energy of the other views as it was.
+    Each mixture component k has its own class probabilities. The label is coupled only to the mixture indicator,
+    whose states are enumerated, so it is inferred exactly wherever k is. Summing over a missing label leaves the
+    energy of the other views unchanged.
+
+    Args:
+        views, hidden, shared, rngs: as for `FactorMixture`. `hidden` must have a mixture indicator.
+        label: the name of the view that is the class label, a single Bernoulli or categorical unit.
     """
 
     def __init__(
@@ -199,17 +232,42 @@ class LabelledFactorMixture(FactorMixture):
         if label not in views or not n_classes(views[label]) or len(views) < 2:
             raise ValueError(f"label must name a view that is one column of classes, beside others; got {label!r}.")
         if PROTOTYPE not in hidden or f"private_{label}" in hidden:
-            raise ValueError(f"The label {label!r} hangs on prototypes alone: give n_prototypes, and it no n_private.")
+            raise ValueError(
+                f"The label {label!r} is coupled only to the prototypes. Give n_prototypes, and leave the label out of"
+                " n_private."
+            )
         super().__init__({name: f for name, f in views.items() if name != label}, hidden, shared, rngs=rngs)
         self.label = label
-        self.odds = nnx.Param(jnp.zeros((self.n_prototypes, n_classes(views[label]))))
+        self.odds = nnx.Param(jnp.zeros((self.n_prototypes, n_classes(views[label]))))  # Logits of p(label | k).
 
     def __call__(self, s: State) -> Array:
-        y = s[self.label].ravel()
-        y = y if len(y) == self.odds.shape[1] else jnp.concatenate([1 - y, y])
-        return super().__call__(s) - s[PROTOTYPE].ravel() @ jax.nn.log_softmax(self.odds[...]) @ y
+        """The energy of one example, given the values of all its visible and hidden blocks."""
+        one_hot = s[self.label].ravel()
+        if len(one_hot) != self.odds.shape[1]:  # The label is a Bernoulli unit.
+            one_hot = jnp.concatenate([1 - one_hot, one_hot])
+        return super().__call__(s) - s[PROTOTYPE].ravel() @ jax.nn.log_softmax(self.odds[...]) @ one_hot
 
 
-@jax.tree_util.register_static
-class Coordinates(Gaussian):
-    """Gaussian values whose scale says how much each matters, so that a start must not standardise them."""
+def _check_can_be_coupled(name: str, family: Family, hidden: Mapping[str, Family]) -> None:
+    """Refuse a view that would have to be coupled to Gaussian units, and can't be."""
+    needs_only_indicator = is_counts(family) and PROTOTYPE in hidden and f"private_{name}" not in hidden
+    if needs_only_indicator or suits_factors(family):
+        return
+    why = "they would grow with its total" if family._has_fixed_total else "no such model has a finite normaliser"
+    raise ValueError(
+        f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}."
+        " Leave hidden_family at its default, or use 'bernoulli'."
+    )
+
+
+def _whiten(matrix: Array, lower: Array) -> Array:
+    """`matrix @ inv(lower).T`, for a lower-triangular factor."""
+    return matrix @ solve_triangular(lower, jnp.eye(len(lower)), lower=True).T if matrix.size else matrix
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _small_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:
+    """Small uniform matrices of these shapes. They are cut from one draw, since every draw is slow to compile."""
+    ends = list(itertools.accumulate(rows * columns for rows, columns in shapes))
+    parts = jnp.split(jax.random.uniform(key, (ends[-1],), minval=-0.02, maxval=0.02), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]

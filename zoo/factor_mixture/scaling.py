@@ -1,86 +1,125 @@
-"""Counts as the start sees them.
-
-A view of any family in the standard units where the start works, and the way back to its parameters.
-"""
+"""Convert views of any family to the standardised units of the estimator, and its estimates back to parameters."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from mvh import Family, Multinomial
 from mvh._encoded import Encoded
-from mvh.families import Family, Multinomial
 from mvh.zoo.factor_mixture.energy import LEAST_NOISE, Coordinates, Loadings, is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 
+LEAST_DISCRETE_SCALE = 0.5
+"""The least scale of a discrete column, which is a fair coin's standard deviation.
+
+If rare events were scaled up to unit variance, their weights would be too strong for mean-field inference.
+"""
+
+
+class StandardisedView(NamedTuple):
+    """A view as `(values - offset) / scale`."""
+
+    table: np.ndarray
+    """(rows, columns), with NaN for a missing value."""
+    offset: np.ndarray
+    """(columns,)."""
+    scale: np.ndarray
+    """(columns,)."""
+
+
+def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) -> list[StandardisedView]:
+    """Flatten and standardise each view, on a sample of the rows if there are many. Counts become `log(1 + x)` first.
+
+    Args:
+        views: name -> family, for the blocks to standardise.
+        data: name -> (rows, *family.shape), with NaN for a missing value.
+    """
+    result = []
+    for name, values in Encoded({name: data[name] for name in views}).sample().items():
+        family = views[name]
+        table = at_mean_depth(family, values)
+        if is_counts(family):
+            table = np.log1p(table)
+        means, variances = Encoded({name: table}).marginals()
+        scale = np.maximum(np.sqrt(variances[name]), LEAST_DISCRETE_SCALE * family.discrete)
+        if family._midpoint is not None:
+            scale = np.full_like(scale, discrete_scale(family))
+        if isinstance(family, Coordinates):
+            scale = np.ones_like(scale)
+        result.append(StandardisedView((table - means[name].astype(float)) / scale, means[name], scale))
+    return result
+
 
 def at_mean_depth(family: Family, x: np.ndarray) -> np.ndarray:
-    """A view's flattened rows. A multinomial's are scaled to the mean depth, and its empty ones become gaps."""
+    """Flatten a view to (rows, columns), and normalise the library sizes if it is multinomial.
+
+    Each multinomial row is scaled to the mean total of the columns that it has. A row whose total is 0 becomes missing.
+    """
     table = x.reshape(len(x), -1)
     if not isinstance(family, Multinomial):
         return table
-    seen = ~np.isnan(table)
-    usual = np.nansum(table, axis=0, dtype=float) / np.maximum(seen.sum(axis=0), 1)
+    observed = ~np.isnan(table)
+    column_means = np.nansum(table, axis=0, dtype=float) / np.maximum(observed.sum(axis=0), 1)
     totals = np.nansum(table, axis=1, dtype=float)
-    return table * (seen @ usual / np.where(totals > 0, totals, np.nan)).astype(table.dtype)[:, None]
-
-
-LEAST_DISCRETE_SCALE = 0.5
-"""A fair coin's deviation. Blown up to unit variance, rare events would get weights too strong for mean field."""
-
-
-def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) -> list[tuple[np.ndarray, ...]]:
-    """For each view: its flattened table in standard units, and the offset and scale that gave it."""
-    found: list[tuple[np.ndarray, ...]] = []
-    for name, x in Encoded({name: data[name] for name in views}).sample().items():
-        family, table = views[name], at_mean_depth(views[name], x)
-        table = np.log1p(table) if is_counts(family) else table
-        (offset,), (variance,) = (moment.values() for moment in Encoded({name: table}).marginals())
-        scale = np.maximum(np.sqrt(variance), LEAST_DISCRETE_SCALE * family.discrete)
-        scale = scale if family._midpoint is None else np.full_like(scale, discrete_scale(family))
-        scale = np.ones_like(scale) if isinstance(family, Coordinates) else scale
-        found.append(((table - offset.astype(float)) / scale, offset, scale))
-    return found
+    return table * (observed @ column_means / np.where(totals > 0, totals, np.nan)).astype(table.dtype)[:, None]
 
 
 def discrete_scale(family: Family) -> float:
-    """The standard unit of a family whose elements take two values: the greatest deviation that they can have."""
+    """The scale of a family whose elements take two values: the greatest standard deviation that they can have."""
     return LEAST_DISCRETE_SCALE * (family.bounds[1] - family.bounds[0])
 
 
-def as_modelled(start: FactorEstimate, families: Iterable[Family]) -> FactorEstimate:
-    """The start with the noise that discrete views are given.
+def as_modelled(estimate: FactorEstimate, families: Iterable[Family]) -> FactorEstimate:
+    """The estimate with the noise variances of its discrete views moved towards 1.
 
-    A discrete unit answers a field with its whole variance, not with its noise alone. Many of them with little noise
-    would reinforce each other until they lock, so the more there are, the nearer their noise is to 1.
+    A discrete unit responds to a field in proportion to its whole variance, not to its noise variance alone. Many
+    such units with little noise would reinforce each other until they saturate. So the noise of a view of n units is
+    raised to the power `1 / sqrt(n)`.
     """
-    pairs = zip(start.noise, families, strict=True)
-    return dataclasses.replace(
-        start, noise=[x if f.quadratic else x ** np.prod(f.unit_shape) ** -0.5 for x, f in pairs]
-    )
+    noise = [
+        psi if family.quadratic else psi ** np.prod(family.unit_shape) ** -0.5
+        for psi, family in zip(estimate.noise, families, strict=True)
+    ]
+    return dataclasses.replace(estimate, noise=noise)
 
 
 def start_loadings(
     view: Loadings, rows: int, offset: np.ndarray, scale: np.ndarray, a: np.ndarray, b: np.ndarray, noise: np.ndarray
 ) -> None:
-    """Set one view's parameters from its loadings `a` and `b` and its noise, all in standard units.
+    """Set one view's parameters, in place. The bias of a binary or categorical view is left to `set_discrete_units`.
 
-    The bias of a yes/no or class view is left for `set_discrete_units`.
+    Args:
+        view: the parameters to set.
+        rows: the number of rows behind the estimate.
+        offset, scale: (columns,), the standardisation of the view.
+        a, b: (columns, factors), the shared and the private loadings, in standardised units.
+        noise: (columns,), the noise variances, in standardised units.
     """
     family = view.family
-    if not view.learns_noise:
-        a, b, scale = a * scale[:, None], b * scale[:, None], np.ones_like(scale)
+    if not view.learns_noise:  # The variance is fixed at 1 in the data's own units, so the view is not rescaled.
+        a = a * scale[:, None]
+        b = b * scale[:, None]
+        scale = np.ones_like(scale)
     if not family.quadratic and family._midpoint is None:
-        smoothed = as_parameter((rows * offset + 0.25) / (rows + 0.5)).reshape(family.shape)
-        view.bias[...] = family.match(smoothed, as_parameter(scale**2).reshape(family.shape)).field.ravel()
-    view.offset[...], view.scale[...] = as_parameter(offset), as_parameter(scale)
-    view.log_noise[...] = as_parameter(np.log(np.maximum(noise - LEAST_NOISE, LEAST_NOISE)))
-    # A trace of the random start stays, so that a factor with zero loadings can still learn.
+        smoothed_mean = as_parameter((rows * offset + 0.25) / (rows + 0.5)).reshape(family.shape)
+        view.bias[...] = family.match(smoothed_mean, as_parameter(scale**2).reshape(family.shape)).field.ravel()
+    view.offset[...] = as_parameter(offset)
+    view.scale[...] = as_parameter(scale)
+    set_noise(view, noise)
+    # A trace of the random initial values is kept, so that a factor with zero loadings still has a gradient.
     view.shared[...] = as_parameter(a + 0.01 * np.asarray(view.shared[...]))
     view.private[...] = as_parameter(b + 0.01 * np.asarray(view.private[...]))
 
 
-def as_parameter(x: np.ndarray) -> jnp.ndarray:
-    """On the device, in JAX's float type."""
+def set_noise(view: Loadings, noise: np.ndarray) -> None:
+    """Set a view's noise variances, (columns,), in standardised units. None goes below twice `LEAST_NOISE`."""
+    view.log_noise[...] = as_parameter(np.log(np.maximum(noise - LEAST_NOISE, LEAST_NOISE)))
+
+
+def as_parameter(x: np.ndarray) -> Array:
+    """The array on the device, in JAX's default float type."""
     return jnp.asarray(np.asarray(x, jnp.result_type(float)))
