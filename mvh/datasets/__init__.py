@@ -1,4 +1,4 @@
-"""Generators, loaders and features."""
+"""Example data sets, and features of photos and tags."""
 
 from mvh._lazy import lazy_getattr
 

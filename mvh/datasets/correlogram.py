@@ -1,11 +1,13 @@
-"""The colour autocorrelogram: how each colour clusters in a picture."""
+"""The colour autocorrelogram, a feature vector that says how each colour clusters in an image."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
-HUES, SATURATIONS, VALUES = 8, 2, 2
+HUES = 8
+SATURATIONS = 2
+VALUES = 2
 N_COLOURS = HUES * SATURATIONS * VALUES
 MAX_DISTANCE = 6
 FEATURE_NAMES = [
@@ -15,11 +17,22 @@ FEATURE_NAMES = [
 
 
 def autocorrelogram(image: Image.Image | np.ndarray) -> np.ndarray:
-    """Return a picture's 192 colour features: 32 HSV colours, each at distances 1 to 6.
+    """Compute an image's colour autocorrelogram, for 32 HSV colours at distances 1 to 6.
 
-    Entry (colour, k) is the chance that a pixel at chessboard distance k from a pixel of that colour has the same
-    colour, over pairs inside the picture; it is 0 for a colour that doesn't occur. `image` is a Pillow image, or a
-    grey, RGB or RGBA array of integers up to 255 or floats up to 1.
+    Entry (colour, k) is the probability that a pixel at chessboard distance k from a pixel of that colour has the same
+    colour, over the pairs of pixels inside the image. It is 0 for a colour that doesn't occur.
+
+    Args:
+        image: a Pillow image; or an array (height, width) or (height, width, 3 or 4), of integers up to 255 or floats
+            up to 1.
+
+    Returns:
+        (192,): the entries, with the distance varying fastest.
+
+    Examples:
+        >>> black = autocorrelogram(np.zeros((16, 16, 3)))
+        >>> black.shape, black[:7].tolist()
+        ((192,), [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 0.0])
     """
     colours = quantise(image)
     height, width = colours.shape
@@ -29,7 +42,8 @@ def autocorrelogram(image: Image.Image | np.ndarray) -> np.ndarray:
     for k in range(1, MAX_DISTANCE + 1):
         matches = np.zeros(colours.shape, np.uint8)
         for down, right in _half_ring(k):
-            top, left = MAX_DISTANCE + down, MAX_DISTANCE + right
+            top = MAX_DISTANCE + down
+            left = MAX_DISTANCE + right
             matches += (padded[top : top + height, left : left + width] == colours).view(np.uint8)
         ring = _square_area(colours.shape, k) - _square_area(colours.shape, k - 1)
         pairs = np.bincount(flat, ring.ravel(), N_COLOURS)
@@ -38,7 +52,7 @@ def autocorrelogram(image: Image.Image | np.ndarray) -> np.ndarray:
 
 
 def quantise(image: Image.Image | np.ndarray) -> np.ndarray:
-    """Return each pixel's colour number, with hue as the slowest digit and value as the fastest."""
+    """(height, width): the number of each pixel's HSV bin, in which hue varies slowest and value fastest."""
     picture = image if isinstance(image, Image.Image) else _from_array(image)
     hue, saturation, value = (np.asarray(band) for band in to_rgb(picture).convert("HSV").split())
     return (hue // (256 // HUES) * SATURATIONS + saturation // (256 // SATURATIONS)) * VALUES + value // (256 // VALUES)
@@ -56,6 +70,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _from_array(image: np.ndarray) -> Image.Image:
+    """Check an array of pixels, and convert it to an 8-bit image."""
     pixels = np.asarray(image)
     if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or pixels.size == 0:
         raise ValueError(f"A picture must have shape (height, width) or (height, width, 3 or 4), not {pixels.shape}.")
@@ -66,7 +81,7 @@ def _from_array(image: np.ndarray) -> Image.Image:
 
 
 def _half_ring(k: int) -> Iterator[tuple[int, int]]:
-    """Yield one of each opposite pair of offsets at distance k: a match counts for both of its pixels."""
+    """Yield one of each opposite pair of offsets at distance k. Half suffice, as a match counts for both pixels."""
     for i in range(-k, k):
         yield k, i
         yield i + 1, k

@@ -18,6 +18,7 @@ from mvh.estimators.checks import bar
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 HEADERS = {"", "file", "filename", "file_name", "id", "image", "name", "path", "photo"}
+"""A first line that begins with one of these is a header, unless a photo has that name."""
 SEPARATOR = re.compile("[,;\t]")
 
 
@@ -29,14 +30,24 @@ def load_tagged_photos(
     max_side: int = 256,
     progress: bool | None = None,
 ) -> Views:
-    """Return the views "image" (autocorrelograms) and "tags" (0 or 1), as DataFrames indexed by file name.
+    """Load a folder of photos and their tags.
 
-    Each line of the file `tags` names a photo under `folder`, with or without its suffix, and then its tags. A photo
-    with no line has missing tags. Tags on fewer than `min_count` photos are dropped. Photos are first shrunk to at most
-    `max_side` pixels a side, so that a distance means about the same in each.
+    Args:
+        folder: the folder that holds the photos, directly or in subfolders.
+        tags: a text file. Each line names a photo, with or without its suffix, and then its tags. The tags of a photo
+            that has no line are missing values.
+        min_count: tags that are on fewer photos than this are dropped.
+        max_side: photos are first shrunk to at most this many pixels a side, so that a distance in pixels means about
+            the same in each.
+        progress: whether to show a progress bar, as for the models.
+
+    Returns:
+        Two views, as DataFrames indexed by file name: "image", (photos, 192), holds each photo's `autocorrelogram`,
+        and "tags", (photos, tags), holds 0 or 1.
     """
     check_scalar(max_side, "max_side", (int, np.integer), min_val=1)
-    root, tag_file = Path(folder).expanduser(), Path(tags).expanduser()
+    root = Path(folder).expanduser()
+    tag_file = Path(tags).expanduser()
     photos = _list_photos(root)
     tagged = _read_tags(tag_file, photos)
     counts = Counter(tag for words in tagged.values() for tag in words)
@@ -48,7 +59,7 @@ def load_tagged_photos(
     features = []
     with bar(len(photos), "Reading photos", progress) as meter:
         for name in photos:
-            features.append(_describe(root / name, max_side))
+            features.append(_photo_features(root / name, max_side))
             meter.update()
     return Views(
         {
@@ -59,6 +70,7 @@ def load_tagged_photos(
 
 
 def _list_photos(root: Path) -> list[str]:
+    """The sorted paths of the photos, relative to the folder. Hidden files and folders are skipped."""
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder. Give the folder that holds the photos.")
     paths = (path.relative_to(root) for path in root.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
@@ -69,6 +81,8 @@ def _list_photos(root: Path) -> list[str]:
 
 
 def _read_tags(path: Path, photos: list[str]) -> dict[str, set[str]]:
+    """Read the tag file as photo -> its tags. It may list the tags, or be a table of 0 and 1 with a header."""
+    # Each way to name a photo -> the photos that it could mean. A full path is never ambiguous.
     spellings = defaultdict(set)
     for photo in photos:
         for name in (photo, photo.rpartition("/")[2]):
@@ -94,7 +108,11 @@ def _read_tags(path: Path, photos: list[str]) -> dict[str, set[str]]:
 
 
 def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Return each line's number and cells. Spaces separate tags only where neither marks nor lines do."""
+    """Return the number and the cells of each line that isn't blank.
+
+    Cells are separated by commas, semicolons or tabs. Spaces separate tags too, but only in a file that shows no other
+    way of giving a photo several tags: no line has more than two cells, and no photo has a second such line.
+    """
     raw = path.read_bytes()
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -110,7 +128,8 @@ def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
     return list(rows.items())
 
 
-def _describe(path: Path, max_side: int) -> np.ndarray:
+def _photo_features(path: Path, max_side: int) -> np.ndarray:
+    """Read one photo, shrink it, and return its autocorrelogram."""
     try:
         with Image.open(path) as image:
             image.draft(None, (2 * max_side, 2 * max_side))  # JPEG decodes much faster at a fraction of its size.

@@ -26,9 +26,13 @@ CHUNK_BYTES = 1 << 24
 def load_smallnorb(folder: str | os.PathLike[str], *, split: str = "training") -> tuple[Views, pd.DataFrame]:
     """Read smallNORB's airplanes and cars from `folder`, paired by instance, pose and lighting.
 
-    `folder` holds the `dat`, `cat` and `info` files of the `split` ("training" or "testing"), gzipped or not.
-    Returns the views "airplane" and "car", each `(n, 1024)`: the left camera's picture as 32 x 32 block means in
-    [0, 1]; and a table of each row's instance, elevation, azimuth and lighting, by which the rows are sorted.
+    Args:
+        folder: the folder that holds the split's `dat`, `cat` and `info` files, gzipped or not.
+        split: "training" or "testing".
+
+    Returns:
+        The views "airplane" and "car", each (rows, 1024): the left camera's image, averaged down to 32 x 32 pixels in
+        [0, 1]. And a table of each row's instance, elevation, azimuth and lighting, by which the rows are sorted.
     """
     if split not in STEMS:
         raise ValueError(f"split must be 'training' or 'testing', not {split!r}.")
@@ -48,37 +52,42 @@ def load_smallnorb(folder: str | os.PathLike[str], *, split: str = "training") -
 
 
 def read_matrix(path: Path) -> np.ndarray:
-    """Read one file in smallNORB's binary matrix format. Browsers may unzip it silently, so the name isn't trusted."""
+    """Read one file in smallNORB's binary matrix format.
+
+    Compression is detected from the content and not from the name, because browsers may decompress a download.
+    """
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
 
-    def take(n_bytes: int) -> bytearray:
-        # In chunks, so that a damaged header can't ask for more memory than the file has data.
+    def read_exactly(n_bytes: int) -> bytearray:
+        # Read in chunks, so that a damaged header can't ask for more memory than the file has data.
         data = bytearray()
         while len(data) < n_bytes:
-            if not (chunk := stream.read(min(CHUNK_BYTES, n_bytes - len(data)))):
+            chunk = stream.read(min(CHUNK_BYTES, n_bytes - len(data)))
+            if not chunk:
                 raise EOFError
             data += chunk
         return data
 
-    foreign = ValueError(f"{path} is not a smallNORB matrix file. The originals are at {HOME}")
+    wrong_format = ValueError(f"{path} is not a smallNORB matrix file. The originals are at {HOME}")
     try:
         with gzip.open(path) if zipped else path.open("rb") as stream:
-            magic, ndim = struct.unpack("<2i", take(8))
+            magic, ndim = struct.unpack("<2i", read_exactly(8))
             if magic not in DTYPES or not 1 <= ndim <= 4:
-                raise foreign
-            shape = np.frombuffer(take(4 * max(3, ndim)), "<i4")[:ndim].tolist()
+                raise wrong_format
+            shape = np.frombuffer(read_exactly(4 * max(3, ndim)), "<i4")[:ndim].tolist()
             if min(shape) < 0:
-                raise foreign
-            data = take(math.prod(shape) * DTYPES[magic].itemsize)
+                raise wrong_format
+            data = read_exactly(math.prod(shape) * DTYPES[magic].itemsize)
             if stream.read(1):  # Reading to the end also makes gzip verify its checksum.
-                raise foreign
+                raise wrong_format
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise ValueError(f"{path} is truncated or damaged. Download it again from {HOME}") from None
     return np.frombuffer(data, DTYPES[magic]).reshape(shape)
 
 
 def _find(folder: Path, name: str) -> Path:
+    """The path of a file in the folder, with or without the suffix `.gz`."""
     for path in (folder / name, folder / f"{name}.gz"):
         if path.is_file():
             return path
@@ -98,5 +107,6 @@ def _pair(categories: np.ndarray, info: np.ndarray, path: Path) -> pd.DataFrame:
 
 
 def _shrink(pictures: np.ndarray) -> np.ndarray:
+    """Average (images, 96, 96) bytes over blocks of 3 x 3, to (images, 1024) in [0, 1]."""
     blocks = pictures.reshape(-1, 32, 3, 32, 3)
     return blocks.mean(axis=(2, 4), dtype=np.float32).reshape(len(blocks), -1) / 255

@@ -18,8 +18,18 @@ def make_synthetic(
     correlated noise 0.02 sin(3.6 pi t). Every seed has its own projections, so take training and test rows from
     one call. Rows are independent draws, and any slice of them is a fair split.
 
-    Returns the views; the `(n, 3)` signals sin(2 pi t) (shared), cos(pi^2 t) (private to "x") and
-    sin(sqrt(5) pi t) (private to "y"); and `t`, uniform on [-1, 1].
+    Args:
+        n: the number of rows.
+        random_state: the seed of the projections, of t and of the noise.
+
+    Returns:
+        The views, each (n, 20). The signals, (n, 3): sin(2 pi t), which is shared; cos(pi^2 t), private to "x"; and
+        sin(sqrt(5) pi t), private to "y". And t, (n,), which is uniform on [-1, 1].
+
+    Examples:
+        >>> views, signals, t = make_synthetic(100, random_state=0)
+        >>> list(views), views["x"].shape, signals.shape
+        (['x', 'y'], (100, 20), (100, 3))
     """
     check_scalar(n, "n", (int, np.integer), min_val=1)
     rng = check_random_state(random_state)

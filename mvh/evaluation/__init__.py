@@ -16,8 +16,8 @@ _HOMES = {
     "plot_missing": "plots",
     "plot_precision_recall": "plots",
     "plot_predictions": "plots",
-    "plot_images": "factor_plots",
-    "plot_weight_images": "factor_plots",
+    "plot_images": "image_plots",
+    "plot_weight_images": "image_plots",
     "write_report": "report",
 }
 

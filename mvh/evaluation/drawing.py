@@ -1,4 +1,4 @@
-"""What all plots share: axes, colours, and showing the user's text as text."""
+"""What all the plots share: axes, colours, legends, and drawing the user's names literally in any script."""
 
 import unicodedata
 import warnings
@@ -24,7 +24,7 @@ _in_browser = ContextVar("in_browser", default=False)
 
 @contextmanager
 def browser_fonts() -> Iterator[None]:
-    """Keep characters that no installed font has, for figures whose text a browser will draw."""
+    """Within this context, keep the characters that no installed font has, because a browser will draw the text."""
     token = _in_browser.set(True)
     try:
         with warnings.catch_warnings():
@@ -35,7 +35,7 @@ def browser_fonts() -> Iterator[None]:
 
 
 def axes(ax: Axes | None) -> Axes:
-    """Return `ax`, or new axes from pyplot, under whichever backend the user has."""
+    """Return `ax`, or new axes from pyplot under the user's own backend, without the top and right borders."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -60,7 +60,7 @@ def legend(ax: Axes, handles: Sequence[Any], names: Iterable[object], **options:
 
 
 def heatmap(ax: Axes, table: pd.DataFrame, pattern: str) -> None:
-    """Shade a table of non-negative numbers. They are written in, by `pattern`, where there is room."""
+    """Draw a table of non-negative numbers, written in its cells if there is room. `pattern` formats a number `x`."""
     values = table.to_numpy()
     limit = values.max(initial=0.01)
     image = ax.imshow(values, "Blues", vmin=0, vmax=limit, aspect="auto", interpolation="nearest")
@@ -78,27 +78,31 @@ def heatmap(ax: Axes, table: pd.DataFrame, pattern: str) -> None:
     ax.spines[:].set_visible(False)
 
 
-def percent(share: float) -> str:
-    """A share that is rounded neither down to none nor up to all."""
-    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+def percent(fraction: float) -> str:
+    """Format a fraction as a percentage, never rounding it down to 0% or up to 100%."""
+    if 0 < fraction < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
 
 
 def finish(ax: Axes) -> Axes:
-    """Give every text the fonts that its characters need."""
+    """Give every text on the axes the fonts that its characters need, and return the axes."""
     for text in ax.findobj(Text):
-        if extra := {font for c in text.get_text() if not c.isascii() and (font := _font_with(c))}:
-            text.set_fontfamily([*text.get_fontfamily(), *sorted(extra)])
+        fonts = set(filter(None, (_font_with(c) for c in text.get_text() if not c.isascii())))
+        if fonts:
+            text.set_fontfamily([*text.get_fontfamily(), *sorted(fonts)])
     return ax
 
 
 def check_count(name: str, value: int) -> None:
-    """Refuse a number of things to draw that isn't a positive integer."""
+    """Raise ValueError unless the argument of this name is a positive integer."""
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
 
 
 @cache
 def _font_with(character: str) -> str | None:
+    """The name of an installed regular font that has this character, preferably a sans-serif one; or None."""
     regular = (f for f in font_manager.fontManager.ttflist if f.style == "normal" and f.weight in (400, "normal"))
     for font in sorted(regular, key=lambda f: (f.name != "DejaVu Sans", "Sans" not in f.name, f.name)):
         try:

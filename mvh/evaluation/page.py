@@ -1,4 +1,4 @@
-"""HTML in which every string is text unless this module made it."""
+"""Build a self-contained HTML page. Every string is escaped, unless it is `Markup` that this module made."""
 
 import base64
 import html
@@ -54,32 +54,42 @@ figcaption, ul { font-size: 13px; margin: 8px 0 0; }
 ul { padding-left: 20px; }
 """
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+"""The content security policy: only inline styles and embedded images are allowed."""
 
 
 class Markup(str):
-    """Finished HTML."""
+    """A string that is already HTML, and so is not escaped again."""
 
 
 def tag(name: str, /, *children: object, **attributes: str) -> Markup:
-    """An element. Children that aren't `Markup` are escaped, lists are spliced, and `kind` stands for `class`."""
+    """An HTML element.
+
+    Args:
+        name: the element's name.
+        children: its content. Lists are flattened, and anything that isn't `Markup` is escaped.
+        attributes: its attributes. `kind` stands for `class`, and empty ones are left out.
+    """
     pairs = {"class" if key == "kind" else key: value for key, value in attributes.items() if value}
     start = name + "".join(f' {key}="{html.escape(value)}"' for key, value in pairs.items())
     return Markup(f"<{start}>" if name in ("img", "meta") else f"<{start}>{_join(children)}</{name}>")
 
 
 def bullets(items: Iterable[object]) -> Markup:
-    """A list, or nothing if there are no items."""
+    """A bulleted list, or an empty string if there are no items."""
     entries = [tag("li", item) for item in items]
     return tag("ul", entries, kind="quiet") if entries else Markup()
 
 
 def table(header: Iterable[object], rows: list[Markup]) -> Markup:
-    """A table of finished rows."""
+    """A table with these column headings, and rows that are already `tr` elements."""
     return tag("table", tag("thead", tag("tr", [tag("th", cell, scope="col") for cell in header])), tag("tbody", rows))
 
 
 def figure(draw: Callable[..., Axes], caption: str) -> Markup:
-    """A captioned plot, drawn without pyplot. It is SVG with live text, so the reader's fonts show any script."""
+    """A captioned plot, which `draw(ax=...)` draws without pyplot.
+
+    It is embedded as SVG whose text stays text, so that the reader's own fonts can show any script.
+    """
     buffer = io.BytesIO()
     with style.context("default"), mpl.rc_context(PLOT_STYLE), browser_fonts():  # type: ignore[arg-type]
         canvas = Figure(figsize=(5.2, 3.6), layout="constrained")
@@ -91,7 +101,7 @@ def figure(draw: Callable[..., Axes], caption: str) -> Markup:
 
 
 def document(title: str, body: list[Markup]) -> str:
-    """A whole page, which may load and run nothing."""
+    """A whole HTML document. Its content security policy forbids scripts and network requests."""
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
@@ -103,7 +113,10 @@ def document(title: str, body: list[Markup]) -> str:
 
 
 def _join(children: Iterable[object]) -> str:
-    return "".join(
-        child if isinstance(child, Markup) else _join(child) if isinstance(child, list) else html.escape(str(child))
-        for child in children
-    )
+    return "".join(map(_as_html, children))
+
+
+def _as_html(child: object) -> str:
+    if isinstance(child, Markup):
+        return child
+    return _join(child) if isinstance(child, list) else html.escape(str(child))

@@ -1,6 +1,6 @@
-"""What a comparison asks of every model, settled and checked before any is fitted.
+"""What a comparison asks of each model: the prediction tasks, and the arguments of its fit.
 
-The caller's `groups` and `time`, checked once and handed on to each model and each part of the rows.
+All of it is settled and checked before any model is fitted, so that a mistake in the input is reported at once.
 """
 
 import dataclasses
@@ -14,8 +14,8 @@ from mvh._encoded import Data
 from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
+from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
-from mvh.evaluation.sheets import Layout
 from mvh.families import Categorical
 from mvh.schema.row_order import read_dependence
 from mvh.schema.schema import Schema, learn_schema, requests, resolve
@@ -24,13 +24,25 @@ from mvh.schema.survey import looks_like_classes
 
 ARROW = " -> "
 
+_Pair = tuple[tuple[Name, ...], Name]
+"""The views that are given, and the view to predict."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A view to predict from others, with its training and true values and the metrics to take."""
+    """One view to predict from some others.
+
+    Attributes:
+        given: the views to predict from. If the target is among them, half of its columns predict the other half.
+        layout: the columns of the target view.
+        table: the target view of the test rows, as the caller gave it.
+        train: (training rows, the layout's columns), its values in training.
+        truth: (test rows, the layout's columns), its true values, with NaN for a missing one.
+        scorers: name -> the metrics to compute.
+    """
 
     given: tuple[Name, ...]
-    layout: Layout
+    layout: ColumnLayout
     table: Table
     train: np.ndarray
     truth: np.ndarray
@@ -43,33 +55,21 @@ class Task:
 
     @property
     def name(self) -> str:
-        """'a, b -> c'."""
+        """The task's name in a comparison, such as 'a, b -> c'."""
         target = self.target
         given = f"other columns of {target}" if target in self.given else ", ".join(map(str, self.given))
         return f"{given or 'nothing'}{ARROW}{target}"
 
 
-def is_sequential(model: Any) -> bool:
-    """Whether a row's results depend on the rows before it."""
-    return getattr(model, "_sequential", False)
-
-
-def without_sequences(views: Views, models: Iterable[Any], but: Any = None) -> Views:
-    """The views less those that only say which sequence a row is in, for any of these models `but` one."""
-    for name in {getattr(model, "sequences", None) for model in models} - {None, getattr(but, "sequences", None)}:
-        views = split_sequences(views, name)[0]
-    return views
-
-
-def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
-    """Check the input, and turn `compare`'s tasks and metrics into `Task`s."""
+def plan_tasks(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
+    """Check the `tasks` and `metrics` that `compare` was given against the data, and turn them into `Task`s."""
     scorers = None if metrics is None else chosen_scorers(metrics)
-    schema, test = common_encoding(models, train)[0], without_sequences(test, models)
-    tables, _ = schema.match(test)
-    layouts = {name: Layout.of(view) for name, view in schema.views.items()}
+    schema, _ = common_encoding(models, train)
+    tables, _ = schema.match(without_sequences(test, models))
+    layouts = {name: ColumnLayout.of(view) for name, view in schema.views.items()}
     truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
-    shown = [name for name, truth in truths.items() if not np.isnan(truth).all()]
-    pairs = _default_pairs(schema, shown) if tasks is None else _checked_pairs(tasks, schema, shown)
+    observed = [name for name, truth in truths.items() if not np.isnan(truth).all()]
+    pairs = _default_pairs(schema, observed) if tasks is None else _checked_pairs(tasks, schema, observed)
     training = {target: layouts[target].read(train._tables[target]) for target in {target for _, target in pairs}}
     return [
         Task(given, layouts[t], tables[t], training[t], truths[t], scorers or default_scorers(layouts[t]))
@@ -78,68 +78,100 @@ def plan(models: Collection[Estimator], train: Views, test: Views, tasks: Any, m
 
 
 def common_encoding(models: Collection[Estimator], train: Views) -> tuple[Schema, Data]:
-    """The views as any model would infer them, but with numbers as classes wherever one of the models has that."""
-    classes, train = set(), without_sequences(train, models)
+    """The schema in which all the models are scored, and the training rows encoded by it.
+
+    It is the one that any model would infer, except that a view of numbers is categorical if it is so for any model.
+    """
+    train = without_sequences(train, models)
+    categorical = set()
     for model in models:
-        asked = requests(model.families, train)
-        classes |= {name for name, r in asked.items() if r == "categorical" or isinstance(r, Categorical)}
+        families = requests(model.families, train)
+        categorical |= {name for name, f in families.items() if f == "categorical" or isinstance(f, Categorical)}
         if model.target is not None:
             target = resolve(model.target, train, " as the target: it must be a view of train")
-            if asked.get(target) is None and looks_like_classes(train._tables[target]):
-                classes.add(target)
-    return learn_schema(train, dict.fromkeys(classes, "categorical"), scale=True, target=None, supported=None)[:2]
+            if families.get(target) is None and looks_like_classes(train._tables[target]):
+                categorical.add(target)
+    return learn_schema(train, dict.fromkeys(categorical, "categorical"), scale=True, target=None, supported=None)[:2]
 
 
-def _default_pairs(schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:
-    if len(schema.views) == 1 and shown:
-        return [((shown[0],), shown[0])]
-    if len(shown) < 2:
+def _default_pairs(schema: Schema, observed: list[Name]) -> list[_Pair]:
+    """Each view that varies, from all the others. `observed` are the views of which the test rows have values."""
+    if len(schema.views) == 1 and observed:
+        return [((observed[0],), observed[0])]
+    if len(observed) < 2:
         raise ValueError("test needs values in two views or more: one to predict from, and one to check against.")
-    targets = [name for name in shown if Layout.of(schema.views[name]).varies.any()] or shown
-    return [(tuple(name for name in shown if name != target), target) for target in targets]
+    targets = [name for name in observed if ColumnLayout.of(schema.views[name]).varies.any()] or observed
+    return [(tuple(name for name in observed if name != target), target) for target in targets]
 
 
-def _checked_pairs(tasks: Any, schema: Schema, shown: list[Name]) -> list[tuple[tuple[Name, ...], Name]]:
-    form = "tasks must be a list of (given views, target view), such as [(['a', 'b'], 'c')]"
+def _checked_pairs(tasks: Any, schema: Schema, observed: list[Name]) -> list[_Pair]:
+    """The caller's tasks, with the schema's names for the views and without duplicates."""
+    usage = "tasks must be a list of (given views, target view), such as [(['a', 'b'], 'c')]"
     pairs = []
     for task in tasks if isinstance(tasks, Iterable) else [tasks]:
         if not isinstance(task, tuple | list) or len(task) != 2:
-            raise ValueError(f"{form}; got {task!r} as a task.")
+            raise ValueError(f"{usage}; got {task!r} as a task.")
         names = task[0] if isinstance(task[0], Iterable) and not isinstance(task[0], str) else [task[0]]
-        given, target = tuple(dict.fromkeys(map(schema.view_name, names))), schema.view_name(task[1])
+        given = tuple(dict.fromkeys(map(schema.view_name, names)))
+        target = schema.view_name(task[1])
         if target in given:
             raise ValueError(f"The task {task!r} gives away its target. Take {target!r} out of the given views.")
-        if absent := [name for name in (*given, target) if name not in shown]:
-            raise ValueError(f"The task {task!r} needs view {absent[0]!r}, of which test has no values.")
+        for name in (*given, target):
+            if name not in observed:
+                raise ValueError(f"The task {task!r} needs view {name!r}, of which test has no values.")
         pairs.append((given, target))
     if not pairs:
-        raise ValueError(f"{form}; got none.")
+        raise ValueError(f"{usage}; got none.")
     return list(dict.fromkeys(pairs))
 
 
-def described(views: Views, rows: Any = slice(None), *, groups: Any = None, time: Any = None) -> dict[str, Any]:
-    """The `groups` and `time` of `views[rows]`, as keyword arguments, from those of `views`.
+# Rows that depend on each other: groups, times and sequences.
 
-    One that says nothing is left out, as are the groups if those rows are all of one.
+
+def is_sequential(model: object) -> bool:
+    """Whether the model's results for a row depend on the rows before it. It need not be an mvh estimator."""
+    return getattr(model, "_sequential", False)
+
+
+def without_sequences(views: Views, models: Iterable[object], keep_for: object = None) -> Views:
+    """Drop the views that only say which sequence a row is in, as named by the `sequences` of any of the models.
+
+    The view that the model `keep_for` names is kept.
     """
-    dependence, found = read_dependence(views, groups, time), {}
+    names = {getattr(model, "sequences", None) for model in models}
+    for name in names - {None, getattr(keep_for, "sequences", None)}:
+        views = split_sequences(views, name)[0]
+    return views
+
+
+def described(views: Views, rows: Any = slice(None), *, groups: Any = None, time: Any = None) -> dict[str, Any]:
+    """Check the `groups` and `time` of `views`, and return those of `views[rows]` as keyword arguments for `fit`.
+
+    An argument that carries no information is left out. So are the groups if those rows are all in one.
+    """
+    dependence = read_dependence(views, groups, time)
     index = None if views.index is None else views.index[rows]
+    arguments: dict[str, Any] = {}
     if dependence.groups is not None and np.ptp(dependence.groups[rows]):
-        found["groups"] = pd.Series(dependence.groups[rows], index)
+        arguments["groups"] = pd.Series(dependence.groups[rows], index)
     if dependence.serial:
-        found["time"] = True if dependence.times is None else pd.Series(dependence.times[rows], index)
-    return found
+        arguments["time"] = True if dependence.times is None else pd.Series(dependence.times[rows], index)
+    return arguments
 
 
 def fit_arguments(model: Estimator, views: Views, *, groups: Any = None, time: Any = None) -> dict[str, Any]:
-    """What to pass to the model's `fit`. A model of sequences takes no times, so its rows must follow them already."""
-    found = described(views, groups=groups, time=time)
-    if is_sequential(model) and isinstance(times := found.pop("time", None), pd.Series):
+    """The keyword arguments that pass `groups` and `time` to this model's `fit`.
+
+    A model of sequences takes no `time`. For such a model, ValueError is raised unless each sequence is in time order.
+    """
+    arguments = described(views, groups=groups, time=time)
+    times = arguments.pop("time", None) if is_sequential(model) else None
+    if isinstance(times, pd.Series):
         starts = split_sequences(in_time_order(views), getattr(model, "sequences", None))[1]
-        backwards = np.flatnonzero(np.diff(times.to_numpy()[time_order(views)]) < 0) + 1
-        if not np.isin(backwards, [] if starts is None else starts).all():
+        steps_back = np.flatnonzero(np.diff(times.to_numpy()[time_order(views)]) < 0) + 1
+        if not np.isin(steps_back, [] if starts is None else starts).all():
             raise ValueError(
                 f"{type(model).__name__} takes its rows in time order, but they don't follow time. Sort them by"
                 " sequence, and by time within each."
             )
-    return found
+    return arguments

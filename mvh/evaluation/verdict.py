@@ -1,6 +1,7 @@
-"""A comparison in plain words."""
+"""Summarise the table of a comparison in a few plain sentences."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -8,111 +9,140 @@ from mvh.data.messages import count
 from mvh.estimators.registry import kebab
 from mvh.evaluation.scorers import SCORERS
 from mvh.evaluation.tasks import ARROW
+from mvh.zoo._reference import MEAN_BASELINE, MEAN_BASELINE_ALIASES
 
-LEVEL = 0.01
-"""Values that differ by less than this share count as level."""
+TIE_TOLERANCE = 0.01
+"""Values whose relative difference is less than this count as tied."""
 
 
 class Verdict(NamedTuple):
-    """`tone` is "good", "mixed" or "poor"; `subject` is the model that it is about."""
+    """How one model did in a comparison."""
 
-    subject: Any
+    subject: Hashable | None
+    """The name of that model."""
     tone: str
+    """One of "good", "mixed" and "poor"."""
     headline: str
     details: list[str]
 
 
-def find(comparison: pd.DataFrame, class_name: str, *aliases: str) -> Any:
-    """The name of the comparison's one model of this class, or None."""
-    classes, names = comparison.attrs.get("classes", {}), comparison["model"].unique()
+def judge(comparison: pd.DataFrame, subject: Hashable | None = None) -> Verdict:
+    """Say how a model did against the best of the others on each task, by that task's first metric.
+
+    A conditional model is not judged on predicting its own inputs.
+
+    Args:
+        comparison: a result of `compare`.
+        subject: the name of the model. By default it is the one with the best mean rank.
+    """
+    first_metrics = {task: by_model(rows).iloc[:, 0] for task, rows in comparison.groupby("task", sort=False)}
+    values = {task: x for task, x in first_metrics.items() if metric_sign(x.name) and x.notna().any()}
+    if not values:
+        return Verdict(subject, "mixed", "No result here says which model is best.", [])
+    # Model by task, with the signs that make higher better.
+    scores = pd.DataFrame({task: x * metric_sign(x.name) for task, x in values.items()})
+    if subject is None:
+        subject = scores.rank(ascending=False, na_option="bottom").mean(axis=1).idxmin()
+    skipped = scores.columns.intersection(comparison.attrs.get("inputs", {}).get(subject, []))
+    scores = scores.drop(columns=skipped)
+    if len(scores) == 1:
+        return Verdict(subject, "mixed", f"{subject} is the only model here. Add baselines to judge it by.", [])
+    ours = scores.loc[subject]
+    if ours.isna().all():
+        return Verdict(subject, "poor", f"{subject} gave no result. The notes below say why.", [])
+
+    others = scores.drop(subject)
+    margins = _relative_margin(ours, others.max())
+    ahead = (margins > TIE_TOLERANCE) | others.isna().all()
+    behind = (margins < -TIE_TOLERANCE) | ours.isna()
+    tone = "mixed" if behind.any() else "good"
+    details = []
+    if margins.notna().any():
+        task = margins.idxmin()
+        rival = others[task].idxmax()
+        worst = "Its narrowest lead" if ahead.all() else "Its weakest showing"
+        opening = "On" if len(ours) == 1 else f"{worst} is on"
+        details.append(
+            f"{opening} “{format_task(task)}”: {SCORERS[values[task].name].title}"
+            f" {format_number(values[task][subject])}, against {format_number(values[task][rival])} for {rival}."
+        )
+    if len(skipped):
+        details.append(f"That leaves out {count(len(skipped), 'task')} of predicting a view that it takes as input.")
+
+    mean = find_model(comparison, MEAN_BASELINE, *MEAN_BASELINE_ALIASES)
+    if mean is not None and mean == subject:
+        details.append("It only guesses the training average: the views told the other models little about each other.")
+        tone = "poor"
+    elif mean is not None:
+        no_better = ours.index[_relative_margin(ours, scores.loc[mean]) <= TIE_TOLERANCE]
+        if len(no_better):
+            more = f" and {count(len(no_better) - 1, 'other task')}" if len(no_better) > 1 else ""
+            details.append(
+                f"On “{format_task(no_better[0])}”{more} it does no better than guessing the training average."
+            )
+            tone = "poor" if len(no_better) == len(ours) else "mixed"
+    return Verdict(subject, tone, _headline(subject, ahead, behind), details)
+
+
+def _headline(subject: Hashable, ahead: pd.Series, behind: pd.Series) -> str:
+    """One sentence that counts the tasks on which the model is ahead of, level with and behind the best other one."""
+    n_tasks = len(ahead)
+    tally = {"ahead of": ahead.sum(), "level with": (~ahead & ~behind).sum(), "behind": behind.sum()}
+    (relation, n), *rest = [(relation, int(n)) for relation, n in tally.items() if n]
+    if rest:
+        ending = " and ".join(f"{other} it on {m}" for other, m in rest)
+        return f"{subject} is {relation} the best other model on {n} of {n_tasks} tasks, and {ending}."
+    where = {1: "", 2: " on both tasks"}.get(n_tasks, f" on all {n_tasks} tasks")
+    rivals = "every other model" if ahead.all() else "the best other model"
+    return f"{subject} is {relation} {rivals}{where}."
+
+
+def _relative_margin(ours: pd.Series, theirs: pd.Series) -> pd.Series:
+    return (ours - theirs) / theirs.abs().clip(lower=1e-300)
+
+
+def find_model(comparison: pd.DataFrame, class_name: str, *aliases: str) -> Hashable | None:
+    """The name of the comparison's only model of this class, or None.
+
+    A table that was read from a file has no record of the classes. The model is then recognised by its name, if that
+    is the class's own or one of the `aliases`.
+    """
+    classes = comparison.attrs.get("classes", {})
+    names = comparison["model"].unique()
     found = [name for name in names if classes.get(name) == class_name]
     if len(found) != 1:
         found = [name for name in names if kebab(str(name)).replace(" ", "-") in (kebab(class_name), *aliases)]
     return found[0] if len(found) == 1 else None
 
 
-def pivot(rows: pd.DataFrame) -> pd.DataFrame:
-    """One task's values, model by metric, averaged over repeats. The deciding metric and best model come first."""
+def by_model(rows: pd.DataFrame) -> pd.DataFrame:
+    """The values of one task, model by metric, averaged over repeats.
+
+    The first metric that can rank the models is the first column, and the best model by it is the first row.
+    """
     table = rows.groupby(["model", "metric"], sort=False)["value"].mean().unstack()
     table = table.reindex(index=rows["model"].unique(), columns=rows["metric"].unique())
-    if ranked := [metric for metric in table if sign(metric) and table[metric].notna().any()]:
-        table = table[[ranked[0], *table.columns.drop(ranked[0])]]
-        return table.sort_values(ranked[0], ascending=sign(ranked[0]) < 0, kind="stable")
+    for metric in table:
+        if metric_sign(metric) and table[metric].notna().any():
+            table = table[[metric, *table.columns.drop(metric)]]
+            return table.sort_values(metric, ascending=metric_sign(metric) < 0, kind="stable")
     return table
 
 
-def sign(metric: Any) -> int:
+def metric_sign(metric: Hashable) -> int:
     """1 if higher is better, -1 if lower is, and 0 if that isn't known."""
-    return SCORERS[metric].sign if metric in SCORERS else 0
+    return SCORERS[metric].sign if isinstance(metric, str) and metric in SCORERS else 0
 
 
-def pretty(task: Any) -> str:
-    """A task's name with a real arrow."""
+def format_task(task: Hashable) -> str:
+    """A task's name with a typeset arrow."""
     return str(task).replace(ARROW, " → ")
 
 
-def judge(comparison: pd.DataFrame, subject: Any = None) -> Verdict:
-    """How `subject` did against the best of the rest on each task; by default, the model with the best mean rank.
-
-    A conditional model is not judged on predicting its own inputs.
-    """
-    firsts = {task: pivot(rows).iloc[:, 0] for task, rows in comparison.groupby("task", sort=False)}
-    decided = {task: values for task, values in firsts.items() if sign(values.name) and values.notna().any()}
-    if not decided:
-        return Verdict(subject, "mixed", "No result here says which model is best.", [])
-    merits = pd.DataFrame({task: values * sign(values.name) for task, values in decided.items()})
-    if subject is None:
-        subject = merits.rank(ascending=False, na_option="bottom").mean(axis=1).idxmin()
-    skipped = merits.columns.intersection(comparison.attrs.get("inputs", {}).get(subject, []))
-    merits = merits.drop(columns=skipped)
-    if len(merits) == 1:
-        return Verdict(subject, "mixed", f"{subject} is the only model here. Add baselines to judge it by.", [])
-    if merits.loc[subject].isna().all():
-        return Verdict(subject, "poor", f"{subject} gave no result. The notes below say why.", [])
-
-    ours, others = merits.loc[subject], merits.drop(subject)
-    margins = _margin(ours, others.max())
-    ahead, behind = (margins > LEVEL) | others.isna().all(), (margins < -LEVEL) | ours.isna()
-    tally = {"ahead of": ahead.sum(), "level with": (~ahead & ~behind).sum(), "behind": behind.sum()}
-    outcomes = [(words, int(n)) for words, n in tally.items() if n]
-    if len(outcomes) == 1:
-        where = {1: "", 2: " on both tasks"}.get(len(ours), f" on all {len(ours)} tasks")
-        rivals = "every other model" if ahead.all() else "the best other model"
-        headline = f"{subject} is {outcomes[0][0]} {rivals}{where}."
-    else:
-        (words, n), *rest = outcomes
-        ending = " and ".join(f"{words} it on {n}" for words, n in rest)
-        headline = f"{subject} is {words} the best other model on {n} of {len(ours)} tasks, and {ending}."
-
-    details, tone = [], "mixed" if behind.any() else "good"
-    if margins.notna().any():
-        task = margins.idxmin()
-        values, rival = decided[task], others[task].idxmax()
-        lead = "Its narrowest lead" if ahead.all() else "Its weakest showing"
-        details.append(
-            f"{'On' if len(ours) == 1 else f'{lead} is on'} “{pretty(task)}”: {SCORERS[values.name].title}"
-            f" {number(values[subject])}, against {number(values[rival])} for {rival}."
-        )
-    if len(skipped):
-        details.append(f"That leaves out {count(len(skipped), 'task')} of predicting a view that it takes as input.")
-    mean = find(comparison, "MeanBaseline", "mean")
-    if mean is not None and mean == subject:
-        details.append("It only guesses the training average: the views told the other models little about each other.")
-        tone = "poor"
-    elif mean is not None and (useless := ours.index[_margin(ours, merits.loc[mean]) <= LEVEL]).size:
-        where = f"“{pretty(useless[0])}”" + (f" and {count(len(useless) - 1, 'other task')}" * (len(useless) > 1))
-        details.append(f"On {where} it does no better than guessing the training average.")
-        tone = "poor" if len(useless) == len(ours) else "mixed"
-    return Verdict(subject, tone, headline, details)
-
-
-def number(value: float) -> str:
-    """About three significant digits, or a dash for NaN."""
+def format_number(value: float) -> str:
+    """A number to about three significant digits, or a dash for NaN."""
     if pd.isna(value):
         return "\N{EN DASH}"
-    size = abs(value)
-    return f"{value:,.0f}" if 100 <= size < 1e7 else f"{value:.3f}" if 0.1 <= size < 10 or not size else f"{value:#.3g}"
-
-
-def _margin(ours: pd.Series, theirs: pd.Series) -> pd.Series:
-    return (ours - theirs) / theirs.abs().clip(lower=1e-300)
+    if 100 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.1 <= abs(value) < 10 or value == 0 else f"{value:#.3g}"

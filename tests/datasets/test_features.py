@@ -58,7 +58,7 @@ def test_tfidf_matches_scikit_learn_fitted_on_the_training_rows():
     np.testing.assert_allclose(tfidf(counts[20:], train=sparse.csr_array(counts[:20])), expected)
 
 
-def test_tfidf_matches_columns_by_name_and_keeps_gaps():
+def test_tfidf_matches_columns_by_name_and_keeps_missing_values():
     train = pd.DataFrame({"sky": [1, 1, 1, np.nan], "sea": [1, 0, 0, np.nan]})
     test = pd.DataFrame({"sea": [1, np.nan], "sky": [1, 0]}, ["a", "b"])
     expected = pd.DataFrame({"sea": [1 + np.log(2), np.nan], "sky": [1.0, 0]}, ["a", "b"])

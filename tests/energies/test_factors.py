@@ -1,4 +1,4 @@
-"""The `Factors` term is the harmonium of a mixture of factor analysers, whatever its parameters."""
+"""The `FactorMixture` term is the harmonium of a mixture of factor analysers, whatever its parameters."""
 
 import jax
 import numpy as np

@@ -25,7 +25,7 @@ def test_defaults_suit_each_view_and_match_scikit_learn():
     model.fit(train)
     errors = {name: model.predict(test, name) - test[name] for name in ("a", "b", "tags")}
     scaled = {name: np.mean((error / train[name].std(ddof=0)).to_numpy() ** 2) ** 0.5 for name, error in errors.items()}
-    tags, chances = model.predict(test, "tags"), model.predict_proba(test, "kind").sort_index(axis=1)
+    tags, probabilities = model.predict(test, "tags"), model.predict_proba(test, "kind").sort_index(axis=1)
     tagged = test["tags"].any(axis=1)
     assert values(table) == pytest.approx(
         {
@@ -39,12 +39,12 @@ def test_defaults_suit_each_view_and_match_scikit_learn():
                 test["tags"][tagged], tags[tagged]
             ),
             ("a, b, tags -> kind", "accuracy"): metrics.accuracy_score(test["kind"], model.predict(test, "kind")),
-            ("a, b, tags -> kind", "log_loss"): metrics.log_loss(test["kind"], chances),
+            ("a, b, tags -> kind", "log_loss"): metrics.log_loss(test["kind"], probabilities),
         }
     )
 
 
-def test_a_task_shows_only_its_given_views_and_skips_gaps_in_shuffled_truth():
+def test_a_task_shows_only_its_given_views_and_skips_missing_values_in_shuffled_truth():
     train, test = split(tables())
     test["b"].iloc[:5, 0] = np.nan
     error = LinearRegression().fit(train["a"], train["b"]).predict(test["a"]) - test["b"]

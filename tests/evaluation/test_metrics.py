@@ -60,7 +60,7 @@ def test_area_by_hand():
     assert precision_recall_area([[1, 0, 1]], [[3, 2, 1]]) == pytest.approx(1 / 2 + 2 / 3 / 2)
 
 
-def test_errors_skip_gaps_and_scaling_skips_constant_columns():
+def test_errors_skip_missing_values_and_scaling_skips_constant_columns():
     truth, prediction = [[3, np.nan, 5], [0, 20, 5]], [[1, 99, 0], [0, 50, 0]]
     train = [[0, 0, 0.1], [4, 20, 0.1], [np.nan, np.nan, 0.1]]
     assert rmse(truth, prediction) == pytest.approx(((4 + 900 + 50) / 5) ** 0.5)

@@ -6,8 +6,7 @@ import pytest
 
 import mvh
 from mvh import zoo
-from mvh.evaluation import report as sections
-from mvh.evaluation import write_report
+from mvh.evaluation import report, write_report
 from mvh.evaluation.comparison import fit_and_compare, title_of
 from mvh.evaluation.trial import beside_baselines, hold_out
 from mvh.evaluation.verdict import judge
@@ -28,7 +27,7 @@ def test_a_conditional_model_is_not_judged_on_its_input():
     assert (verdict.tone, verdict.headline) == ("good", "ours is ahead of every other model.")
     assert "leaves out 1 task" in " ".join(verdict.details)
     assert set(beside_baselines(fitted["ours"], train, test)["task"]) == {"a -> b"}
-    assert "There is no prediction" not in "".join(sections.predictions(fitted["ours"], test, {}))
+    assert "There is no prediction" not in "".join(report._prediction_figures(fitted["ours"], test, {}))
 
 
 @pytest.fixture(scope="module")

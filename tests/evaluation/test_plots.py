@@ -61,7 +61,7 @@ def test_latents_with_one_factor_and_many_numbers_as_labels(ax):
     assert ax.get_ylabel() == "Row" and ax.collections[1].get_array().tolist() == list(range(120))
 
 
-def test_missing_counts_absent_rows_and_gaps(ax):
+def test_missing_counts_absent_rows_and_missing_values(ax):
     a = pd.DataFrame([[1, np.nan], [1, 2], [3, 4], [5, 6]])
     ev.plot_missing({"a": a, "b": pd.Series(["x", None, "y"])}, ax=ax)
     assert texts(ax.get_yticklabels()) == ["a (12%)", "b (50%)"]
@@ -87,7 +87,7 @@ def test_predicted_amounts_are_standardised_and_outliers_sit_on_the_edge(model, 
     assert edge.get_offsets()[:, 0].tolist() == [ax.get_xlim()[1]]
 
 
-def test_predicted_classes_and_chances(model, ax):
+def test_predicted_classes_and_probabilities(model, ax):
     ev.plot_predictions(model, VIEWS, "kind", ax=ax)
     expected = confusion_matrix(VIEWS["kind"], model.predict(VIEWS, "kind"), labels=texts(ax.get_xticklabels()))
     np.testing.assert_array_equal(ax.images[0].get_array(), expected.T)

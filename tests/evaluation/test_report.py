@@ -9,8 +9,7 @@ import pytest
 
 import mvh
 from mvh import zoo
-from mvh.evaluation import report as sections
-from mvh.evaluation import write_report
+from mvh.evaluation import report, write_report
 from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some
 from mvh.evaluation.verdict import judge
 from tests.evaluation.helpers import Joint, split, tables
@@ -134,7 +133,7 @@ def test_mistakes_and_failures_leave_the_old_page(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             write_report(**{"path": path, "model": model, "train": train} | change)
-    monkeypatch.setattr(sections, "data", lambda *args: 1 / 0)
+    monkeypatch.setattr(report, "_data_section", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         write_report(path, train=train, comparison=mvh.compare({"m": model}, train, test))
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]

@@ -1,4 +1,4 @@
-"""A view as the target of the default harmonium and of the RDBN, against the laws that the data came from."""
+"""A view as the target of the default harmonium and of the RDBN, against the distributions that generated the data."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def draw(n, seed):
 
 
 def bayes(x):
-    """The true chances, given the first columns."""
+    """The true probabilities, given the first columns."""
     fields = np.linalg.solve(COVARIANCE[: x.shape[1], : x.shape[1]], MEANS[:, : x.shape[1]].T)
     return softmax(np.log(SHARES) + x @ fields - 0.5 * np.sum(fields.T * MEANS[:, : x.shape[1]], axis=1), axis=1)
 
@@ -37,17 +37,17 @@ def model():
     return zoo.MultiViewHarmonium(3, {"a": 2, "b": 2}, target="kind", random_state=0).fit(views, labels)
 
 
-def test_chances_are_near_the_true_ones_with_or_without_a_view(model):
+def test_probabilities_are_near_the_true_ones_with_or_without_a_view(model):
     views, labels = draw(250, 1)
     assert_array_equal(model.classes_, NAMES)
     for given in views, {"a": views["a"]}:
-        chances = model.predict_proba(given)
-        assert_allclose(chances.sum(axis=1), 1, atol=1e-5)
-        assert np.abs(chances - bayes(np.hstack(list(given.values())))).mean() < 0.04
+        probabilities = model.predict_proba(given)
+        assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
+        assert np.abs(probabilities - bayes(np.hstack(list(given.values())))).mean() < 0.04
     assert np.mean(model.predict(views)[labels == "cat"] == "cat") > 0.7
 
 
-def test_chances_samples_and_likelihood_are_one_distribution(model):
+def test_probabilities_samples_and_likelihood_are_one_distribution(model):
     views = {name: np.repeat(x, 3, axis=0) for name, x in draw(4, 2)[0].items()}
     joint = model.score_samples(views | {"kind": np.tile(NAMES, 4)})
     assert_allclose(np.exp(joint - model.score_samples(views)), model.predict_proba(views)[::3].ravel(), atol=1e-3)
@@ -55,7 +55,7 @@ def test_chances_samples_and_likelihood_are_one_distribution(model):
     assert_allclose(draws.mean(axis=0)[:, :2], MEANS[:, :2], atol=0.6)
 
 
-def test_features_ignore_the_target_and_a_file_keeps_the_chances(model, tmp_path):
+def test_features_ignore_the_target_and_a_file_keeps_the_probabilities(model, tmp_path):
     views, labels = draw(9, 3)
     assert_array_equal(model.transform(views | {"kind": labels}), model.transform(views))
     assert not any("kind" in name for name in model.get_feature_names_out())
