@@ -93,10 +93,10 @@ def write_report(
                 raise ValueError(f"train lacks the view {name!r}. Pass every view that the model was fitted on.")
     shapes = _picture_shapes(schema, image_shapes or {})
 
+    scored, held_out = model, test
+    remarks: list[str] = []
     if model is not None and comparison is None:
         scored, comparison, held_out, remarks = _score_beside_baselines(model, train, test, dependence)
-    else:
-        scored, held_out, remarks = model, test, []
     if comparison is None:
         verdict = Verdict(None, "mixed", "The model has no held-out score.", [])
     else:
