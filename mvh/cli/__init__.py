@@ -1,4 +1,7 @@
-"""The command line. Heavy libraries are imported only once a command runs, so that `mvh --help` is instant."""
+"""The entry point of the `mvh` command: it runs one subcommand, and turns errors into messages and exit statuses.
+
+Heavy libraries are imported only once a subcommand runs, so that `mvh --help` is instant.
+"""
 
 import gc
 import importlib
@@ -13,15 +16,25 @@ from mvh.cli.arguments import parse
 from mvh.cli.console import forget_notes, note, say
 from mvh.errors import DivergenceError
 
-_MISTAKES = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
+_USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
+"""Exceptions that mean a mistake in the command or its files, as opposed to a failure of mvh."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. The exit status is 0, 2 for a user's mistake, 1 for a failure, or 128 plus a signal."""
+    """Run one command.
+
+    Args:
+        argv: The arguments after "mvh". None takes those of the process, and also allows changes to the whole
+            process: tuning the garbage collector, and exiting at once on Ctrl-C.
+
+    Returns:
+        The exit status: 0 for success, 1 for a failure, 2 for a user's mistake, or 128 plus the number of a signal.
+    """
     args = Namespace()
     try:
         args = parse(sys.argv[1:] if argv is None else list(argv))
-        if argv is None:  # Importing and tracing make a million lasting objects, and searching them finds no garbage.
+        if argv is None:
+            # Imports and JAX's tracing make a million long-lived objects, which frequent collections scan in vain.
             gc.set_threshold(100_000)
         _run(args)
         sys.stdout.flush()
@@ -33,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(130)
         return 130
     except BrokenPipeError:
-        # Python flushes standard output again at exit, and would complain.
+        # The reader has gone, as with `| head`. Python flushes standard output again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
@@ -46,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> None:
+    """Import the command's function and call it, with every warning shown as a note."""
     _cache_compilations()
     forget_notes()
     if hasattr(sys.stdout, "reconfigure"):
@@ -58,28 +72,30 @@ def _run(args: Namespace) -> None:
 
 
 def _explain(error: Exception, args: Namespace) -> tuple[str, int]:
+    """Return the message and the exit status for an error."""
     if isinstance(error, OSError) and error.strerror and error.filename:
         return f"{error.filename}: {error.strerror}.", 2
     if isinstance(error, MemoryError):
         return "out of memory. Use fewer rows or columns, or a smaller model.", 2
-    if isinstance(error, _MISTAKES):
+    if isinstance(error, _USER_ERRORS):
         return str(error), 2
     if isinstance(error, DivergenceError):
         return str(error), 1
-    what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    first_line = str(error).strip().partition("\n")[0]
+    what = f"{type(error).__name__}: {first_line}"
     if isinstance(error, TypeError) and getattr(args, "set", None):
         return f"check the values in --set {' '.join(args.set)} ({what}).", 2
     return f"unexpected {what}. Run again with MVH_DEBUG=1 to see where.", 1
 
 
 def _cache_compilations() -> None:
-    """Keep JAX's compiled code between runs, unless the user has made a choice. JAX reads this as it is imported."""
+    """Turn on JAX's compilation cache, unless the user has configured it. This must run before JAX is imported."""
     if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mvh"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # no home folder, or a read-only one
+    except (OSError, RuntimeError):  # There is no home folder, or it is read-only.
         return
     if os.access(folder, os.W_OK):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")

@@ -11,43 +11,45 @@ import pandas as pd
 from mvh.cli.console import note, say
 from mvh.cli.models import load_model
 from mvh.cli.paths import check_outputs, encoding_of, make_folder, read_inputs, view_paths
+from mvh.data.containers import Name
 from mvh.data.io.writers import check_table_path, write_table, write_text
 from mvh.data.messages import count, listing
 from mvh.data.views import Views
+from mvh.estimators.base import Estimator
 
 
 def predict(args: Namespace) -> None:
-    """Write one view's expected values, given the others."""
-    model, paths = _open(args)
+    """Write the predictions of one view given the others, with standard deviations or as probabilities if asked."""
+    model, paths = _model_and_paths(args)
     check_table_output(args.output, [args.saved, *paths.values()])
-    view = _wanted(model, args.view, paths)
+    view = _view_to_predict(model, args.view, paths)
     views = read_inputs(args, paths, model)
-    _note_blank_rows(model, views, unread=view)
+    _note_blank_rows(model, views, ignored=view)
     if args.probabilities:
-        result = _frame(model.predict_proba(views, view), views.index)
+        result = _flat_table(model.predict_proba(views, view), views.index)
     elif args.std:
-        mean, std = (_frame(part, views.index) for part in model.predict(views, view, return_std=True))
+        mean, std = (_flat_table(part, views.index) for part in model.predict(views, view, return_std=True))
         suffix = "_std"
-        while mean.columns.isin([name + suffix for name in std.columns]).any():
+        while mean.columns.isin([name + suffix for name in std.columns]).any():  # A column may already end in it.
             suffix += "_"
         result = pd.concat([mean, std.add_suffix(suffix)], axis=1)
     else:
-        result = _frame(model.predict(views, view), views.index)
-    emit(result, args.output)
+        result = _flat_table(model.predict(views, view), views.index)
+    write_output(result, args.output)
 
 
 def transform(args: Namespace) -> None:
     """Write each sample's latent features."""
-    model, paths = _open(args)
+    model, paths = _model_and_paths(args)
     check_table_output(args.output, [args.saved, *paths.values()])
     views = read_inputs(args, paths, model)
-    _note_blank_rows(model, views, unread=model.schema_.target)
-    emit(model.transform(views), args.output)
+    _note_blank_rows(model, views, ignored=model.schema_.target)
+    write_output(model.transform(views), args.output)
 
 
 def impute(args: Namespace) -> None:
-    """Write every view with its gaps filled, a file each."""
-    model, paths = _open(args)
+    """Write every view with its missing values filled, each to its own file."""
+    model, paths = _model_and_paths(args)
     folder = make_folder(args.output)
     files = {
         (view, suffix): folder / f"{_file_name(view)}{suffix}.{args.format}"
@@ -58,19 +60,19 @@ def impute(args: Namespace) -> None:
     check_table_path(next(iter(files.values())))
     views = read_inputs(args, paths, model)
     result = model.impute(views, return_std=args.std)
-    parts = dict(zip(("", "_std"), result if args.std else (result,), strict=False))
+    by_suffix = {"": result[0], "_std": result[1]} if args.std else {"": result}
     for (view, suffix), file in files.items():
-        emit(_frame(parts[suffix][view], views.index), str(file))
+        write_output(_flat_table(by_suffix[suffix][view], views.index), str(file))
 
 
 def check_table_output(output: str | None, inputs: list[str]) -> None:
-    """Refuse a bad place for a table. "-" is standard output."""
+    """Raise an error unless a table can be written to `output` without replacing an input. "-" is standard output."""
     if output not in ("-", None):
         check_outputs([output], inputs)
         check_table_path(str(output))
 
 
-def emit(table: pd.DataFrame, output: str) -> None:
+def write_output(table: pd.DataFrame, output: str) -> None:
     """Write a table to a file, or to standard output for "-"."""
     if output == "-":
         write_text(table, sys.stdout)
@@ -79,7 +81,8 @@ def emit(table: pd.DataFrame, output: str) -> None:
         say(f"Wrote {output}: {count(len(table), 'row')}, {count(table.shape[1], 'column')}.")
 
 
-def _open(args: Namespace) -> tuple[Any, dict[str, str]]:
+def _model_and_paths(args: Namespace) -> tuple[Estimator, dict[str, str]]:
+    """Load the saved model, and find the file of each view. A view that the model doesn't know is an error."""
     model = load_model(args.saved, args.model)
     paths = view_paths(args, model)
     for view in paths:
@@ -87,30 +90,38 @@ def _open(args: Namespace) -> tuple[Any, dict[str, str]]:
     return model, paths
 
 
-def _wanted(model: Any, view: str | None, paths: dict[str, str]) -> Any:
+def _view_to_predict(model: Estimator, view: str | None, paths: dict[str, str]) -> Name:
+    """Return the view that --view names, or else the target, or else the only view that has no file."""
     schema = model.schema_
     absent = [name for name in schema.views if str(name) not in paths]
-    if view is None and schema.target is None and len(absent) != 1:
+    if view is not None:
+        wanted = schema.view_name(view)
+    elif schema.target is not None:
+        wanted = schema.target
+    elif len(absent) == 1:
+        wanted = absent[0]
+    else:
         raise ValueError(f"Say which view to predict, with --view. The views are {listing(schema.views, 20)}.")
-    wanted = schema.view_name(view) if view is not None else absent[0] if schema.target is None else schema.target
     if list(paths) == [str(wanted)]:
         raise ValueError(
-            f"{wanted!r} is predicted from other views, and no other is given. To fill its gaps, use 'mvh impute'."
+            f"{wanted!r} is predicted from other views, and no other is given. To fill its missing values, use"
+            " 'mvh impute'."
         )
     return wanted
 
 
-def _note_blank_rows(model: Any, views: Views, unread: object) -> None:
-    if getattr(model, "_sequential", False):  # A blank frame is forecast from those before it.
+def _note_blank_rows(model: Estimator, views: Views, ignored: Name | None) -> None:
+    """Point out the rows that have no observed value outside the view `ignored`, whose results are uninformative."""
+    if model._sequential:  # In a time series, a blank row is forecast from those before it.
         return
-    blank = views._blank_rows(ignore=str(unread))
+    blank = views._blank_rows(ignore=str(ignored))
     if blank.any() and views.index is not None:
         which = listing(views.index[blank] + 1 if isinstance(views.index, pd.RangeIndex) else views.index[blank], 3)
         note(f"No values are given for {count(blank.sum(), 'row')} ({which}), so the result there is just an average.")
 
 
-def _frame(result: Any, index: pd.Index | None) -> pd.DataFrame:
-    """Any result as a flat table with text for column names."""
+def _flat_table(result: Any, index: pd.Index | None) -> pd.DataFrame:
+    """Convert any result of a model to a two-dimensional table whose column names are text."""
     if isinstance(result, list):
         result = np.hstack(result)
     if isinstance(result, np.ndarray):
@@ -120,5 +131,6 @@ def _frame(result: Any, index: pd.Index | None) -> pd.DataFrame:
     return frame.set_axis(names, axis=1)
 
 
-def _file_name(view: object) -> str:
+def _file_name(view: Name) -> str:
+    """Make a view's name safe as the name of a file: no path separators, and no leading dot."""
     return re.sub(r"^\.|[^\w .+-]", "_", str(view))

@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""The parser of the command line: every subcommand and its flags. It imports no heavy library."""
 
 import difflib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
@@ -9,16 +9,20 @@ from mvh import __version__
 
 DEFAULT_MODEL = "multi-view-harmonium"
 BASELINES = ("kernel-ridge-baseline", "cca", "ridge-baseline", "mean-baseline")
+"""The registered names of the models that `compare` and `demo` set beside the default one."""
+
 _EXAMPLES = """examples:
   mvh demo
   mvh fit rna=rna.csv drugs=drugs.csv -o model.mvh --report report.html
   mvh predict model.mvh rna=new.csv --view drugs -o predicted.csv
 
 'mvh COMMAND --help' lists a command's options."""
-_TABLE = "a .csv, .tsv, .csv.gz, .xlsx or .parquet file, or - for CSV on standard output"
+_TABLE_OUTPUT = "a .csv, .tsv, .csv.gz, .xlsx or .parquet file, or - for CSV on standard output"
 
 
 class _Parser(ArgumentParser):
+    """A parser that raises ValueError for a mistake, where argparse would print its usage and exit."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=RawDescriptionHelpFormatter, **options)
 
@@ -27,26 +31,42 @@ class _Parser(ArgumentParser):
 
 
 def parse(argv: list[str]) -> Namespace:
-    """The arguments of one command. `run` names its function, as "module:function"."""
-    parser, commands = _build()
+    """Parse one command line.
+
+    Args:
+        argv: The arguments after "mvh".
+
+    Returns:
+        The value of each flag. `run` names the function that carries out the command, as "module:function".
+
+    Raises:
+        ValueError: If the command line is wrong.
+
+    >>> args = parse(["fit", "a.csv", "--seed", "3", "b.csv"])
+    >>> args.run, args.files, args.seed
+    ('fitting:fit', ['a.csv', 'b.csv'], 3)
+    """
+    parser, commands = _build_parsers()
     if not argv or argv[0].startswith("-"):
         parser.parse_args(argv or ["--help"])
     if argv[0] not in commands:
-        parser.error(f"unknown command {argv[0]!r}.{_nearest(argv[0], commands)}")
+        parser.error(f"unknown command {argv[0]!r}.{_suggestion(argv[0], commands)}")
     command = commands[argv[0]]
-    args, unknown = command.parse_known_intermixed_args(argv[1:])  # so that flags may stand between files
+    args, unknown = command.parse_known_intermixed_args(argv[1:])  # Flags may stand between the files.
     if unknown:
         flag = unknown[0].partition("=")[0]
-        command.error(f"unknown argument {unknown[0]!r}.{_nearest(flag, command._option_string_actions)}")
+        command.error(f"unknown argument {unknown[0]!r}.{_suggestion(flag, command._option_string_actions)}")
     return args
 
 
-def _nearest(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    """Suggest the known word nearest to a misspelt one. `mvh.data.messages.suggest` would load heavy libraries."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def _build() -> tuple[ArgumentParser, dict[str, Any]]:
+def _build_parsers() -> tuple[ArgumentParser, dict[str, _Parser]]:
+    """Return the main parser, and the parser of each command by name."""
     parser = _Parser(prog="mvh", description="Learn from several views of the same samples.", epilog=_EXAMPLES)
     parser.add_argument("--version", action="version", version=f"mvh {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -71,23 +91,23 @@ def _build() -> tuple[ArgumentParser, dict[str, Any]]:
     predict = command("predict", "applying", "predict one view from the others")
     _add_saved_model(predict)
     predict.add_argument("--view", help="the view to predict (default: the target, or the only view not given)")
-    predict.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE} (the default)")
+    predict.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE_OUTPUT} (the default)")
     kind = predict.add_mutually_exclusive_group()
     kind.add_argument("--std", action="store_true", help="add each column's standard deviation, as COLUMN_std")
     kind.add_argument("--probabilities", action="store_true", help="give each class's probability, not a label")
 
     transform = command("transform", "applying", "give each sample's latent features")
     _add_saved_model(transform)
-    transform.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE} (the default)")
+    transform.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE_OUTPUT} (the default)")
 
-    impute = command("impute", "applying", "fill the gaps in every view")
+    impute = command("impute", "applying", "fill the missing values in every view")
     _add_saved_model(impute)
     impute.add_argument("-o", "--output", default="filled", metavar="FOLDER", help="default: %(default)s")
     impute.add_argument("--format", default="csv", choices=["csv", "tsv", "csv.gz", "tsv.gz", "xlsx", "parquet"])
     impute.add_argument("--std", action="store_true", help="also write standard deviations, as VIEW_std")
 
     compare = command("compare", "fitting", "score models and baselines on held-out samples")
-    compare.add_argument("-o", "--output", metavar="FILE", help=f"write every score to {_TABLE}")
+    compare.add_argument("-o", "--output", metavar="FILE", help=f"write every score to {_TABLE_OUTPUT}")
     compare.add_argument(
         "--models",
         "--model",
@@ -99,7 +119,9 @@ def _build() -> tuple[ArgumentParser, dict[str, Any]]:
 
     for sub in (fit, predict, transform, impute, compare):
         _add_files(sub)
-    command("models", "models", "list the models, or one model's options").add_argument("name", nargs="?")
+
+    models = command("models", "models", "list the models, or one model's options")
+    models.add_argument("name", nargs="?")
     return parser, commands.choices
 
 
@@ -113,6 +135,7 @@ def _add_seed(parser: ArgumentParser) -> None:
 
 
 def _add_training(parser: ArgumentParser) -> None:
+    """Add the flags that `fit` and `compare` share."""
     add = parser.add_argument
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a model's option: n_shared=8, trainer__k=5")
     add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, poisson, multinomial, ...")
@@ -125,11 +148,13 @@ def _add_training(parser: ArgumentParser) -> None:
 
 
 def _add_saved_model(parser: ArgumentParser) -> None:
+    """Add the arguments that name a saved model."""
     parser.add_argument("saved", metavar="MODEL.mvh", help="a file that 'mvh fit' wrote")
     parser.add_argument("--model", metavar="FILE.py:CLASS", help="your own class, if the model was fitted with one")
 
 
 def _add_files(parser: ArgumentParser) -> None:
+    """Add the input files, and the flags that say how to read them."""
     bare = "a bare FILE is named after itself, or gives a view for each .h5mu modality or 10x feature type"
     parser.add_argument("files", nargs="+", metavar="VIEW=FILE", help=bare)
     group = parser.add_argument_group("reading files", "A value is for every file; VIEW=VALUE is for one.")

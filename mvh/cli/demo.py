@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,6 +13,7 @@ from mvh.cli.paths import check_outputs, make_folder
 from mvh.data.io.atomic import atomic_write
 from mvh.data.views import Views
 from mvh.datasets.digits import load_digit_halves
+from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
 from mvh.evaluation.trial import hold_out
 
@@ -23,7 +23,8 @@ MODELS = (DEFAULT_MODEL, *BASELINES)
 def demo(args: Namespace) -> None:
     """Compare the default model with baselines, and write a picture of its predictions and a report."""
     folder = make_folder(args.output)
-    picture, page = folder / "predicted-halves.png", folder / "report.html"
+    picture = folder / "predicted-halves.png"
+    page = folder / "report.html"
     check_outputs([picture, page], [])
     say(
         "Handwritten digits, cut down the middle. Each model predicts one half from the other; lower errors are better."
@@ -31,19 +32,28 @@ def demo(args: Namespace) -> None:
     views, digits = load_digit_halves()
     models = {name: model_class(name)(random_state=args.seed) for name in MODELS}
     held = hold_out(models.values(), views, args.seed)
-    train, test = views[~held], views[held]
+    train = views[~held]
+    test = views[held]
     comparison, fitted = run_comparison(models, train, test)
     print_scores(comparison)
-    _draw(fitted, test[np.unique(digits[held], return_index=True)[1]], picture)
+    first_of_each_digit = np.unique(digits[held], return_index=True)[1]
+    _draw(fitted, test[first_of_each_digit], picture)
     say(f"Wrote {picture}.")
-    model = next(iter(fitted.values()))
-    contents = {"train": train, "test": test, "labels": digits[~held], "image_shapes": dict.fromkeys(views, (8, 4))}
-    report(page, model=model, comparison=comparison, title="Halves of handwritten digits", **contents)
+    report(
+        page,
+        model=next(iter(fitted.values())),
+        comparison=comparison,
+        title="Halves of handwritten digits",
+        train=train,
+        test=test,
+        labels=digits[~held],
+        image_shapes=dict.fromkeys(views, (8, 4)),
+    )
     say("Next, your own files: mvh fit a=a.csv b=b.csv --report report.html")
 
 
-def _draw(fitted: dict[str, Any], examples: Views, path: Path) -> None:
-    """A row for the truth and for each model; the given half in grey, the predicted half in blue."""
+def _draw(fitted: dict[str, Estimator], examples: Views, path: Path) -> None:
+    """Draw a row of digits for the truth and for each model, with given halves in grey and predicted ones in blue."""
     rows = {"truth": examples["right"]} | {name: model.predict(examples, "right") for name, model in fitted.items()}
     figure = Figure(figsize=(9, 0.75 * len(rows) + 0.5), layout="constrained")
     figure.suptitle("The first held-out example of each digit: left half given (grey), right half predicted (blue)")

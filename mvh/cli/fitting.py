@@ -9,26 +9,42 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh.cli.applying import check_table_output, emit
+from mvh.cli.applying import check_table_output, write_output
 from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
 from mvh.cli.console import note, print_table, say
-from mvh.cli.models import build, configure, find_class, has_option, options_of, parse_settings, split_pairs
+from mvh.cli.models import configure, default_model, find_class, has_option, options_of, parse_settings, split_pairs
 from mvh.cli.paths import check_outputs, read_inputs, view_paths
 from mvh.data.messages import count, listing, suggest
 from mvh.data.views import Views
+from mvh.estimators.base import Estimator
 from mvh.estimators.registry import kebab
 from mvh.evaluation.comparison import fit_and_compare
 from mvh.evaluation.tasks import described, fit_arguments
 from mvh.evaluation.trial import hold_out
 from mvh.schema.schema import resolve
 
-_TABLES = (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet", ".npy", ".npz", ".mtx", ".h5ad", ".h5mu", ".h5", ".py")
+_INPUT_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".gz",
+    ".xlsx",
+    ".parquet",
+    ".npy",
+    ".npz",
+    ".mtx",
+    ".h5ad",
+    ".h5mu",
+    ".h5",
+    ".py",
+)
+"""`fit` won't write a model to a file with such a name, which is likely to be one of the user's own."""
 
 
 def fit(args: Namespace) -> None:
     """Fit one model on every row and save it."""
     paths = view_paths(args)
-    _check_names(args.report, args.output)
+    _check_output_names(args.report, args.output)
     check_outputs([args.output, args.checkpoint, args.report], paths.values())
     model = _new_model(args.model, args, paths)
     configure(model, args.model, parse_settings(args.set))
@@ -51,7 +67,7 @@ def fit(args: Namespace) -> None:
 def compare(args: Namespace) -> None:
     """Fit models on most of the rows, and score them on the rest."""
     paths = view_paths(args)
-    _check_names(args.report)
+    _check_output_names(args.report)
     check_table_output(args.output, list(paths.values()))
     check_outputs([args.report], paths.values())
     names = [name.strip() for value in args.models or () for name in value.split(",") if name.strip()]
@@ -61,21 +77,33 @@ def compare(args: Namespace) -> None:
     _share_settings(models, parse_settings(args.set))
     views, dependence = _split_off_dependence(args, read_inputs(args, paths))
     held = hold_out(models.values(), views, args.seed, **dependence)
-    train, test = views[~held], views[held]
+    train = views[~held]
+    test = views[held]
     comparison, fitted = run_comparison(models, train, test, args.target, **described(views, ~held, **dependence))
     if args.output != "-":
         print_scores(comparison)
     if args.output:
-        emit(comparison, args.output)
+        write_output(comparison, args.output)
     if args.report:
         first = next(iter(fitted.values()), None)
         report(args.report, model=first, train=train, test=test, comparison=comparison, title="Model comparison")
 
 
 def run_comparison(
-    models: dict[str, Any], train: Views, test: Views, target: str | None = None, **dependence: Any
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The scores, and the fitted models. With a target, only it is predicted."""
+    models: dict[str, Estimator], train: Views, test: Views, target: str | None = None, **dependence: Any
+) -> tuple[pd.DataFrame, dict[str, Estimator]]:
+    """Fit and score some models, and print their notes.
+
+    Args:
+        models: Unfitted models, by the names to show.
+        train: The rows to fit on.
+        test: The rows to score on.
+        target: The only view to predict. By default each view is predicted from the others.
+        **dependence: `groups` and `time` of the training rows, as for `fit`.
+
+    Returns:
+        The table of scores, as from `mvh.compare`, and those of the models that could be fitted.
+    """
     say(f"Fitting {', '.join(models)} on {count(train.shape[0], 'row')}, to score on {test.shape[0]:,} others.")
     given = [view for view in train if view != target]
     tasks = [(given, target)] if target and given else None
@@ -89,7 +117,7 @@ def run_comparison(
 
 
 def print_scores(comparison: pd.DataFrame) -> None:
-    """A table for each task: a row for each model, a column for each metric."""
+    """Print a table for each task, with a row for each model and a column for each metric."""
     for task, scores in comparison.groupby("task", sort=False):
         rows = [[str(task), *scores["metric"].unique(), "seconds"]]
         for name, own in scores.groupby("model", sort=False):
@@ -100,49 +128,58 @@ def print_scores(comparison: pd.DataFrame) -> None:
     print(flush=True)
 
 
-def report(path: Any, **contents: Any) -> None:
-    """Write the HTML report."""
-    from mvh.evaluation.report import write_report  # Matplotlib is slow to import
+def report(path: str | os.PathLike[str], **contents: Any) -> None:
+    """Write the HTML report. `contents` are the arguments of `write_report`."""
+    from mvh.evaluation.report import write_report  # Matplotlib is slow to import.
 
     write_report(path, **contents)
     say(f"Wrote {path}.")
 
 
 def _split_off_dependence(args: Namespace, views: Views) -> tuple[Views, dict[str, Any]]:
-    """The views without the columns that --groups and --time name, and `fit`'s arguments of those names."""
+    """Take the columns that --groups and --time name out of the views.
+
+    Returns:
+        The remaining views, and the `groups` and `time` arguments for `fit`.
+    """
     if args.time and args.in_time_order:
         raise ValueError("Pass --time or --in-time-order, not both.")
     dependence: dict[str, Any] = {"time": True} if args.in_time_order else {}
     for argument in (name for name in ("groups", "time") if getattr(args, name)):
         column = getattr(args, argument)
         columns = {name: [] if t.columns is None else list(map(str, t.columns)) for name, t in views._tables.items()}
-        if not (owners := [name for name in views if column in columns[name]]):
+        owners = [name for name in views if column in columns[name]]
+        if not owners:
             hint = suggest(column, [known for names in columns.values() for known in names])
             raise ValueError(f"No file has the column {column!r} that --{argument} names, apart from its ids.{hint}")
         for name in owners:
             frame = pd.DataFrame(views[name])
             values = frame.pop(frame.columns[columns[name].index(column)]).astype(object)
+            # Several files may have the column. A later one fills in the rows that the earlier ones lack.
             dependence[argument] = dependence.get(argument, values).combine_first(values)
             if frame.shape[1]:
                 views = views._with(name, frame)
-            elif len(views) > 1:
-                views = object.__new__(Views)._set((t for t in views._tables.values() if t.name != name), views._notes)
+            elif len(views) > 1:  # The file had no other column, so its view is dropped.
+                others = (table for table in views._tables.values() if table.name != name)
+                views = object.__new__(Views)._set(others, views._notes)
             else:
                 raise ValueError(f"There is nothing to model but the column {column!r}. Give another file.")
     if args.time:
-        with contextlib.suppress(ValueError):  # Otherwise they must be dates.
+        with contextlib.suppress(ValueError):  # Times that aren't numbers are left for `fit` to read as dates.
             dependence["time"] = pd.to_numeric(dependence["time"])
     return views, dependence
 
 
-def _check_names(report: str | None, model: str = "") -> None:
+def _check_output_names(report: str | None, model: str = "") -> None:
+    """Raise ValueError if the name of the report or of the model's file has an unsuitable suffix."""
     if report and not report.lower().endswith((".html", ".htm")):
         raise ValueError(f"--report takes the name of an .html file; got {report!r}.")
-    if model.lower().endswith(_TABLES):
+    if model.lower().endswith(_INPUT_SUFFIXES):
         raise ValueError(f"fit writes a model, not a table, so it won't write {model!r}. Use a name such as model.mvh.")
 
 
-def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Any:
+def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Estimator:
+    """Construct the named model, with the values of --seed, --family and --target."""
     families = {
         resolve(view, paths, " in --family"): family
         for view, family in split_pairs(args.family, "--family", "rna=poisson")
@@ -150,7 +187,7 @@ def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Any:
     for flag, given, option in [("--family", families, "families"), ("--target", args.target, "target")]:
         if given and option in parse_settings(args.set):
             raise ValueError(f"Pass {flag} or --set {option}, not both.")
-    model = build(find_class(name)).set_params(random_state=args.seed)
+    model = default_model(find_class(name)).set_params(random_state=args.seed)
     if families:
         model.set_params(families=families)
     if args.target is not None:
@@ -159,26 +196,29 @@ def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Any:
 
 
 def _label(name: str) -> str:
+    """Return the name under which a model is shown: "file.py:MyModel" becomes "my-model"."""
     return kebab(name.rpartition(":")[2])
 
 
-def _share_settings(models: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Give "key" to every model that has such an option, and "model.key" to that model alone."""
+def _share_settings(models: dict[str, Estimator], settings: dict[str, Any]) -> None:
+    """Apply --set to several models: "key" to each that has such an option, and "model.key" to that model alone."""
     own: dict[str, dict[str, Any]] = {name: {} for name in models}
-    for key in sorted(settings, key=lambda key: "." in key):
+    for key in sorted(settings, key=lambda key: "." in key):  # Those for one model come last, and so take precedence.
         name, dot, option = key.rpartition(".")
         if dot and _label(name) not in models:
             raise ValueError(f"--set {key} names a model that isn't being compared.{suggest(name, models)}")
-        takers = [_label(name)] if dot else [label for label, model in models.items() if has_option(model, key)]
-        if not takers:
+        recipients = [_label(name)] if dot else [label for label, model in models.items() if has_option(model, key)]
+        if not recipients:
             known = {option for model in models.values() for option in options_of(model)}
             raise ValueError(f"None of the models has the option {key!r}.{suggest(key, known)}")
-        for taker in takers:
-            own[taker][option] = copy.deepcopy(settings[key])  # a trainer may yet be changed for one model
+        for label in recipients:
+            # Each gets a copy, since a later setting may change the trainer of one model only.
+            own[label][option] = copy.deepcopy(settings[key])
     for name, model in models.items():
         configure(model, name, own[name])
 
 
 def _describe(views: Views) -> str:
+    """Say how many rows there are, and how many columns each view has."""
     widths = ", ".join(f"{name} ({count(table.width, 'column')})" for name, table in views._tables.items())
     return f"{count(views.shape[0], 'row')}: {widths}"

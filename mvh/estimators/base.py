@@ -1,10 +1,22 @@
-"""The interface of every model. A subclass sees only encoded blocks, through the methods of `Hooks`.
+"""`Estimator`: the scikit-learn interface that every model shares, and the hooks that a model implements.
 
-What a model supplies. It sees only encoded blocks: always all of them, in scaled units, with NaN for a gap.
+The public methods take the caller's views, in the caller's units and containers. They encode them, call a hook on one
+chunk of rows at a time, and decode the result. A hook sees only *encoded data*: a dict from block name to a float32
+array of shape `(rows, *family.shape)`, in scaled units, with NaN for a missing value. A block is the columns of one
+view that share a family. Every block of `schema_` is always present, so a view that was not passed is all NaN.
 
-What the public calls share: reading their input in chunks of rows, and filling their results chunk by chunk.
+A model implements `_fit` and whichever other hooks it can. This one predicts the training mean:
 
-Copying a model whose `devices` lists JAX devices, which can't be copied themselves.
+>>> class TrainingMean(Estimator):
+...     def _fit(self, data):
+...         self.means_ = {block: np.nanmean(x, axis=0) for block, x in data.items()}
+...
+...     def _infer(self, data, blocks, variance):
+...         return {block: (np.broadcast_to(self.means_[block], data[block].shape), None) for block in blocks}
+>>> a, b = np.array([[0.5], [1.5], [4.0]]), np.array([[10.5], [20.0], [29.5]])
+>>> model = TrainingMean().fit({"a": a, "b": b})
+>>> model.predict({"a": a[:2]}, "b").round(3).tolist()
+[[20.0], [20.0]]
 """
 
 import contextlib
@@ -20,17 +32,18 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
-from mvh._encoded import Data, Encoded
+from mvh._encoded import Data, Encoded, n_rows
 from mvh._folds import Grouping
+from mvh._pickling import restore_with_defaults
 from mvh.data.containers import Name, Table
 from mvh.data.io.files import ids_among_features
 from mvh.data.messages import listing, suggest
 from mvh.errors import DivergenceError, FitWarning
-from mvh.estimators import checks as diagnostics
-from mvh.estimators import scoring
-from mvh.estimators.arguments import Input, as_seed, check_order, join, read, will_classify
-from mvh.estimators.checks import bar
-from mvh.estimators.settings import check_alike, fitting_together, unsaved_arguments
+from mvh.estimators import checks, saving, scoring
+from mvh.estimators.arguments import Input, Seed, as_seed, check_order, join, read, will_classify
+from mvh.estimators.checkpoints import began_in_row_order
+from mvh.estimators.registry import GENERAL_MODELS
+from mvh.estimators.settings import unsaved_arguments
 from mvh.schema import limits, results
 from mvh.schema.encoding import Encoding, family_name
 from mvh.schema.outliers import beyond_training, training_outliers
@@ -40,222 +53,41 @@ from mvh.training import multihost
 from mvh.training.sharding import portable
 
 
-class Hooks:
-    """A hook that a model leaves undefined makes the calls that need it raise NotImplementedError."""
+class Estimator(TransformerMixin, BaseEstimator):
+    """A model of several views of the same rows.
 
-    _streams: ClassVar[bool] = False
-    """Whether `_fit` takes each block as a `Stream`, and reads a few rows at a time. If not, it gets whole arrays."""
-
-    def _unsupported(self, what: str) -> NoReturn:
-        raise NotImplementedError(f"{type(self).__name__} can't {what}. MultiViewHarmonium and LinearGaussian can.")
-
-    def _fit(self, data: Data) -> None:
-        """Learn from every block. `schema_` and `seed_` are set, and `Encoded(data).grouping` gives validation folds."""
-        raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
-
-    def _input_views(self) -> tuple[Name, ...]:
-        """The views that the fitted model conditions on, and neither predicts nor scores."""
-        return ()
-
-    def _check_inputs(self, given: Collection[Name]) -> None:
-        """Refuse a call that is given only these views, if the model needs others."""
-
-    def _for_task(self, given: Data, task: object) -> Data:
-        """A chunk as `score` will show it to `_infer` for one of its tasks. Each task is given every chunk in turn."""
-        return given
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        """Block -> (mean, variance or None) given the observed entries, in full shape. Only the gaps are used."""
-        self._unsupported("predict or impute views")
-
-    def _transform(self, data: Data) -> Any:
-        """The features, (rows, k)."""
-        self._unsupported("give latent features")
-
-    def _feature_names(self) -> list[str]:
-        """The names of the features."""
-        self._unsupported("give latent features")
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> dict[str, Any]:
-        """Block -> (n, *shape), or (n, rows, *shape) given data."""
-        self._unsupported("draw samples")
-
-    def _log_likelihood(self, data: Data) -> Any:
-        """The log density of each row's observed entries, in scaled units."""
-        self._unsupported("give a log-likelihood")
-
-    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """What was learned: plain values (families, arrays and fitted models may be among them), and named arrays."""
-        self._unsupported("be saved")
-
-    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        """The inverse of `_state`. The constructor's arguments, `schema_` and `seed_` are set."""
-        self._unsupported("be loaded")
-
-
-class Steps(Hooks):
-    """The part of `Estimator` between its public calls and its hooks."""
-
-    schema_: Schema
-    progress: bool | None
-
-    @property
-    def _schema(self) -> Schema:
-        check_is_fitted(self)
-        return self.schema_
-
-    def _wanted(self, view: Name | None) -> Name:
-        if view is not None:
-            return self.schema_.view_name(view)
-        if self.schema_.target is None:
-            raise ValueError(
-                f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}. (A model"
-                " learns from y only if it has a target=.)"
-            )
-        return self.schema_.target
-
-    def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
-        """The view to predict, and the other views of `X`."""
-        encoding = self._schema.views[self._wanted(view)]
-        if encoding.name in self._input_views():
-            raise NotImplementedError(
-                f"{encoding.name!r} is an input of this {type(self).__name__}: it is always given, never predicted."
-                " MultiViewHarmonium and LinearGaussian can predict any view."
-            )
-        source = read(self.schema_, X, None, [encoding.name])
-        if not source.tables:
-            warnings.warn(
-                f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
-                " same answer. Pass the other views by name or, to fill this view's gaps, use impute.",
-                FitWarning,
-                stacklevel=3,
-            )
-        return encoding, source
-
-    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
-        return read(self._schema, X, y, ignore)
-
-    def _parts(self, source: Input, copies: int = 1, *, check_range: bool = True) -> Iterator[Data]:
-        self._check_inputs(source.tables)
-        unwarned = dict(source.tables) if check_range else {}
-        several = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
-        with bar(source.n_rows, "Rows", self.progress if several else False) as shown:
-            for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
-                data = self.schema_.encode(source.tables, rows)
-                for name, table in list(unwarned.items()):
-                    if sentence := beyond_training(self.schema_.views[name], table, data, rows.start):
-                        diagnostics.warn(sentence)
-                        del unwarned[name]
-                yield data
-                shown.update(rows.stop - rows.start)
-
-    def _features(self, data: Data) -> np.ndarray:
-        return self._finite(np.asarray(self._transform(data), np.float64))
-
-    def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
-        """For each chunk of rows, the means and, if asked, the variances of these views' gaps; 0 for other entries."""
-        blocks = tuple(block for view in views for block in view.blocks)
-        for data in self._parts(source):
-            inferred = self._infer(data, blocks, bool(variance))
-            if variance and any(inferred[block][1] is None for block in blocks):
-                self._unsupported("give standard deviations")
-            gaps = {block: np.isnan(data[block]) for block in blocks}
-            means = {block: self._finite(np.where(gaps[block], inferred[block][0], 0)) for block in blocks}
-            yield means, {b: self._finite(np.where(gaps[b], inferred[b][1], 0)) for b in blocks if variance}
-
-    def _expected(
-        self, source: Input, views: Collection[Encoding], std: bool, observed: Mapping[Name, Table]
-    ) -> tuple[dict, dict]:
-        """View -> its expected values and, if asked, view -> their deviations. Entries of `observed` are kept."""
-        self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
-        values, spreads = ({view.name: limits.Gathered(source.n_rows) for view in views} for _ in range(2))
-        stop = 0
-        for means, variances in self._moments(source, views, std):
-            rows = slice(stop, stop := stop + len(next(iter(means.values()))))
-            for view in views:
-                part, seen = results.to_values(view, view.decode(means)), np.zeros((), bool)
-                if view.name in observed:
-                    part, seen = results.keep_observed(view, part, observed[view.name].take(rows))
-                values[view.name].add(part)
-                if std:
-                    spreads[view.name].add(np.where(seen, 0, view.decode_std(variances)))
-
-        def contained(found: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict:
-            return {v.name: contain(v, found[v.name].values, source.ids, observed.get(v.name)) for v in views}
-
-        return contained(values, results.contain_values), contained(spreads, results.contain) if std else {}
-
-    def _sampled(self, n: int, source: Input | None, seed: int) -> dict[Name, np.ndarray]:
-        """View -> `n` draws of its flat columns, or `n` for each row of the source."""
-        schema = self.schema_
-        batch = (n,) if source is None else (n, source.n_rows)
-        self._check_result_size(np.prod(batch, dtype=float) * schema.size)
-        seeds = np.random.default_rng(seed)
-        if source is None:
-            self._check_inputs(())
-            jobs: Any = ((rows.stop - rows.start, None) for rows in limits.chunks(n, schema.size))
-        else:
-            jobs = ((n, data) for data in self._parts(source, copies=n))
-        samples, stop = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}, 0
-        for size, data in jobs:
-            drawn = self._sample(size, data, as_seed(seeds))
-            draws = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
-            parts = {name: results.to_values(view, view.decode(draws)) for name, view in schema.views.items()}
-            if source is not None:
-                rows = slice(stop, stop := stop + len(next(iter(data.values()))))
-                parts = {name: x.reshape(size, -1, x.shape[1]) for name, x in parts.items()}
-                for name, table in source.tables.items():
-                    parts[name] = results.keep_observed(schema.views[name], parts[name], table.take(rows))[0]
-            for name, part in parts.items():
-                samples[name].add(part)
-        return {name: found.values for name, found in samples.items()}
-
-    def _check_result_size(self, n_values: float) -> None:
-        limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
-
-    def _finite(self, values: np.ndarray) -> np.ndarray:
-        if not np.isfinite(values).all():
-            raise DivergenceError(
-                f"{type(self).__name__} gave values that aren't finite. Check that these rows are in the same units"
-                " as the training data; if they are, fit again with a smaller model or learning rate."
-            )
-        return values
-
-
-class KeepsDevices(BaseEstimator):
-    """A clone has the same devices. A pickle has their names, so that it loads on any machine."""
-
-    def __sklearn_clone__(self) -> Self:
-        twin = super(KeepsDevices, self._bare()).__sklearn_clone__()
-        twin.__dict__.update({name: value for name, value in vars(self).items() if name == "devices"})
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _named(super().__getstate__())
-
-    def _bare(self) -> Self:
-        bare = object.__new__(type(self))
-        bare.__dict__ = _named(vars(self))
-        return bare
-
-
-def _named(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: portable(value) if name == "devices" else value for name, value in state.items()}
-
-
-class Estimator(Steps, TransformerMixin, KeepsDevices):
-    """A model of several views.
+    Every method takes its views `X` in any form that `Views` accepts. After the fit, `X` may hold any subset of the
+    training views, and any entry may be missing. Results are in the caller's units, and are pandas objects if the
+    rows of `X` have ids.
 
     Args:
-        families: view -> a family or its name, or one name for all views. Left out, families are inferred.
-        scale: whether to standardise Gaussian columns. Results are in the caller's units either way.
-        target: the name of the view that `y` is, that `predict` and `score` default to, and that `transform` ignores.
-        random_state: a seed.
-        progress: whether to show a bar. None shows one during long work, on a terminal.
+        families: A family or its name for each view, or one name for all views. By default they are inferred.
+        scale: Whether to standardise Gaussian columns. Results are in the caller's units either way.
+        target: The name of the view that `y` is. `predict` and `score` default to it, and `transform` ignores it.
+        random_state: An integer seed or a NumPy generator. None gives another result at each fit.
+        progress: Whether to show a progress bar. None shows one during long work, if the output is a terminal.
+
+    Attributes:
+        schema_: How the training views are encoded as blocks.
+        seed_: The integer seed that the fit used.
+        notes_: Remarks on the training data, such as the columns that were left out.
     """
 
     _families: ClassVar[tuple[str, ...] | None] = None
-    """The families that the model supports, if not all."""
+    """The names of the families that the model supports, or None if it supports all."""
+
+    _streams: ClassVar[bool] = False
+    """Whether `_fit` accepts each block as a `Stream`, and reads a few rows at a time. If not, it gets whole arrays."""
+
+    _sequential: ClassVar[bool] = False
+    """Whether the model takes its rows as a time series, so that a row's result depends on the rows around it.
+
+    Code that uses such a model must keep the rows in order, and hold out the end of the series, not random rows.
+    """
+
+    schema_: Schema
+    seed_: int
+    notes_: list[str]
 
     def __init__(
         self,
@@ -263,7 +95,7 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         families: Any = None,
         scale: bool = True,
         target: Name | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         progress: bool | None = None,
     ) -> None:
         self.families = families
@@ -273,54 +105,56 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         self.progress = progress
 
     def _store(self, arguments: Mapping[str, Any]) -> None:
-        """Keep a constructor's arguments as attributes, as scikit-learn asks."""
+        """Keep a constructor's arguments as attributes, as scikit-learn requires. Call it with `locals()`."""
         self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
 
+    # Public methods.
+
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
-        """Learn from some views. The order of their rows doesn't matter, unless `time=True` says that it does.
+        """Fit the model to some views. The order of their rows doesn't matter, unless `time=True` says that it does.
 
         Models choose their settings on held-out rows. `groups` and `time` keep rows that depend on each other on one
-        side of those splits. Each has a value for every row; a Series is matched by id.
+        side of those splits. Each has a value for every row; a Series is matched by id. If the fit fails, the model
+        is left as it was.
 
         Args:
-            X: the views, in any form that `Views` takes.
-            y: if `target` is set, that view, with NaN or None for unlabelled rows.
-            groups: each row's group, such as the patient of a repeated measurement.
-            time: each row's time; or True if the rows are in time order.
+            X: The views, in any form that `Views` accepts.
+            y: If `target` is set, that view, with NaN or None for unlabelled rows. Otherwise it is ignored.
+            groups: Each row's group, such as the patient of a repeated measurement.
+            time: Each row's time, or True if the rows are in time order.
+
+        Returns:
+            The model itself.
         """
-        with fitting_together(self):
+        with checks.fitting_together(self):
             if not isinstance(self.scale, bool | np.bool_):
                 raise ValueError(f"scale must be True or False; got {self.scale!r}.")
             for sentence in unsaved_arguments(self):
                 raise ValueError(sentence)
             views = join(X, y, self.target)
-            check_alike(views._tables)
+            checks.check_alike(views._tables)
             for sentence in ids_among_features(views._tables.values()):
                 warnings.warn(sentence, FitWarning, stacklevel=2)
             if not self._streams:
                 limits.check_dense_size(self, *views.shape, sum(table.width for table in views._tables.values()))
             dependence = read_dependence(views, groups, time)
-            schema, data, notes = learn_schema(
+            schema, data, column_notes = learn_schema(
                 views, self.families, scale=self.scale, target=self.target, supported=self._families
             )
             for sentence in training_outliers(schema, views._tables, data):
-                diagnostics.warn(sentence)
-            data, more_notes = self._arranged(data, dependence)
-            return self._fit_encoded(schema, data, notes + more_notes)
-
-    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
-        """The training rows in the order that `_fit` is to see them, and notes on them."""
-        if (path := getattr(self, "checkpoint", None)) is not None:
-            from mvh.estimators.checkpoints import began_in_row_order
-
-            if began_in_row_order(path):
-                if dependence.groups is not None or dependence.times is not None:
-                    raise ValueError(f"The checkpoint {str(path)!r} is from a fit without groups or times. Delete it.")
-                return Encoded(data, Grouping(Encoded(data).grouping.n_rows, serial=True, legacy=True)), []
-        return arranged(data, dependence, streams=self._streams)
+                checks.warn(sentence)
+            data, row_notes = self._arranged(data, dependence)
+            return self._fit_encoded(schema, data, column_notes + row_notes)
 
     def transform(self, X: Any) -> Any:
-        """The latent features of each row, given what is observed in it. The target is never read."""
+        """Compute the latent features of each row, given what is observed in it.
+
+        Args:
+            X: Any of the training views. The target is never read.
+
+        Returns:
+            The features, of shape `(rows, n_features)`, as a DataFrame if the rows have ids and an array otherwise.
+        """
         source = self._read(X, ignore=[self._schema.target])
         features = limits.gathered(map(self._features, self._parts(source)), source.n_rows)
         if source.ids is None:
@@ -328,44 +162,96 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         return pd.DataFrame(features, source.ids, self.get_feature_names_out(), copy=False)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_arguments: Any) -> Any:
-        """`fit`, then `transform`."""
+        """Fit the model, and compute the latent features of the training rows.
+
+        Args:
+            X: The views, in any form that `Views` accepts.
+            y: The target view, as for `fit`.
+            **fit_arguments: `groups` and `time`, as for `fit`.
+
+        Returns:
+            The features, of shape `(rows, n_features)`, as from `transform`.
+        """
         features = self.fit(X, y, **fit_arguments).transform(X)
         check_order(features, y)
         return features
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of `transform`'s columns."""
+        """Name the columns of `transform`'s result.
+
+        Args:
+            input_features: Ignored. scikit-learn passes it.
+
+        Returns:
+            The names, of shape `(n_features,)`.
+        """
         check_is_fitted(self)
         return np.asarray(self._feature_names(), dtype=object)
 
     def predict(self, X: Any, view: Name | None = None, *, return_std: bool = False) -> Any:
-        """A view's expected values, or its likeliest labels, given the other views. Its own values are ignored."""
+        """Predict one view from the others: the conditional mean of each column, or its most probable class.
+
+        Args:
+            X: Any of the training views. Values of the predicted view itself are ignored.
+            view: The view to predict. The default is the target.
+            return_std: Whether to give each entry's conditional standard deviation too.
+
+        Returns:
+            The predictions, of shape `(rows, *view_shape)`. With `return_std`, the pair `(predictions, std)`.
+        """
         encoding, source = self._question(X, view)
         mean, std = self._expected(source, [encoding], return_std, {})
         return (mean[encoding.name], std[encoding.name]) if return_std else mean[encoding.name]
 
     def predict_proba(self, X: Any, view: Name | None = None) -> Any:
-        """The probability of each class of a categorical view, or of 1 in a Bernoulli view, given the other views."""
+        """Predict the probability of each class of a categorical view, or of 1 in a Bernoulli view, given the others.
+
+        The result has shape `(rows, classes)` for one categorical column, `(rows, columns, classes)` for several, and
+        `(rows, columns)` for a Bernoulli view. Columns with different numbers of classes give a list of arrays. If the
+        rows have ids, the result is a DataFrame with all the probabilities side by side.
+
+        Args:
+            X: Any of the training views. Values of the predicted view itself are ignored.
+            view: The view to predict. The default is the target.
+
+        Returns:
+            The probabilities. For a target of one column, the classes are in the order of `classes_`.
+        """
         encoding, source = self._question(X, view)
-        parts = (results.probabilities(encoding, means) for means, _ in self._moments(source, [encoding], False))
-        return results.contain_probabilities(encoding, limits.gathered(parts, source.n_rows), source.ids)
+        chunks = (results.probabilities(encoding, means) for means, _ in self._moments(source, [encoding], False))
+        return results.contain_probabilities(encoding, limits.gathered(chunks, source.n_rows), source.ids)
 
     def impute(self, X: Any, *, return_std: bool = False) -> Any:
-        """Name -> every view, with its gaps filled and its observed entries untouched."""
+        """Fill every missing value with its conditional mean or its most probable class. Observed values are kept.
+
+        Args:
+            X: Any of the training views. A view that is left out counts as wholly missing.
+            return_std: Whether to give each entry's conditional standard deviation too, which is 0 if it is observed.
+
+        Returns:
+            A dict of every view by name, each of shape `(rows, *view_shape)`. With `return_std`, a pair of such dicts.
+        """
         source = self._read(X)
         filled, std = self._expected(source, self.schema_.views.values(), return_std, source.tables)
         return (filled, std) if return_std else filled
 
-    def sample(self, n: int, *, given: Any = None, random_state: Any = None) -> dict[Name, Any]:
-        """Name -> `n` draws, `(n, *shape)`; or `(n, m, *shape)` conditional on the `m` rows of `given`.
+    def sample(self, n: int, *, given: Any = None, random_state: Seed = None) -> dict[Name, Any]:
+        """Draw samples of every view, from the model's joint distribution or conditionally on some rows.
 
-        Without `random_state` each call gives new draws, unless the model's own `random_state` is set.
+        Args:
+            n: The number of draws; with `given`, the number for each of its rows.
+            given: Views to condition on. Their observed values are repeated in every draw.
+            random_state: A seed. The default is the model's own; if that is None too, each call gives new draws.
+
+        Returns:
+            A dict of every view by name, each of shape `(n, *view_shape)`, or `(n, rows, *view_shape)` with `given`.
         """
         schema = self._schema
         if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 1:
             raise ValueError(f"n must be a positive whole number of draws; got {n!r}.")
         source = None if given is None else self._read(given)
-        samples = self._sampled(int(n), source, as_seed(self.random_state if random_state is None else random_state))
+        seed = as_seed(self.random_state if random_state is None else random_state)
+        samples = self._sampled(int(n), source, seed)
         ids = pd.RangeIndex(n) if source is None else None
         return {
             name: results.contain_values(view, samples[name], None if view.columns is None else ids)
@@ -373,47 +259,94 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
         }
 
     def score_samples(self, X: Any) -> Any:
-        """The log-likelihood of each row's observed entries, in nats and in the caller's units."""
+        """Compute the log-likelihood of each row's observed values. Missing values are marginalised out.
+
+        Args:
+            X: Any of the training views. Those in `inputs_` are conditioned on, and are not scored.
+
+        Returns:
+            Log densities in the caller's units, in nats, of shape `(rows,)`. They are a Series if the rows have ids.
+        """
         source = self._read(X)
         views = [view for name, view in self.schema_.views.items() if name not in self._input_views()]
 
-        def of_chunk(data: Data) -> np.ndarray:
+        def log_likelihood(data: Data) -> np.ndarray:
             values = np.asarray(self._log_likelihood(data), np.float64) + sum(view.log_jacobian(data) for view in views)
-            self._finite(values[values != -np.inf])
+            self._finite(values[values != -np.inf])  # A row may rightly have probability zero.
             return values
 
-        values = limits.gathered(map(of_chunk, self._parts(source, check_range=False)), source.n_rows)
+        values = limits.gathered(map(log_likelihood, self._parts(source, check_range=False)), source.n_rows)
         return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood", copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """1 - SSE / SSE of the training mean, in scaled units: for the target, or else the mean over the views.
+        """Compute the R squared of predicting the target from the other views or, with no target, its mean over views.
 
-        Each view is predicted from the others. With only one view, each column is predicted from its other half.
+        For each view this is `1 - SSE / SSE_0` in scaled units, where `SSE_0` is the squared error of the training
+        mean. If the model has only one view, its even columns are predicted from its odd ones, and the reverse.
+
+        Args:
+            X: Any of the training views.
+            y: The target view, if `target` is set and `X` doesn't hold it.
+
+        Returns:
+            The score, which is 1 for perfect predictions, and 0 for predictions no better than the training mean.
         """
         errors = self._finite(scoring.squared_errors(self, self._parts(self._read(X, y))))
         if not len(errors):
             what = "any view" if self.schema_.target is None else f"the target {self.schema_.target!r} (pass it as y)"
             raise ValueError(f"There is nothing to score: no values of {what} that differ from the training mean.")
-        return scoring.skill_of(errors)
+        return scoring.mean_r_squared(errors)
 
     def explained_variance(self, X: Any) -> pd.DataFrame:
-        """Feature by view: the share of the view's variance in `X` that the feature explains linearly, alone."""
-        source, schema = self._read(X), self.schema_
-        unread = () if schema.target is None else schema.groups[schema.target]
-        parts = ((self._features(scoring.hide(data, unread)), data) for data in self._parts(source))
-        table = pd.DataFrame(scoring.explained_variance(schema, parts), self.get_feature_names_out())
+        """Compute the share of each view's variance that each latent feature explains alone, by linear regression.
+
+        Args:
+            X: Any of the training views. The features are computed without the target, as in `transform`.
+
+        Returns:
+            Shares between 0 and 1, with a row for each feature and a column for each view that varies in `X`.
+        """
+        source = self._read(X)
+        schema = self.schema_
+        target_blocks = () if schema.target is None else schema.groups[schema.target]
+        chunks = ((self._features(scoring.hide(data, target_blocks)), data) for data in self._parts(source))
+        table = pd.DataFrame(scoring.explained_variance(schema, chunks), self.get_feature_names_out())
         return table.rename_axis(index="feature", columns="view")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to one file, atomically. `mvh.load` reads it."""
-        from mvh.estimators.saving import save
+        """Write the fitted model to one file, which `mvh.load` reads. The file holds no code.
 
+        Args:
+            path: Where to write, such as "model.mvh". An existing file is replaced only once the new one is complete.
+        """
         check_is_fitted(self)
-        save(self, path)
+        saving.save(self, path)
+
+    def set_params(self, **params: Any) -> Self:
+        """Change constructor arguments, as in scikit-learn.
+
+        Args:
+            **params: New values by name. A name such as `trainer__k` reaches an argument of an argument.
+
+        Returns:
+            The model itself.
+        """
+        known = self.get_params(deep=False)
+        for key in params:
+            name = key.partition("__")[0]
+            if name not in known:
+                raise ValueError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}.{suggest(name, known)} Its parameters are"
+                    f" {', '.join(known)}."
+                )
+            if name != key and params.get(name, known[name]) is None:
+                example = ", such as trainer=mvh.PCD()" if name == "trainer" else ""
+                raise ValueError(f"Can't set {key}: {name} is None, which leaves it to the model. Set it too{example}.")
+        return super().set_params(**params)
 
     @property
     def families_(self) -> dict[Name, str]:
-        """View -> its family's name; several names joined by "+" for a view that mixes kinds of column."""
+        """The name of each view's family. A view that mixes kinds of column has several names, joined by "+"."""
         views = self._schema.views
         return {name: "+".join(dict.fromkeys(map(family_name, view.blocks.values()))) for name, view in views.items()}
 
@@ -437,51 +370,359 @@ class Estimator(Steps, TransformerMixin, KeepsDevices):
             raise AttributeError("Only a model whose target is one categorical column has classes_.")
         return results.label_array(view.classes[0])
 
-    def set_params(self, **params: Any) -> Self:
-        """Change constructor arguments, as in scikit-learn."""
-        known = self.get_params(deep=False)
-        for key in params:
-            if (name := key.partition("__")[0]) not in known:
-                raise ValueError(
-                    f"Invalid parameter {name!r} for {type(self).__name__}.{suggest(name, known)} Its parameters are"
-                    f" {', '.join(known)}."
-                )
-            if name != key and params.get(name, known[name]) is None:
-                example = ", such as trainer=mvh.PCD()" if name == "trainer" else ""
-                raise ValueError(f"Can't set {key}: {name} is None, which leaves it to the model. Set it too{example}.")
-        return super().set_params(**params)
+    # Hooks that a model implements. If one is left out, the public methods that need it raise NotImplementedError.
+
+    def _fit(self, data: Data) -> None:
+        """Learn from the training rows, and keep the result in attributes. `schema_` and `seed_` are already set.
+
+        Args:
+            data: Each block's values, of shape `(rows, *family.shape)`: arrays, or streams if `_streams` is set.
+                `Encoded(data).grouping` says which rows must be held out together in validation.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define _fit(self, data).")
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        """Compute conditional moments of the missing values, for `predict`, `predict_proba`, `impute` and `score`.
+
+        Args:
+            data: Each block's values, of shape `(rows, *family.shape)`. Those that are not NaN are conditioned on.
+            blocks: The blocks whose moments are wanted.
+            variance: Whether variances are wanted.
+
+        Returns:
+            `(mean, variance)` for each of `blocks`, both of shape `(rows, *family.shape)`. Only the entries that are
+            missing in `data` are read. The variance may be None if it isn't wanted, or if the model has none.
+        """
+        self._unsupported("predict or impute views")
+
+    def _transform(self, data: Data) -> Any:
+        """Compute latent features, for `transform` and `explained_variance`.
+
+        Args:
+            data: Each block's values, of shape `(rows, *family.shape)`. The target's blocks are all NaN.
+
+        Returns:
+            An array of shape `(rows, n_features)`.
+        """
+        self._unsupported("give latent features")
+
+    def _feature_names(self) -> list[str]:
+        """Return a name for each of the `n_features` columns of `_transform`'s result."""
+        self._unsupported("give latent features")
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> dict[str, Any]:
+        """Draw samples of every block, for `sample`.
+
+        Args:
+            n: The number of draws; with `data`, the number for each row.
+            data: Values to condition on, of shape `(rows, *family.shape)`; or None for the joint distribution.
+            seed: The seed of these draws.
+
+        Returns:
+            Each block's draws, of shape `(n, *family.shape)`, or `(n, rows, *family.shape)` with `data`.
+        """
+        self._unsupported("draw samples")
+
+    def _log_likelihood(self, data: Data) -> Any:
+        """Compute the log density of each row's observed values, for `score_samples`.
+
+        Args:
+            data: Each block's values, of shape `(rows, *family.shape)`. Those that are NaN are to be marginalised out.
+
+        Returns:
+            An array of shape `(rows,)`, for the scaled units. `score_samples` adds the Jacobian of the scaling.
+        """
+        self._unsupported("give a log-likelihood")
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Return what the fit learned, for `save`, which adds the constructor's arguments, the schema and the seed.
+
+        Returns:
+            A dict of values that `saving.pack` accepts (plain values, families, arrays and fitted models), and a dict
+            of named arrays.
+        """
+        self._unsupported("be saved")
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        """Set the fitted attributes, for `mvh.load`. The constructor's arguments, `schema_` and `seed_` are set.
+
+        Args:
+            meta: The first dict that `_state` returned.
+            arrays: The second one.
+        """
+        self._unsupported("be loaded")
+
+    # Hooks whose defaults suit a joint model of independent rows.
+
+    def _input_views(self) -> tuple[Name, ...]:
+        """Return the views that the fitted model conditions on, and neither predicts nor scores."""
+        return ()
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        """Raise an error if a call lacks a view that the model needs.
+
+        Args:
+            given: The names of the views that the caller passed.
+        """
+
+    def _for_task(self, given: Data, task: object) -> Data:
+        """Prepare a chunk of rows for one of the prediction tasks of `score`.
+
+        Each task is given every chunk in turn, so a model that carries state from one chunk to the next must keep a
+        separate state for each task.
+
+        Args:
+            given: Each block's values, of shape `(rows, *family.shape)`, with NaN for those that the task predicts.
+            task: A hashable value that identifies the task.
+
+        Returns:
+            The data to pass to `_infer`.
+        """
+        return given
+
+    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
+        """Put the training rows in the order in which `_fit` is to see them.
+
+        Args:
+            data: Each block's values, of shape `(rows, *family.shape)`, in the caller's order.
+            dependence: The groups and times that were passed to `fit`.
+
+        Returns:
+            The reordered rows with their grouping for validation, and notes on them for `notes_`.
+        """
+        path = getattr(self, "checkpoint", None)
+        if began_in_row_order(path):
+            if dependence.groups is not None or dependence.times is not None:
+                raise ValueError(f"The checkpoint {str(path)!r} is from a fit without groups or times. Delete it.")
+            return Encoded(data, Grouping(n_rows(data), serial=True, legacy=True)), []
+        return arranged(data, dependence, streams=self._streams)
+
+    # Reading the caller's views.
+
+    @property
+    def _schema(self) -> Schema:
+        """`schema_`, or scikit-learn's NotFittedError if there is none yet."""
+        check_is_fitted(self)
+        return self.schema_
+
+    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
+        """Match the caller's views to the training views. Those in `ignore` give only their ids."""
+        return read(self._schema, X, y, ignore)
+
+    def _wanted(self, view: Name | None) -> Name:
+        """Resolve a `view=` argument to the name of a training view. None means the target."""
+        if view is not None:
+            return self.schema_.view_name(view)
+        if self.schema_.target is None:
+            raise ValueError(
+                f"Say which view to predict, with view=. The views are {listing(self.schema_.views, 20)}. (A model"
+                " learns from y only if it has a target=.)"
+            )
+        return self.schema_.target
+
+    def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
+        """Read the arguments of a prediction: return the encoding of the view to predict, and the other views."""
+        encoding = self._schema.views[self._wanted(view)]
+        if encoding.name in self._input_views():
+            raise NotImplementedError(
+                f"{encoding.name!r} is an input of this {type(self).__name__}: it is always given, never predicted."
+                f" {' and '.join(GENERAL_MODELS)} can predict any view."
+            )
+        source = read(self.schema_, X, None, [encoding.name])
+        if not source.tables:
+            warnings.warn(
+                f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
+                " same answer. Pass the other views by name or, to fill this view's missing values, use impute.",
+                FitWarning,
+                stacklevel=3,
+            )
+        return encoding, source
+
+    def _parts(self, source: Input, copies: int = 1, *, check_range: bool = True) -> Iterator[Data]:
+        """Encode the caller's views in consecutive chunks of rows, so that memory is bounded.
+
+        Args:
+            source: The views.
+            copies: How many results each row will have, such as its number of draws. More make the chunks smaller.
+            check_range: Whether to warn, once for each view, of values far outside the training range.
+
+        Yields:
+            Each block's values, of shape `(rows in the chunk, *family.shape)`.
+        """
+        self._check_inputs(source.tables)
+        to_check = dict(source.tables) if check_range else {}
+        several_chunks = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
+        with checks.bar(source.n_rows, "Rows", self.progress if several_chunks else False) as shown:
+            for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
+                data = self.schema_.encode(source.tables, rows)
+                for name, table in list(to_check.items()):
+                    if sentence := beyond_training(self.schema_.views[name], table, data, rows.start):
+                        checks.warn(sentence)
+                        del to_check[name]
+                yield data
+                shown.update(rows.stop - rows.start)
+
+    def _encode(self, X: Any, y: Any = None) -> Data:
+        """Encode all the rows of the caller's views at once, as blocks of shape `(rows, *family.shape)`."""
+        source = self._read(X, y)
+        limits.check_memory(4 * source.n_rows * self.schema_.size, "The encoded rows", "Pass fewer of them.")
+        return self.schema_.encode_all(source.tables, source.n_rows)
+
+    # Calling the hooks, and checking and decoding their results.
+
+    def _fit_encoded(self, schema: Schema, data: Data, notes: Collection[str] = ()) -> Self:
+        """Fit the model to data that is already encoded. If that fails, the model is left as it was."""
+        if not self._streams:
+            limits.check_dense_size(self, n_rows(data), schema.size)
+            data = Encoded(in_memory(data), Encoded(data).grouping)
+        before = dict(vars(self))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(setattr, self, "__dict__", before)
+            self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
+            self.schema_ = schema
+            self.notes_ = list(notes)
+            self.seed_ = multihost.first(as_seed(self.random_state), "the seed")
+            self._fit(data)
+            on_failure.pop_all()
+        return self
+
+    def _features(self, data: Data) -> np.ndarray:
+        """Return `_transform`'s result as a finite float64 array."""
+        return self._finite(np.asarray(self._transform(data), np.float64))
+
+    def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
+        """Yield, for each chunk of rows, the conditional means and variances of these views' blocks.
+
+        Both are 0 at observed entries. The dict of variances is empty unless `variance` is set.
+        """
+        blocks = tuple(block for view in views for block in view.blocks)
+        for data in self._parts(source):
+            inferred = self._infer(data, blocks, bool(variance))
+            if variance and any(inferred[block][1] is None for block in blocks):
+                self._unsupported("give standard deviations")
+            means, variances = {}, {}
+            for block in blocks:
+                missing = np.isnan(data[block])
+                means[block] = self._finite(np.where(missing, inferred[block][0], 0))
+                if variance:
+                    variances[block] = self._finite(np.where(missing, inferred[block][1], 0))
+            yield means, variances
+
+    def _expected(
+        self, source: Input, views: Collection[Encoding], std: bool, observed: Mapping[Name, Table]
+    ) -> tuple[dict[Name, Any], dict[Name, Any]]:
+        """Predict some views, in the caller's units and containers.
+
+        Args:
+            source: The views to condition on.
+            views: The encodings of the views to predict.
+            std: Whether standard deviations are wanted.
+            observed: Tables whose observed values are copied to the result unchanged.
+
+        Returns:
+            Each view's predictions, and each view's standard deviations. The second dict is empty unless `std` is set.
+        """
+        self._check_result_size((1 + bool(std)) * source.n_rows * sum(view.width for view in views))
+        values = {view.name: limits.Gathered(source.n_rows) for view in views}
+        deviations = {view.name: limits.Gathered(source.n_rows) for view in views}
+        rows = slice(0, 0)
+        for means, variances in self._moments(source, views, std):
+            rows = slice(rows.stop, rows.stop + n_rows(means))
+            for view in views:
+                chunk = results.to_values(view, view.decode(means))
+                is_observed = np.zeros((), bool)
+                if view.name in observed:
+                    chunk, is_observed = results.keep_observed(view, chunk, observed[view.name].take(rows))
+                values[view.name].add(chunk)
+                if std:
+                    deviations[view.name].add(np.where(is_observed, 0, view.decode_std(variances)))
+
+        def in_containers(gathered: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict[Name, Any]:
+            return {v.name: contain(v, gathered[v.name].values, source.ids, observed.get(v.name)) for v in views}
+
+        return in_containers(values, results.contain_values), in_containers(deviations, results.contain) if std else {}
+
+    def _sampled(self, n: int, source: Input | None, seed: int) -> dict[Name, np.ndarray]:
+        """Return each view's draws in the caller's units, `(n, columns)`, or `(n, rows, columns)` given a source."""
+        schema = self.schema_
+        batch = (n,) if source is None else (n, source.n_rows)
+        self._check_result_size(np.prod(batch, dtype=float) * schema.size)
+        seeds = np.random.default_rng(seed)
+        # Unconditional draws are made in chunks of draws, and conditional ones in chunks of rows.
+        calls: Iterator[tuple[int, Any]]
+        if source is None:
+            self._check_inputs(())
+            calls = ((chunk.stop - chunk.start, None) for chunk in limits.chunks(n, schema.size))
+        else:
+            calls = ((n, data) for data in self._parts(source, copies=n))
+        samples = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}
+        rows = slice(0, 0)
+        for n_draws, data in calls:
+            drawn = self._sample(n_draws, data, as_seed(seeds))
+            flat = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
+            decoded = {name: results.to_values(view, view.decode(flat)) for name, view in schema.views.items()}
+            if source is not None:
+                rows = slice(rows.stop, rows.stop + n_rows(data))
+                decoded = {name: x.reshape(n_draws, -1, x.shape[1]) for name, x in decoded.items()}
+                for name, table in source.tables.items():
+                    decoded[name] = results.keep_observed(schema.views[name], decoded[name], table.take(rows))[0]
+            for name, values in decoded.items():
+                samples[name].add(values)
+        return {name: gathered.values for name, gathered in samples.items()}
+
+    def _check_result_size(self, n_values: float) -> None:
+        """Raise an error if a result of this many float64 values would not fit in memory."""
+        limits.check_memory(8 * n_values, "The result", "Ask for fewer rows at a time.")
+
+    def _finite(self, values: np.ndarray) -> np.ndarray:
+        """Return the values, or raise DivergenceError if any is NaN or infinite."""
+        if not np.isfinite(values).all():
+            raise DivergenceError(
+                f"{type(self).__name__} gave values that aren't finite. Check that these rows are in the same units"
+                " as the training data; if they are, fit again with a smaller model or learning rate."
+            )
+        return values
+
+    def _unsupported(self, what: str) -> NoReturn:
+        """Raise NotImplementedError, saying that this model can't do `what`, and which models can."""
+        raise NotImplementedError(f"{type(self).__name__} can't {what}. {' and '.join(GENERAL_MODELS)} can.")
+
+    # The protocols of scikit-learn and pickle.
 
     def __sklearn_is_fitted__(self) -> bool:
         return "schema_" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.dict = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.input_tags.dict = True
+        # scikit-learn gives stratified folds only to a classifier, and asks only a classifier for probabilities.
         fitted = self.__sklearn_is_fitted__()
-        # Only a classifier gets stratified folds, and is asked for probabilities.
-        if hasattr(self, "classes_") if fitted else will_classify(self.target, self.families):
-            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        is_classifier = hasattr(self, "classes_") if fitted else will_classify(self.target, self.families)
+        if is_classifier:
+            tags.estimator_type = "classifier"
+            tags.classifier_tags = ClassifierTags()
         return tags
 
-    # The encoded space, for stacks and plots.
+    def __sklearn_clone__(self) -> Self:
+        """Clone the model. JAX devices can't be deep-copied, so the clone shares the `devices` argument."""
+        copyable = object.__new__(type(self))
+        copyable.__dict__ = _with_device_names(vars(self))
+        clone = super(Estimator, copyable).__sklearn_clone__()
+        if "devices" in vars(self):
+            vars(clone)["devices"] = vars(self)["devices"]
+        return clone
 
-    def _encode(self, X: Any, y: Any = None) -> Data:
-        """The caller's views as the model's blocks."""
-        source = self._read(X, y)
-        limits.check_memory(4 * source.n_rows * self.schema_.size, "The encoded rows", "Pass fewer of them.")
-        return self.schema_.encode_all(source.tables, source.n_rows)
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle JAX devices by name, so that the pickle loads on any machine."""
+        return _with_device_names(super().__getstate__())
 
-    def _fit_encoded(self, schema: Schema, data: Data, notes: Collection[str] = ()) -> Self:
-        """`fit` on encoded data. If it fails, the model is left as it was."""
-        if not self._streams:
-            limits.check_dense_size(self, len(next(iter(data.values()))), schema.size)
-            data = Encoded(in_memory(data), Encoded(data).grouping)
-        before = dict(vars(self))
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(setattr, self, "__dict__", before)
-            self.__dict__ = {key: value for key, value in before.items() if not key.endswith("_")}
-            self.schema_, self.notes_ = schema, list(notes)
-            self.seed_ = multihost.first(as_seed(self.random_state), "the seed")
-            self._fit(data)
-            on_failure.pop_all()
-        return self
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle the model. Constructor arguments that are newer than the pickle get their defaults."""
+        restore_with_defaults(self, state)
+
+
+def _with_device_names(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a model's attributes, with a name such as "gpu:1" in place of each device in `devices`."""
+    return {name: portable(value) if name == "devices" else value for name, value in state.items()}

@@ -1,64 +1,85 @@
-"""The progress bar.
+"""What a model tells its caller during a fit or a query: progress, warnings about its results, and refusals.
 
-Warnings about a result that came back but should not be trusted. Each gives a remedy.
-
-Views that a model conditions on. A gap in one takes the training mean; leaving one out is an error.
+In order: the progress bar and `warn`; diagnostics of a fitted model, each of which suggests a remedy; the rules for
+the input views of a conditional model; and the agreement that a fit across several processes needs.
 """
 
+import contextlib
+import hashlib
 import inspect
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
+import jax
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 from tqdm import tqdm
 
 from mvh._encoded import Data
-from mvh.data.containers import Name
+from mvh.data.containers import Name, Table
 from mvh.errors import FitWarning
+from mvh.estimators.registry import GENERAL_MODELS
+from mvh.estimators.settings import describe_settings
 from mvh.families import Family
 from mvh.schema.limits import UnsuitableDataError
 from mvh.schema.schema import Schema
+from mvh.training import multihost
+from mvh.training.sharding import chosen_devices, portable, spans_processes
+
+CHAINS_TO_CHECK = 128
+"""`check_mixing` needs about this many chains, over all rows, to tell autocorrelation from noise."""
+
+NO_SKILL = 0.005
+"""An R squared up to this counts as no better than predicting the mean."""
+
+RUINED = 0.05
+"""A view's predictions are clearly worse than its marginal distribution if their excess loss is above this.
+
+It is in nats for binary and categorical columns, and otherwise a share of the training mean's squared error.
+"""
 
 _LONG_WORK_SECONDS = 2.0
+_ROWS_TO_COMPARE = 64
+_COLUMNS_TO_COMPARE = 256
 
 
 def bar(total: int | None, description: str, progress: bool | None) -> tqdm:
-    """A bar on standard error, to use as a context manager.
+    """Make a progress bar on standard error.
 
-    `progress` is True for always, False for never, and None for only once the work has proved long, on a terminal.
+    Args:
+        total: The number of steps, or None if it isn't known.
+        description: The label of the bar.
+        progress: True to show it, False to hide it, or None to show it only on a terminal, once the work proves long.
+
+    Returns:
+        The bar, to be used as a context manager.
     """
     if progress is None:
         return tqdm(total=total, desc=description, disable=None, delay=_LONG_WORK_SECONDS, leave=False)
     return tqdm(total=total, desc=description, disable=not progress)
 
 
-CHAINS_TO_CHECK = 128
-"""`check_mixing` needs about this many chains, over all rows, to tell memory from chance."""
-NO_SKILL = 0.005
-"""A score up to this is no better than the mean's."""
-RUINED = 0.05
-"""By this share of the mean's error, or this many nats, a view's predictions are clearly worse than its marginal."""
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the first caller outside mvh and scikit-learn, however deep the check ran."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("mvh", "sklearn"):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, FitWarning, stacklevel=level)
 
 
-def check_views(excess_losses: Mapping[Name, np.ndarray], rows: str = "held-out") -> None:
-    """Given `scoring.excess_losses` on some rows. An excess must stand out from chance by three standard errors."""
-    for view, losses in excess_losses.items():
-        excess, error = losses.mean(axis=1), losses.std(axis=1) / np.sqrt(losses.shape[1])
-        if np.any((excess > RUINED) & (excess > 3 * error)):
-            warn_of_view(view, rows)
-
-
-def warn_of_view(view: Name, rows: str = "held-out") -> None:
-    """Say that a view is predicted worse than by its marginal."""
-    warn(
-        f"On {rows} rows, view {view!r} is predicted worse than its mean or its class shares would predict it, so"
-        " don't rely on the model for this view. Try the default model, trainer and sizes, or make it the target."
-    )
+# Diagnostics of a fitted model.
 
 
 def check_skill(score: float, rows: str = "held-out") -> None:
-    """Given `score` on some rows, which is NaN if they hold nothing to predict."""
+    """Warn if the model predicts no better than the training mean.
+
+    Args:
+        score: Its R squared on some rows. NaN means that they hold nothing to predict, and gives no warning.
+        rows: What the warning calls those rows.
+    """
     if score <= NO_SKILL:
         warn(
             f"On {rows} rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
@@ -67,34 +88,74 @@ def check_skill(score: float, rows: str = "held-out") -> None:
         )
 
 
+def check_views(excess_losses: Mapping[Name, np.ndarray], rows: str = "held-out") -> None:
+    """Warn of each view that has a block whose mean excess loss is large, and over three standard errors from zero.
+
+    Args:
+        excess_losses: The result of `scoring.excess_losses` on some rows: `(blocks, rows)` for each view.
+        rows: What the warning calls those rows.
+    """
+    for view, losses in excess_losses.items():
+        excess = losses.mean(axis=1)
+        standard_error = losses.std(axis=1) / np.sqrt(losses.shape[1])
+        if np.any((excess > RUINED) & (excess > 3 * standard_error)):
+            warn_of_view(view, rows)
+
+
+def warn_of_view(view: Name, rows: str = "held-out") -> None:
+    """Warn that the model predicts a view worse than the view's marginal distribution does."""
+    warn(
+        f"On {rows} rows, view {view!r} is predicted worse than its mean or its class shares would predict it, so"
+        " don't rely on the model for this view. Try the default model, trainer and sizes, or make it the target."
+    )
+
+
 def check_collapse(features: Data) -> None:
-    """Given each hidden block's posterior means over some training rows."""
+    """Warn of each hidden block in which most units take the same value for every row.
+
+    Args:
+        features: Each hidden block's posterior means on some training rows, of shape `(rows, *family.shape)`.
+    """
     for name, x in features.items():
-        still = np.ptp(x.reshape(len(x), -1), axis=0) < 1e-3
-        if still.mean() > 0.5:
+        constant = np.ptp(x.reshape(len(x), -1), axis=0) < 1e-3
+        if constant.mean() > 0.5:
             warn(
-                f"{still.sum()} of the {len(still)} hidden units in {name!r} have collapsed: they take the same value"
-                " for every row. Use fewer of them, or a smaller learning rate."
+                f"{constant.sum()} of the {len(constant)} hidden units in {name!r} have collapsed: they take the same"
+                " value for every row. Use fewer of them, or a smaller learning rate."
             )
 
 
 def check_convergence(change: np.ndarray, sweeps: int) -> None:
-    """Given how far each row's mean field moved in its last sweep."""
-    if (moving := change > 0.01).mean() > 0.05:
+    """Warn if mean-field inference has not converged in more than 5% of the rows.
+
+    Args:
+        change: How far each row's means moved in the last sweep, of shape `(rows,)`.
+        sweeps: The number of sweeps that were run.
+    """
+    unconverged = change > 0.01
+    if unconverged.mean() > 0.05:
         warn(
-            f"Inference has not converged in {moving.sum()} of {len(moving)} rows after {sweeps} sweeps. Raise them"
-            f" with model.set_params(sweeps={4 * sweeps}), which needs no new fit."
+            f"Inference has not converged in {unconverged.sum()} of {len(unconverged)} rows after {sweeps} sweeps."
+            f" Raise them with model.set_params(sweeps={4 * sweeps}), which needs no new fit."
         )
 
 
 def check_mixing(halfway: Data, final: Data, sweeps: int, means: Mapping[str, np.ndarray] | None = None) -> None:
-    """Given draws (chains, rows, ...) at two times, and the training `means` if the draws are unconditional.
+    """Warn, at most once, if Markov chains don't mix.
 
-    Chains that mix forget where they were. Chains that are all stuck in one mode miss the data's means instead.
+    Chains that mix slowly have correlated states half a run apart. Chains that are all stuck in the same mode show no
+    such correlation, but their mean is far from that of the training data.
+
+    Args:
+        halfway: Each block's state halfway through the run, of shape `(chains, rows, *family.shape)`.
+        final: Each block's state at the end of the run, of the same shape.
+        sweeps: The length of the run.
+        means: Each block's training mean if the draws are unconditional, and otherwise None.
     """
     for name, x in final.items():
-        if (memory := _memory(halfway[name], x)) > 0.4:
-            symptom = f"draws of {name!r} half a run apart have correlation {memory:.2f}"
+        correlation = _autocorrelation(halfway[name], x)
+        if correlation > 0.4:
+            symptom = f"draws of {name!r} half a run apart have correlation {correlation:.2f}"
         elif means is not None and np.sum((x.mean(axis=0) - means[name]) ** 2) > 0.5 * x.var(axis=0).sum() + 1e-3:
             symptom = f"draws of {name!r} stay far from the training data's mean"
         else:
@@ -106,33 +167,38 @@ def check_mixing(halfway: Data, final: Data, sweeps: int, means: Mapping[str, np
         return
 
 
-def _memory(before: np.ndarray, after: np.ndarray) -> float:
-    """The correlation along the direction in which `before` varies most, where a slow mode shows first."""
+def _autocorrelation(before: np.ndarray, after: np.ndarray) -> float:
+    """Correlate two states of the chains along the first principal axis of `before`, where a slow mode shows first."""
     before, after = ((x - x.mean(axis=0, dtype=float)).reshape(len(x) * x.shape[1], -1) for x in (before, after))
     if not (np.isfinite(before).all() and before.any()):
         return 0.0
-    direction = randomized_svd(before, 1, random_state=0)[2][0]
-    a, b = before @ direction, after @ direction
-    scale = np.sqrt((a @ a) * (b @ b))
-    # A rare value that one chain happens to draw twice is no evidence.
-    return float(a @ b / scale) if a @ b > 3 * np.linalg.norm(a * b) else 0.0
+    axis = randomized_svd(before, 1, random_state=0)[2][0]
+    a = before @ axis
+    b = after @ axis
+    # The covariance must exceed three standard errors: a rare value that one chain happens to draw twice doesn't.
+    significant = a @ b > 3 * np.linalg.norm(a * b)
+    return float(a @ b / np.sqrt((a @ a) * (b @ b))) if significant else 0.0
 
 
-def warn(message: str) -> None:
-    """Point at the caller's own line, however deep in the library the check ran."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("mvh", "sklearn"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FitWarning, stacklevel=level)
+# Input views, which a model conditions on. A missing value in one takes the training mean; a missing view is an error.
 
 
 def named(schema: Schema, inputs: Collection[str]) -> tuple[Name, ...]:
-    """The views that these blocks make up."""
+    """Return the names of the views that these blocks make up."""
     return tuple(view for view, blocks in schema.groups.items() if blocks[0] in inputs)
 
 
 def check_split(title: str, schema: Schema, inputs: Mapping[str, Family], visible: Mapping[str, Family]) -> None:
-    """Refuse an energy that doesn't share out the schema's blocks, view by view, between inputs and visible ones."""
+    """Raise ValueError unless an energy takes each view wholly as an input or wholly as visible units.
+
+    At least one view must be visible, and so must the target.
+
+    Args:
+        title: The energy's name, for the message.
+        schema: The schema of the training views.
+        inputs: The energy's input blocks.
+        visible: The energy's visible blocks.
+    """
     if {**inputs, **visible} != schema.blocks or not visible:
         raise ValueError(
             f"{title} must set self.visible to the views that it is given, less any that it puts in self.inputs, and "
@@ -151,7 +217,7 @@ def check_split(title: str, schema: Schema, inputs: Mapping[str, Family], visibl
 
 
 def require(title: str, inputs: Collection[Name], given: Collection[Name]) -> None:
-    """Refuse a call that lacks an input."""
+    """Raise UnsuitableDataError unless every input view of the model called `title` is among those `given`."""
     for view in inputs:
         if view not in given:
             raise UnsuitableDataError(
@@ -161,14 +227,81 @@ def require(title: str, inputs: Collection[Name], given: Collection[Name]) -> No
 
 
 def check_gaps(schema: Schema, inputs: Collection[Name], data: Data) -> None:
-    """Warn of gaps in these views. Columns that the model never sees, such as constant ones, are no gaps."""
+    """Warn of missing values in these input views. Columns that aren't modelled, such as constant ones, don't count."""
     for name in inputs:
         view = schema.views[name]
         for block, positions in view.positions.items():
-            gaps = np.isnan(data[block]).reshape(len(data[block]), len(positions), -1)[:, view.modelled[positions]]
-            if gaps.any():
+            missing = np.isnan(data[block]).reshape(len(data[block]), len(positions), -1)
+            if missing[:, view.modelled[positions]].any():
                 warn(
                     f"The input {name!r} has gaps. An input is never inferred, so they take its training mean. To do"
-                    " better, fill them first, for instance with MultiViewHarmonium's impute."
+                    f" better, fill them first, for instance with {GENERAL_MODELS[0]}'s impute."
                 )
                 break
+
+
+# A fit across several processes. Each gives its own rows, and all must give the same settings and columns.
+
+
+@contextlib.contextmanager
+def fitting_together(model: Any) -> Iterator[None]:
+    """Enclose a fit. If the model's `devices` span several processes, join those and compare their settings."""
+    requested = getattr(model, "devices", None)
+    if requested is None and "devices" in vars(model) and jax.distributed.is_initialized() and jax.process_count() > 1:
+        warn(
+            f"This is one of {jax.process_count()} processes, and it fits a model of its own rows alone. For one model"
+            " of all the rows pass devices='all'; or, if this is meant, devices=jax.local_devices()."
+        )
+    devices = chosen_devices(requested)
+    with multihost.context(spans_processes(devices)):
+        if not multihost.is_single_process():
+            environment = {
+                "JAX's version": jax.__version__,
+                "jax_enable_x64": jax.config.read("jax_enable_x64"),
+                "devices": portable(devices),
+                "checkpoint": str(model.checkpoint),
+            }
+            multihost.agree(describe_settings(model) | environment, "Give all the same settings and software.")
+        yield
+
+
+def check_alike(tables: Mapping[Name, Table]) -> None:
+    """Raise an error if the processes were given different views or columns, and warn if they got the same rows."""
+    if multihost.is_single_process():
+        return
+    multihost.agree(
+        {"their views": list(tables)}, "Give all the same views in the same order, with NaN for a missing one."
+    )
+    for name, table in tables.items():
+        remedy = "Give all the same columns in the same order, with NaN for a missing one."
+        multihost.agree({f"the shape of a row of view {name!r}": table.shape}, remedy)
+        columns = [] if table.columns is None else map(repr, map(table.column, range(table.width)))
+        multihost.agree({f"column {i} of view {name!r}": column for i, column in enumerate(columns)}, remedy)
+        multihost.agree(_type_facts(table), "A family is inferred from it. Convert the view to the same types in all.")
+    digests = [digest for digest in multihost.gather(_row_digest(tables), "a comparison of rows") if digest]
+    if len(set(digests)) < len(digests):
+        warn(
+            "Some processes seem to have been given the same rows, which then count several times, and flatter the"
+            " held-out score. Give each only its own."
+        )
+
+
+def _type_facts(table: Table) -> dict[str, Any]:
+    """Describe what the choice of families reads from a table's dtypes, as opposed to its values."""
+    kinds = np.array([dtype.kind for dtype in table.dtypes])
+    boolean = [table.column(i) for i in np.flatnonzero(kinds == "b")]
+    numeric = table.columns is not None or table.width == 1 or kinds[0] in "biuf"
+    return {f"the boolean columns of view {table.name!r}": boolean, f"whether view {table.name!r} is numeric": numeric}
+
+
+def _row_digest(tables: Mapping[Name, Table]) -> str:
+    """Hash the number of rows and a grid of cells. It is empty if the rows are too few for a match to mean anything."""
+    n = max(map(len, tables.values()))
+    if n < 8:
+        return ""
+    rows = np.linspace(0, n - 1, _ROWS_TO_COMPARE).astype(int)
+    cells = []
+    for table in tables.values():
+        stride = -(-table.width // _COLUMNS_TO_COMPARE)
+        cells.append(table.take(rows).labels(np.arange(0, table.width, stride)).tolist())
+    return hashlib.sha256(repr((n, cells)).encode()).hexdigest()

@@ -1,7 +1,10 @@
 """Models by name: the zoo's, and those that other packages add through the `mvh.models` entry points.
 
-An entry point names an estimator class or a bare `Energy` subclass. The zoo keeps a name that another package also
-claims. A name that two other packages claim is nobody's, since which of them is found first is a matter of chance.
+An entry point names an estimator class or a bare `Energy` subclass. If another package claims a name of the zoo's, the
+zoo keeps it. If two other packages claim the same name, neither gets it, since the order in which they are found is
+arbitrary.
+
+The rest of the engine knows the zoo only through this module.
 """
 
 import contextlib
@@ -9,121 +12,198 @@ import importlib
 import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
-from mvh.estimators.base import Estimator
 
 GROUP = "mvh.models"
-_OURS = "mvh"
+"""The group of entry points in which a package lists its models."""
+
+GENERAL_MODELS = ("MultiViewHarmonium", "LinearGaussian")
+"""Models that answer every kind of query. A message suggests them when another model can't answer one."""
+
+_OF_EVERY_LAYER = "batch_size epochs families learning_rate optimizer random_state scale sweeps target trainer"
+FIRST_ARGUMENTS = {
+    "EnergyModel": f"energy options {_OF_EVERY_LAYER}",
+    "ConvolutionalHarmonium": f"filter_size n_filters n_shared stride {_OF_EVERY_LAYER}",
+    "GatedHarmonium": f"n_factors n_hidden {_OF_EVERY_LAYER}",
+    "Harmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
+    "MultimodalDBM": f"n_private n_shared {_OF_EVERY_LAYER}",
+    "MultiViewHarmonium": f"hidden_family n_private n_shared {_OF_EVERY_LAYER}",
+    "MultiWingHarmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
+    "RBM": f"n_hidden {_OF_EVERY_LAYER}",
+    "SpikeSlabHarmonium": f"n_hidden {_OF_EVERY_LAYER}",
+    "CD": "k",
+    "PCD": "chains k",
+    "ParallelTempering": "chains k temperatures",
+    "MultiPrediction": "entries likelihood noise sweeps weight",
+}
+"""The arguments that each layer and trainer had in version 0.1.0, whose checkpoints hold a hash of all of them.
+
+Never add to this table: a new class or a new argument needs no entry.
+"""
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What registering and saving need of a model. `Estimator`, which documents each method, implements it.
+
+    Test a class with `issubclass`. A fitted instance also has `schema_`, `notes_` and `seed_`.
+    """
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+
+    def __sklearn_is_fitted__(self) -> bool: ...
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]: ...
+
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None: ...
 
 
 def kebab(class_name: str) -> str:
-    """'MultiViewHarmonium' -> 'multi-view-harmonium'. Capitals in a run stay together: 'GroupNMF' -> 'group-nmf'."""
+    """Convert a class name to a model name. A run of capitals stays one word, except that "GPLVM" starts a new one.
+
+    >>> kebab("SparseBinaryPCA")
+    'sparse-binary-pca'
+    """
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]|GPLVM)|_", "-", class_name).lower()
 
 
 def model_names() -> list[str]:
-    """Every registered model's name. No model is imported."""
-    return list(_claims())
+    """List the name of every registered model, without importing any of them."""
+    return list(_entry_points())
 
 
 def model_class(name: str) -> Any:
-    """The estimator or energy registered under this name. Its class name works too: hyphens and case don't matter.
+    """Import the class that is registered under a name.
 
-    Raises ImportError if the package behind the name is at fault.
+    Args:
+        name: One of `model_names()`. Hyphens, underscores and case are ignored, so a class name works too.
+
+    Returns:
+        A subclass of `Estimator` or of `Energy`.
+
+    Raises:
+        ValueError: If no model has this name.
+        ImportError: If the package that provides the model is broken, or if two packages claim the name.
     """
-    claims = _claims()
-    for known, entries in claims.items():
-        if _squashed(known) == _squashed(name):
+    registered = _entry_points()
+    for known, entries in registered.items():
+        if _normalised(known) == _normalised(name):
             return _load(known, entries)
-    raise ValueError(f"Unknown model {name!r}.{suggest(name, claims)} The models are {', '.join(claims)}.")
+    raise ValueError(f"Unknown model {name!r}.{suggest(name, registered)} The models are {', '.join(registered)}.")
 
 
 def registered_name(cls: type) -> str | None:
-    """The name under which exactly this class is registered, or None."""
-    for name, entries in _claims().items():
-        if entries[0].dist is not None or entries[0].name == cls.__name__:  # A package may list it under an alias.
+    """Return the name under which exactly this class is registered, or None."""
+    for name, (entry, *rivals) in _entry_points().items():
+        # The zoo lists a class under its own name, so its others needn't be imported. A package may use an alias.
+        if not _is_from_zoo(entry) or entry.name == cls.__name__:
             with contextlib.suppress(ImportError):
-                if _load(name, entries) is cls:
+                if _load(name, [entry, *rivals]) is cls:
                     return name
     return None
 
 
 def shadowed(name: str | None = None) -> list[str]:
-    """A sentence on each model of another package that has this name of the zoo's; by default, any of them."""
+    """Return a sentence on each model of another package that a zoo model hides. `name` limits this to one name."""
     return [
-        f"The model {known!r} of the package {_package(entry)} can't be used, because mvh has a model of that name."
+        f"The model {known!r} of the package {_package(rival)} can't be used, because mvh has a model of that name."
         " Rename its entry point."
-        for known, (first, *others) in _claims().items()
-        if first.dist is None and (name is None or _squashed(name) == _squashed(known))
-        for entry in others
+        for known, (entry, *rivals) in _entry_points().items()
+        if _is_from_zoo(entry) and (name is None or _normalised(name) == _normalised(known))
+        for rival in rivals
     ]
 
 
 def packages_behind(content: Any) -> dict[str, str]:
-    """Model name -> package, for each model of another package that this packed content refers to."""
-    claims = _claims()
-    firsts = (claims[name][0] for name in _models_in(content) if name in claims)
-    return {kebab(entry.name): _package(entry) for entry in firsts if entry.dist is not None}
+    """Find which other packages provide the models that a saved file refers to.
+
+    Args:
+        content: The JSON part of the result of `saving.pack`.
+
+    Returns:
+        The package's name for each model name that isn't the zoo's.
+    """
+    registered = _entry_points()
+    entries = (registered[name][0] for name in _model_names_in(content) if name in registered)
+    return {kebab(entry.name): _package(entry) for entry in entries if not _is_from_zoo(entry)}
 
 
 def check_packages(packages: Mapping[str, str], file: str) -> None:
-    """Raise ValueError unless each of these models still comes from the package that `packages_behind` gave."""
+    """Raise ValueError unless each model of a saved file still comes from the same package.
+
+    Args:
+        packages: The result of `packages_behind` when the file was saved.
+        file: The file's name, for the message.
+    """
     for name, package in packages.items():
-        found = [_package(entry) for entry in _claims().get(name, ())]
-        if not found:
+        providers = [_package(entry) for entry in _entry_points().get(name, ())]
+        if not providers:
             raise ValueError(
                 f"Can't load {file}. The model {name!r} is not installed. Install the package {package!r}, which"
                 " provided it when the file was saved."
             )
-        if found[0] != package:
+        if providers[0] != package:
             raise ValueError(
                 f"Can't load {file}. It holds the model {name!r} of the package {package!r}, but here that name belongs"
-                f" to {found[0]!r}. Load it where {package!r} alone provides the name."
+                f" to {providers[0]!r}. Load it where {package!r} alone provides the name."
             )
 
 
-def _models_in(content: Any) -> Iterator[str]:
+def _model_names_in(content: Any) -> Iterator[str]:
+    """Yield every registered name that packed content refers to, at any depth."""
     if isinstance(content, dict):
-        yield from (name for kind in ("model", "energy_of") if isinstance(name := content.get(kind), str))
+        for kind in ("model", "energy_of"):
+            if isinstance(content.get(kind), str):
+                yield content[kind]
         content = list(content.values())
-    for item in content if isinstance(content, list) else ():
-        yield from _models_in(item)
+    if isinstance(content, list):
+        for item in content:
+            yield from _model_names_in(item)
+
+
+def _entry_points() -> dict[str, list[EntryPoint]]:
+    """Return, for each model name, the entry points that claim it. The zoo's comes first, and duplicates count once."""
+    zoo = [EntryPoint(name, f"mvh.zoo:{name}", GROUP) for name in importlib.import_module("mvh.zoo").__all__]
+    installed = sorted(entry_points(group=GROUP), key=lambda entry: (entry.name, _package(entry)))
+    by_name: dict[str, dict[str, EntryPoint]] = {}
+    for entry in (*zoo, *installed):
+        by_name.setdefault(_normalised(entry.name), {}).setdefault(entry.value, entry)
+    groups = (list(by_target.values()) for by_target in by_name.values())
+    return {kebab(entries[0].name): entries for entries in groups}
 
 
 def _load(name: str, entries: list[EntryPoint]) -> Any:
-    first = entries[0]
-    if first.dist is None:
-        return first.load()
+    """Import the class behind a name. Any fault of another package becomes an ImportError that names the package."""
+    entry = entries[0]
+    if _is_from_zoo(entry):
+        return entry.load()
     if len(entries) > 1:
         packages = " and ".join(map(_package, entries))
         raise ImportError(f"The packages {packages} each register a model named {name!r}. Keep only one of them.")
-    problem = f"The model {name!r} of the package {_package(first)} is broken:"
+    problem = f"The model {name!r} of the package {_package(entry)} is broken:"
     try:
-        cls = first.load()
+        cls = entry.load()
     except (Exception, SystemExit) as error:
-        raise ImportError(f"{problem} importing {first.value} raised {type(error).__name__}: {error}") from error
-    if not (isinstance(cls, type) and issubclass(cls, Estimator | Energy)):
-        raise ImportError(f"{problem} {first.value} must be a subclass of mvh.Energy or of one of mvh's models.")
+        raise ImportError(f"{problem} importing {entry.value} raised {type(error).__name__}: {error}") from error
+    if not (isinstance(cls, type) and issubclass(cls, Model | Energy)):
+        raise ImportError(f"{problem} {entry.value} must be a subclass of mvh.Energy or of one of mvh's models.")
     return cls
 
 
+def _is_from_zoo(entry: EntryPoint) -> bool:
+    """The zoo's entry points are made by `_entry_points`, and so belong to no installed distribution."""
+    return entry.dist is None
+
+
 def _package(entry: EntryPoint) -> str:
-    """The name of the entry point's distribution, as pip normalises it."""
-    return _OURS if entry.dist is None else re.sub(r"[-_.]+", "-", str(entry.dist.name)).lower()
+    """Return the name of the entry point's distribution, as pip normalises it."""
+    return "mvh" if entry.dist is None else re.sub(r"[-_.]+", "-", str(entry.dist.name)).lower()
 
 
-def _squashed(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub("[-_]", "", str(name)).lower()
-
-
-def _claims() -> dict[str, list[EntryPoint]]:
-    """Name -> the entry points that claim it. The zoo's come first, and belong to no distribution."""
-    zoo = [EntryPoint(name, f"mvh.zoo:{name}", GROUP) for name in importlib.import_module("mvh.zoo").__all__]
-    claims: dict[str, dict[str, EntryPoint]] = {}
-    for entry in (*zoo, *sorted(entry_points(group=GROUP), key=lambda entry: (entry.name, _package(entry)))):
-        claims.setdefault(_squashed(entry.name), {}).setdefault(entry.value, entry)
-    groups = (list(by_target.values()) for by_target in claims.values())
-    return {kebab(entries[0].name): entries for entries in groups}

@@ -1,150 +1,229 @@
-"""How well a model predicts each view from the others, and how much of each view its features explain."""
+"""Scores on encoded data: how well a model predicts each view from the others, and what its features explain."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 
-from mvh._encoded import Data
+from mvh._encoded import Data, n_rows
 from mvh.data.containers import Name
-from mvh.estimators import checks as diagnostics
+from mvh.estimators import checks
 from mvh.families import Bernoulli, Categorical, Family
 from mvh.schema import limits
 from mvh.schema.schema import Schema
 
-if TYPE_CHECKING:
-    from mvh.estimators.base import Estimator
+_MIN_PROBABILITY = 1e-4
+"""Probabilities are clipped to this in a log-loss, so that one confident mistake can't decide the mean."""
 
-_LEAST_PROBABILITY = 1e-4
+
+class Predictor(Protocol):
+    """What scoring needs of a fitted model. `Estimator` documents each member."""
+
+    schema_: Schema
+
+    def _input_views(self) -> tuple[Name, ...]: ...
+
+    def _for_task(self, given: Data, task: object) -> Data: ...
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]: ...
 
 
 def hide(data: Data, blocks: Iterable[str]) -> Data:
-    """The data with these blocks all gaps."""
+    """Return the data with every value of these blocks marked as missing."""
     return data | {block: np.full_like(data[block], np.nan) for block in blocks}
 
 
-def skill(model: "Estimator", data: Data) -> float:
-    """`score` on encoded data; NaN if nothing in it can be scored."""
-    n_rows = len(next(iter(data.values())))
-    parts = limits.chunks(n_rows, model.schema_.size)
-    return skill_of(squared_errors(model, ({block: x[rows] for block, x in data.items()} for rows in parts)))
-
-
-def skill_of(errors: np.ndarray) -> float:
-    """The mean share of the training mean's error that the model removes."""
-    return float(np.mean(1 - errors[:, 0] / errors[:, 1])) if len(errors) else np.nan
-
-
-def squared_errors(model: "Estimator", parts: Iterable[Data]) -> np.ndarray:
-    """A row of (the model's error, the training mean's) for each view that can be scored, from chunks of data."""
-    schema = model.schema_
-    modelled = [view for view in schema.groups if view not in model._input_views()]
-    views = modelled if schema.target is None else [schema.target]
-    errors = np.zeros((len(views), 2))
-    for data in parts:
-        for i, view in enumerate(views):
-            for half, given in enumerate(_tasks(schema, data, view)):
-                errors[i] += _task_errors(model, data, model._for_task(given, (view, half)), schema.groups[view])
-    return errors[errors[:, 1] > 0]
-
-
-def check_predictions(model: "Estimator", data: Data, rows: str) -> None:
-    """Warn if the model is no better than the mean on some encoded rows, or else of each view that it ruins."""
-    score = skill(model, data)
-    diagnostics.check_skill(score, rows)
-    if score > diagnostics.NO_SKILL:
-        diagnostics.check_views(excess_losses(model, data), rows)
-
-
-def excess_losses(model: "Estimator", data: Data) -> dict[Name, np.ndarray]:
-    """View -> (blocks, rows): each row's loss when the view is predicted, less the loss of the training marginals.
-
-    The loss of yes/no and class columns is their mean log-loss in nats. That of others is the squared error, as a
-    share of the training mean's. Multinomial blocks are left out.
-    """
-    schema, found = model.schema_, {}
-    for view in (view for view in schema.groups if view not in model._input_views()):
-        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._has_fixed_total)
-        ours, marginal, cells = np.zeros((3, len(blocks), len(next(iter(data.values())))))
-        for given in _tasks(schema, data, view) if blocks else ():
-            predicted = model._infer(given, schema.groups[view], False)
-            for i, block in enumerate(blocks):
-                scored = np.isnan(given[block]) & ~np.isnan(data[block])
-                for total, guess in (ours, predicted[block][0]), (marginal, schema.means[block]):
-                    losses = np.where(scored, _losses(schema.blocks[block], data[block], np.asarray(guess)), 0)
-                    total[i] += losses.reshape(len(losses), -1).sum(axis=1)
-                cells[i] += scored.reshape(len(scored), -1).mean(axis=1) * np.prod(schema.blocks[block].unit_shape)
-        in_nats = np.array([isinstance(schema.blocks[block], Bernoulli | Categorical) for block in blocks], bool)
-        unit = np.where(in_nats, cells.mean(axis=1), marginal.mean(axis=1))
-        found[view] = (ours - marginal)[unit > 0] / unit[unit > 0, None]
-    return found
-
-
-def _losses(family: Family, truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    if not isinstance(family, Bernoulli | Categorical):
-        return (truth.astype(float) - guess) ** 2
-    of_zeros = (1 - truth) * np.log(np.maximum(1 - guess, _LEAST_PROBABILITY)) if isinstance(family, Bernoulli) else 0
-    return -truth * np.log(np.maximum(guess, _LEAST_PROBABILITY)) - of_zeros
-
-
 def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
-    """What the model is given when `view` is scored: the other views or, if there are none, every other column."""
+    """Yield what the model is given when `view` is scored.
+
+    That is the other views. If there are none, there are two tasks, which hide the two colours of a checkerboard over
+    the view's columns.
+    """
     if len(schema.groups) > 1:
         yield hide(data, schema.groups[view])
         return
     for parity in (0, 1):
-        given, start = {}, 0
+        given = {}
+        offset = 0
         for block, family in schema.blocks.items():
-            held_out = (np.indices(family.unit_shape).sum(axis=0) + start) % 2 == parity
+            held_out = (np.indices(family.unit_shape).sum(axis=0) + offset) % 2 == parity
             given[block] = data[block].copy()
             given[block][:, held_out] = np.nan
-            start += held_out.size
+            offset += held_out.size
         yield given
 
 
-def _task_errors(model: "Estimator", data: Data, given: Data, blocks: tuple[str, ...]) -> np.ndarray:
-    """The model's and the training mean's, over the entries that `given` hides."""
+def _modelled_views(model: Predictor) -> list[Name]:
+    return [view for view in model.schema_.groups if view not in model._input_views()]
+
+
+# R squared.
+
+
+def skill(model: Predictor, data: Data) -> float:
+    """Compute `Estimator.score` on encoded data.
+
+    Args:
+        model: A fitted model.
+        data: Each block's values, of shape `(rows, *family.shape)`.
+
+    Returns:
+        The R squared of the target, or its mean over the views. It is NaN if nothing in the data can be scored.
+    """
+    slices = limits.chunks(n_rows(data), model.schema_.size)
+    chunks = ({block: x[rows] for block, x in data.items()} for rows in slices)
+    return mean_r_squared(squared_errors(model, chunks))
+
+
+def mean_r_squared(errors: np.ndarray) -> float:
+    """Average the R squared of each view, given the result of `squared_errors`. It is NaN if there are no views.
+
+    >>> mean_r_squared(np.array([[1.0, 4.0], [3.0, 4.0]]))
+    0.5
+    """
+    return float(np.mean(1 - errors[:, 0] / errors[:, 1])) if len(errors) else np.nan
+
+
+def squared_errors(model: Predictor, chunks: Iterable[Data]) -> np.ndarray:
+    """Sum the squared errors of predicting the target, or else each view, from the other views.
+
+    Args:
+        model: A fitted model.
+        chunks: Consecutive chunks of encoded rows.
+
+    Returns:
+        An array of shape `(views, 2)`, with the model's error and that of the training mean. A view is left out if
+        the training mean makes no error on it, as when it has no observed values.
+    """
+    schema = model.schema_
+    views = _modelled_views(model) if schema.target is None else [schema.target]
+    errors = np.zeros((len(views), 2))
+    for data in chunks:
+        for i, view in enumerate(views):
+            for task, given in enumerate(_tasks(schema, data, view)):
+                errors[i] += _task_errors(model, data, model._for_task(given, (view, task)), schema.groups[view])
+    return errors[errors[:, 1] > 0]
+
+
+def _task_errors(model: Predictor, data: Data, given: Data, blocks: tuple[str, ...]) -> np.ndarray:
+    """Return the squared errors of the model and of the training mean, over the entries that `given` hides."""
     scored = {block: np.isnan(given[block]) & ~np.isnan(data[block]) for block in blocks}
     errors = np.zeros(2)
     if any(mask.any() for mask in scored.values()):
-        predicted = model._infer(given, blocks, False)
+        inferred = model._infer(given, blocks, False)
         for block, mask in scored.items():
             truth = data[block].astype(np.float64)
-            guesses = np.asarray(predicted[block][0]), model.schema_.means[block]
+            predictions = np.asarray(inferred[block][0]), model.schema_.means[block]
             if model.schema_.blocks[block]._has_fixed_total:
-                errors += [_error_in_shares(truth, guess, mask) for guess in guesses]
+                errors += [_error_in_proportions(truth, prediction, mask) for prediction in predictions]
             else:
-                errors += [np.sum((truth - guess)[mask] ** 2) for guess in guesses]
+                errors += [np.sum((truth - prediction)[mask] ** 2) for prediction in predictions]
     return errors
 
 
-def _error_in_shares(counts: np.ndarray, guess: np.ndarray, mask: np.ndarray) -> float:
-    """For a multinomial, whose total nothing predicts: the squared error of the shares, once for each token."""
-    counts, guess = (np.where(mask, x, 0.0).reshape(len(mask), -1) for x in (counts, guess))
-    shares = [x / x.sum(axis=1, keepdims=True).clip(1e-30) for x in (counts, guess)]
-    return float(counts.sum(axis=1) @ np.sum((shares[0] - shares[1]) ** 2, axis=1))
+def _error_in_proportions(counts: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> float:
+    """Sum the squared errors of each row's proportions, weighted by its total, which a multinomial doesn't predict."""
+    counts, prediction = (np.where(mask, x, 0.0).reshape(len(mask), -1) for x in (counts, prediction))
+    observed, predicted = (x / x.sum(axis=1, keepdims=True).clip(1e-30) for x in (counts, prediction))
+    return float(counts.sum(axis=1) @ np.sum((observed - predicted) ** 2, axis=1))
 
 
-def explained_variance(schema: Schema, parts: Iterable[tuple[np.ndarray, Data]]) -> dict[Name, np.ndarray]:
-    """View -> the share of its variance that each feature explains alone, from chunks of (features, data).
+# Comparing a model with the marginal distributions of its training data.
 
-    Each column is regressed on the feature over the rows where it is observed. Views that don't vary are left out.
+
+def check_predictions(model: Predictor, data: Data, rows: str) -> None:
+    """Warn if the model predicts no better than the mean; or else, of each view that it predicts clearly worse.
+
+    Args:
+        model: A fitted model.
+        data: The encoded rows to judge it on.
+        rows: What the warning calls those rows, such as "held-out".
+    """
+    score = skill(model, data)
+    checks.check_skill(score, rows)
+    if score > checks.NO_SKILL:
+        checks.check_views(excess_losses(model, data), rows)
+
+
+def excess_losses(model: Predictor, data: Data) -> dict[Name, np.ndarray]:
+    """Compute each row's loss when a view is predicted from the others, less the loss of the training marginals.
+
+    The loss of a Bernoulli or categorical block is its mean log-loss per column, in nats. That of another block is its
+    squared error, as a share of the training mean's. Multinomial blocks, and those with nothing to score, are left out.
+
+    Args:
+        model: A fitted model.
+        data: Each block's values, of shape `(rows, *family.shape)`.
+
+    Returns:
+        For each view, an array of shape `(blocks, rows)`. It is positive where the model does worse.
+    """
+    schema = model.schema_
+    excess = {}
+    for view in _modelled_views(model):
+        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._has_fixed_total)
+        model_loss, marginal_loss, n_scored = np.zeros((3, len(blocks), n_rows(data)))
+        for given in _tasks(schema, data, view) if blocks else ():
+            inferred = model._infer(given, schema.groups[view], False)
+            for i, block in enumerate(blocks):
+                family = schema.blocks[block]
+                scored = np.isnan(given[block]) & ~np.isnan(data[block])
+                model_loss[i] += _row_losses(family, data[block], np.asarray(inferred[block][0]), scored)
+                marginal_loss[i] += _row_losses(family, data[block], np.asarray(schema.means[block]), scored)
+                n_scored[i] += scored.reshape(len(scored), -1).mean(axis=1) * np.prod(family.unit_shape)
+        in_nats = np.array([isinstance(schema.blocks[block], Bernoulli | Categorical) for block in blocks], bool)
+        scale = np.where(in_nats, n_scored.mean(axis=1), marginal_loss.mean(axis=1))
+        excess[view] = (model_loss - marginal_loss)[scale > 0] / scale[scale > 0, None]
+    return excess
+
+
+def _row_losses(family: Family, truth: np.ndarray, prediction: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Sum each row's log-loss (for binary and categorical units) or squared error over the scored entries."""
+    if isinstance(family, Bernoulli | Categorical):
+        losses = -truth * np.log(np.maximum(prediction, _MIN_PROBABILITY))
+        if isinstance(family, Bernoulli):
+            losses = losses - (1 - truth) * np.log(np.maximum(1 - prediction, _MIN_PROBABILITY))
+    else:
+        losses = (truth.astype(float) - prediction) ** 2
+    return np.where(scored, losses, 0).reshape(len(scored), -1).sum(axis=1)
+
+
+# Explained variance.
+
+
+def explained_variance(schema: Schema, chunks: Iterable[tuple[np.ndarray, Data]]) -> dict[Name, np.ndarray]:
+    """Compute the share of each view's variance that each feature explains alone.
+
+    Each column is regressed on the feature over the rows where the column is observed.
+
+    Args:
+        schema: The model's schema.
+        chunks: For each chunk of rows, its features, of shape `(rows, n_features)`, and its encoded data.
+
+    Returns:
+        For each view that varies, an array of shape `(n_features,)`.
     """
     sums: dict[Name, list[np.ndarray]] = {}
-    centre = None
-    for features, data in parts:
-        centre = features[0] if centre is None else centre
-        f = features - centre
+    origin = None
+    for features, data in chunks:
+        # Features and columns are roughly centred, so that the sums of squares don't lose precision.
+        origin = features[0] if origin is None else origin
+        f = features - origin
         for view, blocks in schema.groups.items():
             x = np.hstack([(data[b].astype(np.float64) - schema.means[b]).reshape(len(f), -1) for b in blocks])
-            seen, x = (~np.isnan(x)).astype(np.float64), np.nan_to_num(x)
-            new = [seen.sum(0), x.sum(0), (x**2).sum(0), f.T @ seen, f.T**2 @ seen, f.T @ x]
+            observed = (~np.isnan(x)).astype(np.float64)
+            x = np.nan_to_num(x)
+            # The first three have shape (columns,), and the others (n_features, columns).
+            new = [observed.sum(0), x.sum(0), (x**2).sum(0), f.T @ observed, f.T**2 @ observed, f.T @ x]
             sums[view] = [a + b for a, b in zip(sums[view], new, strict=True)] if view in sums else new
     shares = {}
-    for view, (n, sx, sxx, sf, sff, sfx) in sums.items():
+    for view, (n, sum_x, sum_xx, sum_f, sum_ff, sum_fx) in sums.items():
         n = n.clip(1)
-        total, spread, covariance = np.sum(sxx - sx**2 / n), sff - sf**2 / n, sfx - sf * sx / n
-        if total > 1e-12 * sxx.sum():
-            explained = np.divide(covariance**2, spread, out=np.zeros_like(spread), where=spread > 1e-12 * sff)
+        total = np.sum(sum_xx - sum_x**2 / n)
+        centred_ff = sum_ff - sum_f**2 / n
+        centred_fx = sum_fx - sum_f * sum_x / n
+        if total > 1e-12 * sum_xx.sum():
+            varies = centred_ff > 1e-12 * sum_ff
+            explained = np.divide(centred_fx**2, centred_ff, out=np.zeros_like(centred_ff), where=varies)
             shares[view] = (explained.sum(axis=1) / total).clip(0, 1)
     return shares

@@ -1,4 +1,7 @@
-"""The checkpoint of several processes: an Orbax folder, into which each writes the parts of arrays that it holds."""
+"""The storage of a checkpoint across several processes: an Orbax folder, where each writes the shards that it holds.
+
+It is a module of its own because Orbax is slow to import, and a fit in one process doesn't need it.
+"""
 
 import contextlib
 import os
@@ -13,34 +16,42 @@ from etils import epath
 
 from mvh.training import multihost
 
-_PREFIX = "mvh-fit"
-"""Of the subfolders. Nothing else in the folder is touched."""
+_SUBFOLDER_PREFIX = "mvh-fit"
+"""Checkpoints are subfolders whose names begin with this. Nothing else in the folder is touched."""
 
 
 class SharedFolder:
-    """Holds what an archive holds: JSON values and named arrays. Every process must make the same calls."""
+    """A folder that holds JSON content and named arrays, as a saved file does. Every process must make the same calls.
+
+    Args:
+        path: A folder that all the processes see, or a URL that Orbax accepts. It is created if need be.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = _checked(os.fspath(path))
+        self._path = _make_shared_folder(os.fspath(path))
 
     def read(self) -> tuple[Any, dict[str, np.ndarray]] | None:
-        """What the last complete `write` wrote, whole in every process; None if there was none."""
+        """Return what the last complete `write` stored, or None. Every process gets whole arrays."""
         with self._manager() as manager:
-            if (step := multihost.first(manager.latest_step(), "the last checkpoint")) is None:
+            step = multihost.first(manager.latest_step(), "the last checkpoint")
+            if step is None:
                 return None
             state = manager.restore(step, args=ocp.args.Composite(state=ocp.args.JsonRestore())).state
             arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in state["empty"].items()}
-            if how := {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in state["stored"]}:
-                request = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(restore_args=how))
+            if state["stored"]:
+                as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in state["stored"]}
+                request = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(restore_args=as_numpy))
                 arrays |= {name: np.asarray(x) for name, x in manager.restore(step, args=request).arrays.items()}
         return state["content"], arrays
 
-    def write(self, content: Any, arrays: Mapping[str, Any]) -> None:
-        """The earlier checkpoint is removed only once this one is complete."""
-        stored = {name: x for name, x in arrays.items() if x.size}  # Orbax takes no array without elements.
+    def write(self, content: Any, arrays: Mapping[str, np.ndarray | jax.Array]) -> None:
+        """Store JSON content and arrays, which may be sharded. The earlier checkpoint is removed only afterwards."""
+        # Orbax refuses an array with no elements, so only the shape and dtype of one are stored.
+        stored = {name: x for name, x in arrays.items() if x.size}
         empty = {name: [x.shape, x.dtype.name] for name, x in arrays.items() if not x.size}
         items = {"state": ocp.args.JsonSave({"content": content, "stored": list(stored), "empty": empty})}
-        items |= {"arrays": ocp.args.PyTreeSave(stored)} if stored else {}
+        if stored:
+            items["arrays"] = ocp.args.PyTreeSave(stored)
         with self._manager() as manager:
             step = multihost.first((manager.latest_step() or 0) + 1, "the next checkpoint")
             manager.save(step, args=ocp.args.Composite(**items), force=True)
@@ -48,14 +59,14 @@ class SharedFolder:
     @contextlib.contextmanager
     def _manager(self) -> Iterator[ocp.CheckpointManager]:
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, step_prefix=_PREFIX, enable_async_checkpointing=False, save_root_metadata=False
+            max_to_keep=1, step_prefix=_SUBFOLDER_PREFIX, enable_async_checkpointing=False, save_root_metadata=False
         )
         with multihost.beyond_reach("a checkpoint"), ocp.CheckpointManager(self._path, options=options) as manager:
             yield manager
 
 
-def _checked(name: str) -> epath.Path:
-    """The folder, once it exists and every process is known to write to the same one."""
+def _make_shared_folder(name: str) -> epath.Path:
+    """Create the folder, and check that it is shared: each process writes a file there, and looks for the others'."""
     path = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
     if path.exists() and not path.is_dir():
         raise ValueError(f"Across processes a checkpoint is a folder, and {name!r} is a file. Give another path.")
@@ -67,7 +78,7 @@ def _checked(name: str) -> epath.Path:
     except OSError as error:
         raise ValueError(f"Can't write the checkpoint {name!r}: {error.strerror}. Choose another place.") from error
     try:
-        multihost.gather(None, "the checkpoint's folder")
+        multihost.gather(None, "the checkpoint's folder")  # This waits until every process has written its file.
         shared = all(multihost.gather(all(probe.exists() for probe in probes), "the checkpoint's folder"))
     finally:
         probes[jax.process_index()].unlink()

@@ -1,3 +1,5 @@
+"""A fixture that runs a command line, and one that writes small input files."""
+
 from typing import NamedTuple
 
 import numpy as np

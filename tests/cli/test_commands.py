@@ -1,3 +1,5 @@
+"""Each command, run on small files."""
+
 import io
 from pathlib import Path
 
@@ -68,8 +70,8 @@ def test_target_gives_labels_or_probabilities(mvh, tables):
     mvh(f"fit a.csv kind.csv --target kind {RIDGE}")
     labels = table(io.StringIO(mvh("predict model.mvh a.csv").out))
     assert (labels.kind == tables["kind"].kind).mean() > 0.85
-    chances = table(io.StringIO(mvh("predict model.mvh a.csv --probabilities").out))
-    assert chances.idxmax(axis=1).tolist() == labels.kind.tolist()
+    probabilities = table(io.StringIO(mvh("predict model.mvh a.csv --probabilities").out))
+    assert probabilities.idxmax(axis=1).tolist() == labels.kind.tolist()
 
 
 def test_transform_impute_and_std_agree_with_the_library(mvh, tables):

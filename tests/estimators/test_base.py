@@ -37,7 +37,7 @@ def test_predict_is_least_squares_and_ignores_the_views_own_values(model):
     assert_allclose(std[0], (X["b"] - regression.predict(X["a"])).std(axis=0), atol=1e-5)
 
 
-def test_impute_fills_only_the_gaps(model):
+def test_impute_fills_only_the_missing_values(model):
     a = TEST["a"].copy()
     a[::2, 0] = np.nan
     filled, std = model.impute({"a": a}, return_std=True)
@@ -53,8 +53,8 @@ def test_score_samples_is_the_density_of_what_is_observed(model):
         return stats.multivariate_normal(train.mean(0), np.cov(train.T, bias=True)).logpdf(test)
 
     assert_allclose(model.score_samples(TEST), density(np.c_[*X.values()], np.c_[*TEST.values()]), atol=1e-4)
-    gap = np.c_[np.full(25, np.nan), TEST["a"][:, 1:]]
-    assert_allclose(model.score_samples({"a": gap}), density(X["a"][:, 1:], gap[:, 1:]), atol=1e-4)
+    partial = np.c_[np.full(25, np.nan), TEST["a"][:, 1:]]
+    assert_allclose(model.score_samples({"a": partial}), density(X["a"][:, 1:], partial[:, 1:]), atol=1e-4)
 
 
 def errors(inputs, outputs, test_inputs, test_outputs):
@@ -216,6 +216,40 @@ def test_scikit_learn_tools():
     assert list(framed.fit_transform(X)) == list(framed.fit(X).transform(X)) == ["shared_0", "shared_1"]
     assert framed.transform(views).index.equals(views.index)
     assert "Normal" in framed._repr_html_()
+
+
+def unpickled_without(model, *names):
+    """The model as it is read from a pickle that lacks these attributes."""
+    for name in names:
+        delattr(model, name)
+    return pickle.loads(pickle.dumps(model))
+
+
+def test_a_pickle_that_lacks_an_argument_gets_its_default():
+    fitted = Normal(3, scale=False).fit(X)
+    expected = fitted.transform(X)
+    loaded = unpickled_without(fitted, "ridge", "progress")
+    assert loaded.get_params() == Normal(3, scale=False).get_params()
+    assert_array_equal(loaded.transform(X), expected)
+
+
+class Narrow(mvh.zoo.RBM):
+    def __init__(self, sweeps=7):
+        super().__init__(2, sweeps=sweeps)
+
+
+def test_a_pickled_subclass_gets_its_own_defaults_and_then_those_of_its_base():
+    assert vars(unpickled_without(Narrow(), "sweeps", "batch_size")).items() >= {
+        ("sweeps", 7),
+        ("n_hidden", 2),
+        ("batch_size", mvh.zoo.RBM().batch_size),
+    }
+
+
+@pytest.mark.parametrize("name", mvh.zoo.__all__)
+def test_a_current_pickle_gains_no_attribute(name):
+    model = getattr(mvh.zoo, name)()
+    assert vars(pickle.loads(pickle.dumps(model))) == vars(model)
 
 
 def test_a_failed_fit_changes_nothing():

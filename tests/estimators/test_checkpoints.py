@@ -1,3 +1,5 @@
+"""An interrupted fit resumes to the same result, and only with the same data and settings."""
+
 import signal
 import subprocess
 import sys
@@ -37,10 +39,10 @@ def watch_chunks(monkeypatch, action):
     advance, taken = TrainLoop.advance, [0]
 
     def watched(*arguments):
-        for progress, losses in advance(*arguments):
+        for state, losses in advance(*arguments):
             taken[0] += len(losses)
             action(taken[0])
-            yield progress, losses
+            yield state, losses
 
     monkeypatch.setattr(TrainLoop, "advance", watched)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 0)
@@ -48,12 +50,12 @@ def watch_chunks(monkeypatch, action):
 
 
 def interrupt(monkeypatch, model, data, after):
-    def press(taken):
+    def press_ctrl_c(taken):
         if taken > after:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        watch_chunks(patch, press)
+        watch_chunks(patch, press_ctrl_c)
         patch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 1e9)
         model.fit(data)
 

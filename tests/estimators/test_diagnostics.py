@@ -1,8 +1,10 @@
+"""Warnings about models and samples that should not be trusted."""
+
 import numpy as np
 import pytest
 
 import mvh
-from mvh.estimators import checks as diagnostics
+from mvh.estimators import checks
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
 DATA = two_views(240)
@@ -58,7 +60,7 @@ def test_even_one_sample_warns_of_chains_that_are_stuck():
         with_weights(3.0, bias=3.0).sample(1)
 
 
-def test_so_do_standard_deviations_that_come_from_them():
+def test_standard_deviations_from_stuck_chains_warn_too():
     with pytest.warns(mvh.FitWarning, match="don't mix"):
         with_weights(3.0)._moments_of(
             {"x": np.float32([[1, 0, np.nan, np.nan]]), "y": np.full((1, 4), np.nan, "float32")}, ("y",), True
@@ -69,6 +71,6 @@ def test_one_slow_direction_among_many_is_noticed_and_rare_values_are_not():
     rng = np.random.default_rng(0)
     mode = 0.4 * rng.choice([-1, 1], (128, 1, 1))
     with pytest.warns(mvh.FitWarning, match="don't mix"):
-        diagnostics.check_mixing(*({"x": mode + rng.normal(size=(128, 1, 100))} for _ in range(2)), 20)
+        checks.check_mixing(*({"x": mode + rng.normal(size=(128, 1, 100))} for _ in range(2)), 20)
     for _ in range(100):
-        diagnostics.check_mixing(*({"x": 1.0 * (rng.random((128, 1, 3)) < 0.02)} for _ in range(2)), 20)
+        checks.check_mixing(*({"x": 1.0 * (rng.random((128, 1, 3)) < 0.02)} for _ in range(2)), 20)

@@ -1,3 +1,5 @@
+"""Saving and loading: what survives, and how a bad file is reported."""
+
 import json
 import os
 import pickle
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from sklearn.exceptions import NotFittedError
 
 import mvh
-from mvh.estimators import saving as archive
+from mvh.estimators import saving
 from mvh.estimators.saving import pack, unpack
 from mvh.estimators.settings import NotSaved
 from tests.estimators.helpers import Normal, make_arrays, make_frames, make_mixed
@@ -237,7 +239,7 @@ def test_folders_and_absent_files(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT", 2)
+        patch.setattr(saving, "FORMAT", 2)
         Normal().fit(make_arrays()).save(path)
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         mvh.load(path, energy=Normal)
@@ -245,7 +247,7 @@ def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
 
 @pytest.mark.parametrize("reference", [{"public": "load"}, {"model": "this:s"}, {"own": "this.s"}, {"module": "this"}])
 def test_a_name_in_the_file_is_not_imported(path, reference):
-    archive.write_archive(path, {"object": {"cls": {"class": reference}, "params": {"dict": []}}}, {})
+    saving.write_archive(path, {"object": {"cls": {"class": reference}, "params": {"dict": []}}}, {})
     with pytest.raises(ValueError, match="Can't load"):
         mvh.load(path)
     assert "this" not in sys.modules
@@ -253,6 +255,6 @@ def test_a_name_in_the_file_is_not_imported(path, reference):
 
 @pytest.mark.parametrize("content", [[1, 2], {"unknown": 1}, {"array": "absent"}])
 def test_an_archive_without_a_model(path, content):
-    archive.write_archive(path, content, {})
+    saving.write_archive(path, content, {})
     with pytest.raises(ValueError, match="Can't load"):
         mvh.load(path)

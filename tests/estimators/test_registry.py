@@ -1,3 +1,5 @@
+"""Models by name, including those of other packages."""
+
 import sys
 
 import pytest

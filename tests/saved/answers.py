@@ -1,4 +1,4 @@
-"""The data of the stored pickles, and the questions that they were asked when they were stored."""
+"""The data of the stored pickles, and the queries whose results were recorded with them."""
 
 import numpy as np
 import pandas as pd

@@ -35,14 +35,14 @@ def interrupt(model):
     """Fit a model until Ctrl-C, some way into its steps."""
     advance = TrainLoop.advance
 
-    def pressed(course, progress, start, stop):
-        for progress_so_far, losses in advance(course, progress, start, stop):
-            yield progress_so_far, losses
+    def advance_until_ctrl_c(loop, state, start, stop):
+        for state_so_far, losses in advance(loop, state, start, stop):
+            yield state_so_far, losses
             start += len(losses)
             if start > STEPS_BEFORE_INTERRUPTION:
                 raise KeyboardInterrupt
 
-    with mock.patch.object(TrainLoop, "advance", pressed), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(TrainLoop, "advance", advance_until_ctrl_c), contextlib.suppress(KeyboardInterrupt):
         model.fit(training_views())
 
 

@@ -26,7 +26,7 @@ FACTORS = {"n_shared": 2, "n_private": 1}
 EXACT = ("mean", "std", "features", "log_likelihood")
 MEANS = ("mean", "features")
 """Deviations outside the exact case come from sampling, and would differ with the random numbers."""
-SPREAD = ("mean", "std")
+WITH_STD = ("mean", "std")
 
 
 def cases():
@@ -69,11 +69,11 @@ def cases():
         "shared-gplvm": (zoo.SharedGPLVM(n_components=1, steps=20), plain, MEANS),
         "fols-gplvm": (zoo.FOLSGPLVM(n_shared=1, n_private=1, steps=20), plain, MEANS),
         "group-nmf": (zoo.GroupNMF(**FACTORS), plain, MEANS),
-        "mean-baseline": (zoo.MeanBaseline(), plain, SPREAD),
-        "ridge-baseline": (zoo.RidgeBaseline(), plain, SPREAD),
-        "neighbors-baseline": (zoo.NeighborsBaseline(), plain, SPREAD),
-        "kernel-ridge-baseline": (zoo.KernelRidgeBaseline(), plain, SPREAD),
-        "random-baseline": (zoo.RandomBaseline(), plain, SPREAD),
+        "mean-baseline": (zoo.MeanBaseline(), plain, WITH_STD),
+        "ridge-baseline": (zoo.RidgeBaseline(), plain, WITH_STD),
+        "neighbors-baseline": (zoo.NeighborsBaseline(), plain, WITH_STD),
+        "kernel-ridge-baseline": (zoo.KernelRidgeBaseline(), plain, WITH_STD),
+        "random-baseline": (zoo.RandomBaseline(), plain, WITH_STD),
         "energy-model": (
             mvh.EnergyModel(Wings, trainer=mvh.ParallelTempering(temperatures=2), **BRIEFLY),
             plain,
@@ -91,7 +91,7 @@ def cases():
             {"a": a, "b": np.sign(b - 3.001)},
             ("mean",),
         ),
-        "posterior-draws": (zoo.LinearGaussian(n_shared=1, n_private=1, inference="svi", n_draws=4), plain, SPREAD),
+        "posterior-draws": (zoo.LinearGaussian(n_shared=1, n_private=1, inference="svi", n_draws=4), plain, WITH_STD),
         "not-saved": (zoo.RBM(2, trainer=mvh.CD(k=2), optimizer=optax.adam(0.02), epochs=150), plain, MEANS),
     }
 

@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mvh
+from mvh.estimators.registry import FIRST_ARGUMENTS
+from mvh.estimators.settings import changed_settings, describe_settings
 from mvh.training.loop import TrainLoop
 from tests.saved.answers import training_views
 from tests.saved.interrupted import FITS, STEPS_BEFORE_INTERRUPTION, outcome
@@ -35,7 +37,7 @@ def test_it_goes_on_from_step_100_with_the_same_data_and_no_other(tmp_path, monk
     with pytest.raises(ValueError, match="other data"):
         model(path).fit({"a": views()["a"].assign(p=lambda frame: frame["p"] + 1e-9)})
 
-    def advance(course, progress, start, stop):
+    def advance(loop, state, start, stop):
         starts.append((start, stop))
         raise KeyboardInterrupt  # Which writes the file anew.
 
@@ -51,9 +53,9 @@ def test_it_reaches_the_result_of_that_releases_unbroken_fit(name, tmp_path, mon
     """So the rows that were held out, and the order of the batches, must be those that the fit began with."""
     advance, starts = TrainLoop.advance, []
 
-    def watched(course, progress, start, stop):
+    def watched(loop, state, start, stop):
         starts.append(start)
-        return advance(course, progress, start, stop)
+        return advance(loop, state, start, stop)
 
     monkeypatch.setattr(TrainLoop, "advance", watched)
     found = outcome(FITS[name](shutil.copy(FOLDER / f"{name}.ckpt", tmp_path)).fit(training_views()))
@@ -67,7 +69,7 @@ class ResumedError(Exception):
 
 
 def stop_at_the_first_step(monkeypatch):
-    def begin(course, model):
+    def begin(loop, model):
         raise ResumedError
 
     monkeypatch.setattr(TrainLoop, "begin", begin)
@@ -99,6 +101,21 @@ def test_a_later_argument_of_a_model_its_layer_or_its_trainer_counts_only_if_it_
         with pytest.raises(ValueError, match=f"other settings: {setting} was"):
             stack.fit(training_views())
         part.set_params(novelty=1)
+
+
+@pytest.mark.parametrize("cls", [mvh.Stack, mvh.zoo.RBM, mvh.CD])
+def test_the_same_holds_for_classes_that_are_newer_than_the_first_release(cls, monkeypatch):
+    def stack():
+        return mvh.Stack([mvh.zoo.RBM(2, trainer=mvh.CD())])
+
+    monkeypatch.delitem(FIRST_ARGUMENTS, cls.__name__, raising=False)
+    stored = describe_settings(stack())
+    add_argument(cls, monkeypatch)
+    model = stack()
+    assert changed_settings(stored, model) == []
+    (part,) = (part for part in (model, model.layers[0], model.layers[0].trainer) if type(part) is cls)
+    part.set_params(novelty=2)
+    assert len(changed_settings(stored, model)) == 1
 
 
 def test_an_argument_that_the_file_has_is_compared_even_at_its_default(tmp_path):
