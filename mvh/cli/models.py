@@ -94,7 +94,7 @@ def load_model(path: str, own: str | None) -> Estimator:
         raise ValueError(f"{error} On the command line: --model FILE.py:CLASS.") from error
 
 
-def default_model(cls: type) -> Estimator:
+def default_model(cls: Any) -> Estimator:
     """Construct a model with default options. An energy class is wrapped in `EnergyModel`."""
     return mvh.EnergyModel(cls) if issubclass(cls, Energy) else cls()
 

@@ -649,7 +649,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         self._check_result_size(np.prod(batch, dtype=float) * schema.size)
         seeds = np.random.default_rng(seed)
         # Unconditional draws are made in chunks of draws, and conditional ones in chunks of rows.
-        calls: Iterator[tuple[int, Any]]
+        calls: Iterator[tuple[int, Data | None]]
         if source is None:
             self._check_inputs(())
             calls = ((chunk.stop - chunk.start, None) for chunk in limits.chunks(n, schema.size))
@@ -661,7 +661,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             drawn = self._sample(n_draws, data, as_seed(seeds))
             flat = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
             decoded = {name: results.to_values(view, view.decode(flat)) for name, view in schema.views.items()}
-            if source is not None:
+            if source is not None and data is not None:
                 rows = slice(rows.stop, rows.stop + n_rows(data))
                 decoded = {name: x.reshape(n_draws, -1, x.shape[1]) for name, x in decoded.items()}
                 for name, table in source.tables.items():
