@@ -1,8 +1,9 @@
-"""Starting and running Gibbs chains."""
+"""Block Gibbs sampling from any energy: the public `init_state` and `gibbs`, which check arguments and run chains."""
 
 import functools
 from collections.abc import Callable, Mapping
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,20 +24,28 @@ from mvh.energies.base import (
 from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.kernels import Clamp, sweep
+from mvh.inference.kernels import Clamp, assert_batch_shapes, sweep
 from mvh.inference.plan import gibbs_plan, graph_of
 from mvh.inference.precision import precise_if_factorising
 from mvh.inference.solver import Solver, solve_rows
 
 
 def init_state(key: Array, energy: Energy, n: int) -> State:
-    """Starting points of `n` chains, name -> `(n, *shape)`: independent draws at field 0 and precision 1.
+    """Initial states for Gibbs chains: independent draws from each family, at field 0 and precision 1.
 
-    Inputs get such draws too, as placeholders: replace them with the values to condition on.
+    Args:
+        key: A JAX random key.
+        energy: The model. Only its blocks matter, not its parameters.
+        n: The number of chains.
+
+    Returns:
+        Name -> `(n, *shape)`, for every block and input. The draws for inputs are placeholders: replace them with the
+        values to condition on.
     """
-    structure(energy)  # Refuses a faulty energy here, where it is first used.
+    structure(energy)  # This rejects a faulty energy here, where it is first used.
     blocks = energy.blocks | inputs_of(energy)
-    return dict(zip(blocks, _neutral_draws(key, tuple(blocks.values()), positive_integer(n, "n")), strict=True))
+    draws = _neutral_draws(key, tuple(blocks.values()), positive_integer(n, "n"))
+    return dict(zip(blocks, draws, strict=True))
 
 
 def gibbs(
@@ -47,45 +56,52 @@ def gibbs(
     steps: int,
     clamp: Mapping[str, ArrayLike] | None = None,
 ) -> State:
-    """The state of a batch of chains after `steps` sweeps over every block.
+    """Run a batch of chains for some block-Gibbs sweeps.
 
-    `clamp` maps a block's name to `True`, or to a boolean mask of the units that stay fixed. A mask broadcasts to
-    `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole. Inputs are
-    read from `state`, and always stay fixed.
+    Each block is drawn exactly where its conditional has a closed form, and otherwise moved by a generic Markov
+    kernel. Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their
+    means.
 
-    Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their means.
+    Args:
+        key: A JAX random key.
+        energy: The model.
+        state: Name -> `(chains, *shape)`, for every block and input, as from `init_state`. Inputs always stay fixed.
+        steps: The number of sweeps over every block.
+        clamp: Block name -> `True`, or a boolean mask of the units that stay fixed. A mask broadcasts to
+            `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole.
 
-    Raises `DivergenceError` if a chain meets a conditional that is not a distribution. Inside `jit`, that chain's
-    values in the block come back as NaN instead.
+    Returns:
+        The state after the last sweep, with the names and shapes of `state`.
+
+    Raises:
+        DivergenceError: If a chain meets a conditional that is not a distribution. Inside `jit`, that chain's values
+            in the block are NaN instead.
+
+    Examples:
+        Draw the hidden units of an RBM, given its visible ones.
+
+        >>> import jax, mvh
+        >>> from flax import nnx
+        >>> energy = mvh.zoo.RBM.Energy({"x": mvh.Bernoulli(6)}, rngs=nnx.Rngs(0), n_hidden=3)
+        >>> start = mvh.init_state(jax.random.key(0), energy, 100)
+        >>> final = mvh.gibbs(jax.random.key(1), energy, start, steps=10, clamp={"x": True})
+        >>> final["x"].shape, bool((final["x"] == start["x"]).all())
+        ((100, 6), True)
     """
-    order = [name for group in structure(energy).groups for name in group]
-    blocks, clamp = energy.blocks, {} if clamp is None else clamp
-    every = blocks | inputs_of(energy)
-    start = checked_state(state, every, every, "state")
+    structure(energy)  # This rejects a faulty energy before its blocks are read.
+    families = energy.blocks | inputs_of(energy)
+    start = checked_state(state, families, families, "state")
     count = concrete(steps)
     if count is not None and (count.shape or count.dtype.kind not in "iu" or count < 0):
         raise ValueError(f"`steps` must be a whole number, 0 or more; got {steps!r}.")
-    if not isinstance(clamp, Mapping):
-        raise TypeError(f"`clamp` must map block names to True or to boolean masks, as in {{{order[-1]!r}: True}}.")
-    check_names(clamp, every, "clamp")
-    masks = {name: _checked_mask(name, every[name], len(start[name]), mask) for name, mask in clamp.items()}
-    for name in masks.keys() - blocks.keys():
-        if (flags := concrete(masks.pop(name))) is not None and not flags.all():
-            raise ValueError(f"clamp[{name!r}] frees some units, but an input can't be sampled. Leave it out.")
-    whole = frozenset(name for name, mask in masks.items() if (flags := concrete(mask)) is not None and flags.all())
+    masks = _checked_clamp(energy, start, {} if clamp is None else clamp)
+    held = frozenset(name for name, mask in masks.items() if _known_to_be_full(mask))
+    partial = {name: mask for name, mask in masks.items() if name not in held}
 
-    final, failures = _run(key, energy, start, steps, {name: masks[name] for name in masks.keys() - whole}, whole)
+    final, failures = _run_chains(key, energy, start, steps, partial, held)
     if all(concrete(failure) is not None for failure in failures.values()):
-        failures = jax.device_get(failures)
-        order = [
-            *gibbs_plan(graph_of(energy), masks).dense,
-            *order,
-        ]  # These are drawn first, and the core fails with them.
-        name = min(order, key=lambda name: failures[name].min())  # Later failures follow from the first.
-        sweep_number = failures[name].min()
-        if sweep_number < steps:
-            require_proper(failures[name] > sweep_number, f"At sweep {sweep_number + 1}, the conditional of {name!r}")
-    return {name: final[name] if name in blocks else start[name] for name in every}
+        _raise_first_failure(energy, masks, jax.device_get(failures), steps)
+    return {name: final[name] if name in energy.blocks else start[name] for name in families}
 
 
 @functools.partial(jax.jit, static_argnames=("families", "n"))
@@ -97,64 +113,116 @@ def _neutral_draws(key: Array, families: tuple[Family, ...], n: int) -> list[Arr
     return list(map(draw, jax.random.split(key, len(families)), families))
 
 
-@functools.partial(jax.jit, static_argnames="whole")
+@functools.partial(jax.jit, static_argnames="held")
 @precise_if_factorising
-def _run(
-    key: Array, energy: Energy, state: State, steps: int, masks: State, whole: frozenset[str]
+def _run_chains(
+    key: Array, energy: Energy, state: State, steps: int, masks: State, held: frozenset[str]
 ) -> tuple[State, State]:
-    """The final state, and for each block and chain the first sweep that left it non-finite (`steps` if none did)."""
-    staged, blocks, n = bind(energy), energy.blocks, next(iter(state.values())).shape[0]
-    plan = gibbs_plan(staged, (*masks, *whole))
-    if set(plan.dense) <= whole and not staged.inputs:
-        clamp: Clamp = {**masks, **dict.fromkeys(whole, True)}
-        return _watched(key, blocks, lambda key, state: sweep(key, staged, state, clamp), state, steps)
+    """The compiled part of `gibbs`. The blocks in `held` are wholly clamped, and those in `masks` may be in part.
 
+    Returns:
+        As for `_iterate`.
+    """
+    bound = bind(energy)
+    blocks = energy.blocks
+    assert_batch_shapes(blocks | bound.inputs, state)
+    chains = jax.tree.leaves(state)[0].shape[0]  # It is symbolic during export, where `len` would fail.
+    for name, mask in masks.items():
+        chex.assert_is_broadcastable(mask.shape, (chains, *blocks[name].unit_shape))
+
+    plan = gibbs_plan(bound, (*masks, *held))
+    if set(plan.dense) <= held and not bound.inputs:  # No blocks are drawn jointly, so a plain sweep will do.
+        clamp: Clamp = {**masks, **dict.fromkeys(held, True)}
+        return _iterate(key, blocks, lambda key, state: sweep(key, bound, state, clamp), state, steps)
+
+    # A mask that all chains share gets no axis for them, so that they can share a factorisation too.
     free = {}
     for name, family in blocks.items():
-        mask, units = masks.get(name, jnp.asarray(name in whole)), family.unit_shape
+        mask = masks.get(name, jnp.asarray(name in held))
+        units = family.unit_shape
         shared = mask.ndim <= len(units) or len(mask) == 1
-        free[name] = ~jnp.broadcast_to(mask, (1, *units))[0] if shared else ~jnp.broadcast_to(mask, (n, *units))
+        free[name] = ~jnp.broadcast_to(mask, (1, *units))[0] if shared else ~jnp.broadcast_to(mask, (chains, *units))
 
-    def chain(solver: Solver, free: State, state: State, key: Array) -> tuple[State, State]:
-        pattern, state = solver.pattern(free), {name: state[name] for name in blocks}
-        final, failures = _watched(key, blocks, lambda key, s: solver.sweep(key, pattern, s, free), state, steps)
-        return final | {name: state[name] for name in whole}, failures | dict.fromkeys(whole, jnp.asarray(steps))
+    def run_chain(solver: Solver, free: State, state: State, key: Array) -> tuple[State, State]:
+        factorisation = solver.pattern(free)
+        state = {name: state[name] for name in blocks}
+        final, failures = _iterate(key, blocks, lambda key, s: solver.sweep(key, factorisation, s, free), state, steps)
+        return final | {name: state[name] for name in held}, failures | dict.fromkeys(held, jnp.asarray(steps))
 
-    return solve_rows(staged, whole, chain, free, state, jax.random.split(key, n), plan=plan)
+    return solve_rows(bound, held, run_chain, free, state, jax.random.split(key, chains), plan=plan)
 
 
-def _watched(
-    key: Array, blocks: Blocks, move: Callable[[Array, State], State], state: State, steps: int
+def _iterate(
+    key: Array, blocks: Blocks, transition: Callable[[Array, State], State], state: State, steps: int
 ) -> tuple[State, State]:
-    """`_run` for one way of moving a chain, or a batch of them."""
+    """Apply a transition `steps` times to one chain or to a batch, and record where values stop being finite.
+
+    Returns:
+        The final state, with NaN in each block of a chain that was ever non-finite; and, for each block and chain, the
+        index of the first sweep that left it so, or `steps` if none did.
+    """
     axes = {name: tuple(range(-len(family.shape), 0)) for name, family in blocks.items()}
 
     def advance(step: Array, carry: tuple[State, State]) -> tuple[State, State]:
-        state = move(jax.random.fold_in(key, step), carry[0])
-        now = {name: jnp.where(jnp.isfinite(x).all(axes[name]), steps, step) for name, x in state.items()}
-        return state, jax.tree.map(jnp.minimum, carry[1], now)
+        state, failures = carry
+        state = transition(jax.random.fold_in(key, step), state)
+        latest = {name: jnp.where(jnp.isfinite(x).all(axes[name]), steps, step) for name, x in state.items()}
+        return state, jax.tree.map(jnp.minimum, failures, latest)
 
-    never = {name: jnp.full(x.shape[: -len(axes[name])], steps) for name, x in state.items()}
-    state, failures = jax.lax.fori_loop(0, steps, advance, (state, never))
+    no_failures = {name: jnp.full(x.shape[: -len(axes[name])], steps) for name, x in state.items()}
+    state, failures = jax.lax.fori_loop(0, steps, advance, (state, no_failures))
     failed = {name: jnp.expand_dims(failures[name] < steps, axes[name]) for name in state}
     return {name: jnp.where(failed[name], jnp.nan, x) for name, x in state.items()}, failures
 
 
-def _checked_mask(name: str, family: Family, n: int, mask: ArrayLike) -> Array | np.ndarray:
-    """A per-unit mask. A categorical block's may also have the shape of its one-hot values."""
+def _raise_first_failure(energy: Energy, masks: Mapping[str, ArrayLike], failures: State, steps: int) -> None:
+    """Raise DivergenceError for the block that failed first, if any did. Later failures are its consequences."""
+    # The jointly Gaussian blocks are drawn first, and whatever is drawn along with them fails when they do.
+    order = list(gibbs_plan(graph_of(energy), masks).dense)
+    order += [name for group in structure(energy).groups for name in group]
+    name = min(order, key=lambda name: failures[name].min())
+    first = failures[name].min()
+    if first < steps:
+        require_proper(failures[name] > first, f"At sweep {first + 1}, the conditional of {name!r}")
+
+
+def _checked_clamp(energy: Energy, state: State, clamp: Mapping[str, ArrayLike]) -> dict[str, Array | np.ndarray]:
+    """A caller's `clamp` as per-unit masks of the modelled blocks."""
+    if not isinstance(clamp, Mapping):
+        example = structure(energy).groups[-1][-1]
+        raise TypeError(f"`clamp` must map block names to True or to boolean masks, as in {{{example!r}: True}}.")
+    families = energy.blocks | inputs_of(energy)
+    check_names(clamp, families, "clamp")
+    masks = {name: _checked_mask(name, families[name], len(state[name]), mask) for name, mask in clamp.items()}
+    for name in masks.keys() - energy.blocks.keys():
+        flags = concrete(masks.pop(name))
+        if flags is not None and not flags.all():
+            raise ValueError(f"clamp[{name!r}] frees some units, but an input can't be sampled. Leave it out.")
+    return masks
+
+
+def _checked_mask(name: str, family: Family, chains: int, mask: ArrayLike) -> Array | np.ndarray:
+    """One block's mask, with a flag for each unit. A categorical block's may be given in its one-hot shape."""
     flags = laid_out_freely(mask) if isinstance(mask, Array) else np.asarray(mask)
     if flags.dtype != bool:
         raise ValueError(f"clamp[{name!r}] must be True or a boolean mask of what stays fixed; got {flags.dtype}.")
-    units = (n, *family.unit_shape)
+    units = (chains, *family.unit_shape)
     if _broadcasts(flags.shape, units):
         return flags
-    if not _broadcasts(flags.shape, (n, *family.shape)):
+    if not _broadcasts(flags.shape, (chains, *family.shape)):
         raise ValueError(
             f"clamp[{name!r}] has shape {flags.shape}, which doesn't broadcast to (chains, units) = {units}."
         )
-    if (values := concrete(flags)) is not None and (values.any(-1) != values.all(-1)).any():
+    values = concrete(flags)
+    if values is not None and (values.any(-1) != values.all(-1)).any():
         raise ValueError(f"clamp[{name!r}] fixes only some classes of a unit. Give one flag a unit, in shape {units}.")
     return flags[..., 0]
+
+
+def _known_to_be_full(mask: ArrayLike) -> bool:
+    """Whether every flag is set. A traced mask's flags are unknown."""
+    flags = concrete(mask)
+    return flags is not None and bool(flags.all())
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

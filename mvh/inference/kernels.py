@@ -1,17 +1,25 @@
-"""Markov kernels for one example of a block that has no closed-form conditional.
+"""Markov kernels that each update one block of a batch of chains, and the Gibbs sweep that applies them in turn.
 
-Each takes the energy as a function of the block alone and a per-unit mask of the units that may move, and leaves the
-block's conditional invariant. An energy of +inf forbids a state. NaN or -inf at the chain's own state gives NaN;
-at a Metropolis proposal, which may be far enough out to overflow, it gives a rejection.
+`derive_kernel` chooses a block's kernel from the form of its conditional and from its family:
 
-The Markov kernel for one example of a multinomial block that has no closed-form conditional.
+    independent units                   IndependentGibbs   exact draw
+    Gaussian units that interact        GaussianGibbs      exact draw
+    no closed form, finite support      SiteGibbs          exact draws, one unit at a time
+    no closed form, unbounded counts    CountMetropolis    Metropolis, one unit at a time
+    no closed form, multinomial         CountExchange      Metropolis, at a fixed total
+    no closed form, continuous          MALA               Metropolis-adjusted Langevin
 
-One block-Gibbs sweep over a batch of chains.
+A spike block and its slab block share one `SpikeSlabGibbs` kernel. Blocks that are jointly Gaussian can also be drawn
+together, which `mvh.inference.solver` does before it sweeps over the others.
 """
 
+import abc
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -25,214 +33,438 @@ from mvh.energies.conditionals import draw_pair
 from mvh.energies.marginals import ROWS, bounded_map
 from mvh.families.base import Family
 
-_PROPOSALS = 4
-"""For each column."""
+Clamp = Mapping[str, Array | bool]
+"""Block name -> a mask of the units that stay fixed, broadcastable to (chains, *unit_shape). `True` fixes them all."""
+
+KernelState = Any
+"""A pytree that a kernel carries from one step to the next, such as a step size. None if it needs nothing."""
+
+BlockEnergy = Callable[[Array], Array]
+"""The energy of one chain as a function of one block, with all the other blocks held fixed."""
 
 
-def exchange(key: Array, energy: Callable[[Array], Array], x: Array, free: Array) -> Array:
-    """Metropolis moves of tokens from one free column to another: often of one, sometimes of thousands."""
+class BlockKernel(Protocol):
+    """A Markov transition that leaves the conditional distribution of some blocks, given the others, invariant.
+
+    Both methods run inside `jit`. A kernel holds settings only. The energy is an argument because it changes between
+    steps, in training and in annealing.
+    """
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The names of the blocks that it updates."""
+
+    def init(self, energy: BoundEnergy, state: State) -> KernelState:
+        """The kernel's own state, for chains that start at `state`."""
+
+    def step(
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_state: KernelState
+    ) -> tuple[State, KernelState]:
+        """Update the blocks once in every chain.
+
+        Args:
+            key: A random key for this step alone.
+            energy: The energy of one example.
+            state: Name -> (chains, *shape), for every block and input.
+            clamp: The units to condition on. The sweep discards whatever the kernel returns for them.
+            kernel_state: From `init` or from the previous step.
+
+        Returns:
+            Name -> (chains, *shape) for the names in `blocks`, with NaN where a chain's conditional is not a
+            distribution; and the next kernel state.
+        """
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One block-Gibbs sweep: a sequence of kernels, applied in turn.
+
+    Attributes:
+        kernels: In the order in which they are applied.
+        positions: For each kernel, the position of its first block in the order of updates. Its random key is derived
+            from that, so merging or replacing some kernels leaves the keys of the others as they were.
+    """
+
+    kernels: tuple[BlockKernel, ...]
+    positions: tuple[int, ...]
+
+    def init(self, energy: BoundEnergy, state: State) -> tuple[KernelState, ...]:
+        """The initial state of each kernel."""
+        return tuple(kernel.init(energy, state) for kernel in self.kernels)
+
+    def step(
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_states: tuple[KernelState, ...]
+    ) -> tuple[State, tuple[KernelState, ...]]:
+        """Apply every kernel once. The arguments are as for `BlockKernel.step`, and the whole state is returned."""
+        state = dict(state)
+        next_states = list(kernel_states)
+        for i, kernel in enumerate(self.kernels):
+            if all(clamp.get(name) is True for name in kernel.blocks):
+                continue
+            kernel_key = jax.random.fold_in(key, self.positions[i])
+            drawn, next_states[i] = kernel.step(kernel_key, energy, state, clamp, kernel_states[i])
+            for name in kernel.blocks:
+                state[name] = _keep_clamped(energy.blocks[name], state[name], drawn[name], clamp.get(name, False))
+        return state, tuple(next_states)
+
+
+def derive_sweep(energy: BoundEnergy, order: Sequence[Sequence[str]] | None = None) -> Sweep:
+    """The sweep that an energy's structure implies.
+
+    Args:
+        energy: Only its structure and families are read.
+        order: Groups of the blocks to update. By default all blocks: the hidden ones, then the visible ones.
+    """
+    groups = energy.structure.groups if order is None else order
+    names = tuple(name for group in groups for name in group)
+    slabs = {spike: slab for spike, slab in energy.structure.pairs if spike in names and slab in names}
+    kernels: dict[int, BlockKernel] = {}
+    for position, name in enumerate(names):
+        if name in slabs:
+            kernels[position] = SpikeSlabGibbs((name, slabs[name]))
+        elif name not in slabs.values():
+            kernels[position] = derive_kernel(energy, name)
+    return Sweep(tuple(kernels.values()), tuple(kernels))
+
+
+def derive_kernel(energy: BoundEnergy, name: str) -> BlockKernel:
+    """The kernel for one block: an exact draw if its conditional has a closed form, and otherwise a generic kernel."""
+    kind = energy.structure.form[name].kind
+    if kind == "independent":
+        return IndependentGibbs(name)
+    if kind == "gaussian":
+        return GaussianGibbs(name)
+    return _generic_kernel(name, energy.blocks[name])
+
+
+def sweep(
+    key: Array,
+    energy: BoundEnergy,
+    state: State,
+    clamp: Clamp | None = None,
+    order: Sequence[Sequence[str]] | None = None,
+) -> State:
+    """One step of the derived sweep, whose kernels carry nothing between steps.
+
+    Args:
+        key: A random key.
+        energy: The energy of one example.
+        state: Name -> (chains, *shape), for every block and input.
+        clamp: The units that stay fixed. By default none.
+        order: As for `derive_sweep`.
+
+    Returns:
+        The new state. Units whose conditional is not a distribution are NaN.
+    """
+    derived = derive_sweep(energy, order)
+    return derived.step(key, energy, state, clamp or {}, derived.init(energy, state))[0]
+
+
+def assert_batch_shapes(blocks: Mapping[str, Family], arrays: Mapping[str, Any]) -> None:
+    """Assert that each of these blocks has an array of shape (rows, *shape), all with the same number of rows.
+
+    This states the engine's own contract, and costs nothing in compiled code. Public functions first reject a caller's
+    mistakes with a ValueError that says what to do.
+    """
+    for name, family in blocks.items():
+        chex.assert_shape(arrays[name], (None, *family.shape), custom_message=f"In block {name!r}.")
+    if blocks:
+        chex.assert_equal_shape_prefix([arrays[name] for name in blocks], 1)
+
+
+def _keep_clamped(family: Family, old: Array, new: Array, mask: Array | bool) -> Array:
+    """A block's new values, with the old ones in its clamped units."""
+    chex.assert_equal_shape([old, new])
+    new = new.astype(old.dtype)
+    if mask is False:
+        return new
+    return jnp.where(family.per_element(jnp.broadcast_to(mask, (old.shape[0], *family.unit_shape))), old, new)
+
+
+@dataclasses.dataclass(frozen=True)
+class SingleBlockKernel(abc.ABC):
+    """A `BlockKernel` for the block `name` that carries no state. A subclass defines `draw`."""
+
+    name: str
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def init(self, energy: BoundEnergy, state: State) -> None:
+        return None
+
+    def step(
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_state: None
+    ) -> tuple[State, None]:
+        fixed = jnp.asarray(clamp.get(self.name, False), bool)
+        return {self.name: self.draw(key, energy, state, fixed)}, None
+
+    @abc.abstractmethod
+    def draw(self, key: Array, energy: BoundEnergy, state: State, fixed: Array) -> Array:
+        """The block's new values, (chains, *shape). `fixed` is the block's entry in the clamp."""
+
+
+# Exact draws from conditionals that have a closed form.
+
+
+class IndependentGibbs(SingleBlockKernel):
+    """Draws conditionally independent units all at once, with their family's sampler."""
+
+    def draw(self, key: Array, energy: BoundEnergy, state: State, fixed: Array) -> Array:
+        family = energy.blocks[self.name]
+        natural = jax.vmap(lambda example: energy.natural(self.name, example))(state)
+        natural = family._given(natural, state[self.name], ~fixed)
+        proper = family._proper(natural)
+        # A rejection sampler might never terminate on NaN, so improper parameters are replaced before the draw.
+        safe = jax.tree.map(lambda x: jnp.where(proper, x, 1), natural)
+        return jnp.where(proper, family.sample(key, safe), jnp.nan)
+
+
+class GaussianGibbs(SingleBlockKernel):
+    """Draws Gaussian units that interact, through a Cholesky factor of their precision matrix."""
+
+    def draw(self, key: Array, energy: BoundEnergy, state: State, fixed: Array) -> Array:
+        family = energy.blocks[self.name]
+        chains = state[self.name].shape[0]
+        shared_mask = fixed.ndim <= len(family.shape) or len(fixed) == 1
+        free = ~jnp.broadcast_to(fixed, (1 if shared_mask else chains, *family.shape)).reshape(-1, family.size)
+
+        def draw_chain(chain: tuple[State, Array, Array | None]) -> Array:
+            example, noise, own_mask = chain
+            moves = free[0] if own_mask is None else own_mask
+            field, precision = energy.quadratic([self.name], example)
+            # Fixed units move into the field, and their rows and columns become those of the identity.
+            field -= precision @ jnp.where(moves, 0, example[self.name].ravel())
+            factor = jnp.linalg.cholesky(jnp.where(moves & moves[:, None], precision, jnp.eye(family.size)))
+            whitened = solve_triangular(factor, jnp.where(moves, field, 0), lower=True)
+            return solve_triangular(factor, whitened + noise, lower=True, trans=1).reshape(family.shape)
+
+        rows = (state, jax.random.normal(key, (chains, family.size)), None if shared_mask else free)
+        if shared_mask and energy.structure.constant_curvature([self.name]):  # One factorisation serves every chain.
+            return jax.vmap(draw_chain)(rows)
+        n_units = sum(block.size for block in energy.blocks.values())
+        return bounded_map(draw_chain, rows, elements=family.size * n_units)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikeSlabGibbs:
+    """Draws spikes with their slabs integrated out, and then the slabs. Given its slab, a spike would hardly ever flip.
+
+    Attributes:
+        blocks: The names of the spike block and of the slab block.
+    """
+
+    blocks: tuple[str, str]
+
+    def init(self, energy: BoundEnergy, state: State) -> None:
+        return None
+
+    def step(
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_state: None
+    ) -> tuple[State, None]:
+        return draw_pair(key, energy, self.blocks, state, clamp), None
+
+
+# Kernels for conditionals that have no closed form.
+
+
+class GenericKernel(SingleBlockKernel):
+    """A kernel that needs only to evaluate the energy. A subclass defines `move`, for one chain.
+
+    An energy of +inf forbids a state. NaN or -inf at the chain's current state makes the result NaN. At a Metropolis
+    proposal, which may be far enough out to overflow, it only causes a rejection.
+    """
+
+    def draw(self, key: Array, energy: BoundEnergy, state: State, fixed: Array) -> Array:
+        family = energy.blocks[self.name]
+        chains = state[self.name].shape[0]
+
+        def move_chain(key: Array, example: State, free: Array) -> Array:
+            return self.move(key, family, lambda x: energy({**example, self.name: x}), example[self.name], free)
+
+        free = ~jnp.broadcast_to(fixed, (chains, *family.unit_shape))
+        return jax.vmap(move_chain)(jax.random.split(key, chains), state, free)
+
+    @abc.abstractmethod
+    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+        """The next value of one chain's block.
+
+        Args:
+            key: A random key.
+            family: The block's family. The target is exp(-energy) times its base measure.
+            energy: The energy as a function of this block.
+            x: The current value, of shape `family.shape`.
+            free: Which units may change, of shape `family.unit_shape`.
+        """
+
+
+def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+    """`GenericKernel.move` with the kernel that suits the family, for a block that is no part of a model."""
+    return _generic_kernel("x", family).move(key, family, energy, x, free)
+
+
+def _generic_kernel(name: str, family: Family) -> GenericKernel:
+    if family._has_fixed_total:
+        return CountExchange(name)
+    if not family.discrete:
+        return MALA(name)
+    return CountMetropolis(name) if family.n_values is None else SiteGibbs(name)
+
+
+class SiteGibbs(GenericKernel):
+    """Single-site Gibbs sampling: draws each unit in turn, by evaluating the energy at every one of its values."""
+
+    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+        values = jnp.asarray(family.values(), x.dtype)
+        log_base = family.log_base(values).reshape(len(values))
+
+        def update(units: Array, i: Array) -> tuple[Array, Array]:
+            energies = bounded_map(
+                lambda value: energy(units.at[i].set(value).reshape(x.shape)), values, elements=ROWS * x.size
+            )
+            # A chain that starts in a forbidden region moves at random until it leaves that region.
+            logits = log_base - jnp.where(jnp.all(energies == jnp.inf), 0, energies)
+            drawn = values[jax.random.categorical(jax.random.fold_in(key, i), logits - logits.max())]
+            is_free = free.ravel()[i]
+            proper = ~is_free | jnp.all(energies > -jnp.inf)
+            return units.at[i].set(jnp.where(is_free, drawn, units[i])), proper
+
+        units, proper = jax.lax.scan(update, x.reshape(free.size, *values.shape[1:]), jnp.arange(free.size))
+        return jnp.where(proper.all(), units.reshape(x.shape), jnp.nan)
+
+
+_PROPOSALS_PER_COUNT = 4
+
+
+class CountMetropolis(GenericKernel):
+    """Random-walk Metropolis on each count in turn. Jumps are heavy-tailed: often by one, sometimes by thousands."""
+
+    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+        size_key, sign_key, accept_key = jax.random.split(key, 3)
+        sites = jnp.repeat(jnp.arange(x.size), _PROPOSALS_PER_COUNT)
+        sizes = jnp.floor(jax.random.uniform(size_key, sites.shape, minval=1e-4) ** -1.5)
+        jumps = (sizes * jax.random.rademacher(sign_key, sites.shape)).astype(x.dtype)
+        log_uniforms = -jax.random.exponential(accept_key, sites.shape)
+
+        def update(carry: tuple[Array, Array], move: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
+            counts, current = carry
+            i, jump, log_uniform = move
+            count = jnp.maximum(counts[i] + jump, 0)
+            proposed = energy(counts.at[i].set(count).reshape(x.shape))
+            log_ratio = current - proposed + family.log_base(count) - family.log_base(counts[i])
+            accept = free.ravel()[i] & (counts[i] + jump >= 0) & jnp.isfinite(proposed) & (log_ratio > log_uniform)
+            return (counts.at[i].set(jnp.where(accept, count, counts[i])), jnp.where(accept, proposed, current)), None
+
+        # Integer jumps would never reach the support from a fractional value.
+        start = jnp.where(free, jnp.maximum(jnp.round(x), 0), x)
+        (counts, final), _ = jax.lax.scan(update, (start.ravel(), energy(start)), (sites, jumps, log_uniforms))
+        return jnp.where(final > -jnp.inf, counts.reshape(x.shape), jnp.nan)
+
+
+class CountExchange(GenericKernel):
+    """Metropolis moves that keep the total of a multinomial block. See `exchange`."""
+
+    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+        return exchange(key, energy, x, free)
+
+
+def exchange(key: Array, energy: BlockEnergy, x: Array, free: Array) -> Array:
+    """Propose to move counts from one free column to another: often one count, sometimes thousands.
+
+    The arguments and the result are as for `GenericKernel.move`, with the multinomial base measure.
+    """
     pair_key, size_key, accept_key = jax.random.split(key, 3)
-    free, n = free.ravel(), _PROPOSALS * x.size
-    ranks = jax.random.randint(pair_key, (n, 2), 0, jnp.maximum(free.sum(), 1))
+    free = free.ravel()
+    n_proposals = _PROPOSALS_PER_COUNT * x.size
+    ranks = jax.random.randint(pair_key, (n_proposals, 2), 0, jnp.maximum(free.sum(), 1))
     pairs = jnp.argsort(~free, stable=True)[ranks]
-    sizes = jnp.floor(jax.random.uniform(size_key, (n,), x.dtype, minval=1e-4) ** -1.5)
+    sizes = jnp.floor(jax.random.uniform(size_key, (n_proposals,), x.dtype, minval=1e-4) ** -1.5)
+    log_uniforms = -jax.random.exponential(accept_key, (n_proposals,))
 
     def update(carry: tuple[Array, Array], move: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (counts, current), (pair, size, slack) = carry, move
+        counts, current = carry
+        pair, size, log_uniform = move
         size = jnp.where((pair[0] != pair[1]) & (counts[pair[0]] >= size), size, 0)
         moved = counts.at[pair].add(jnp.stack([-size, size]))
         proposed = energy(moved.reshape(x.shape))
         log_ratio = current - proposed + jnp.sum(gammaln(counts[pair] + 1) - gammaln(moved[pair] + 1))
-        accept = jnp.isfinite(proposed) & (log_ratio > -slack)
+        accept = jnp.isfinite(proposed) & (log_ratio > log_uniform)
         return (jnp.where(accept, moved, counts), jnp.where(accept, proposed, current)), None
 
-    # Whole moves never leave a fractional start. Rounding the running sum keeps the total.
-    whole = jnp.diff(jnp.round(jnp.cumsum(jnp.where(free, x.ravel(), 0))), prepend=0)
-    start = jnp.where(free, jnp.maximum(whole, 0), x.ravel())
-    moves = pairs, sizes, jax.random.exponential(accept_key, (n,))
-    (counts, final), _ = jax.lax.scan(update, (start, energy(start.reshape(x.shape))), moves)
+    # Integer moves would never reach the support from fractional values. Rounding the cumulative sum keeps the total.
+    rounded = jnp.diff(jnp.round(jnp.cumsum(jnp.where(free, x.ravel(), 0))), prepend=0)
+    start = jnp.where(free, jnp.maximum(rounded, 0), x.ravel())
+    (counts, final), _ = jax.lax.scan(update, (start, energy(start.reshape(x.shape))), (pairs, sizes, log_uniforms))
     return jnp.where(final > -jnp.inf, counts.reshape(x.shape), jnp.nan)
 
 
-BlockEnergy = Callable[[Array], Array]
+@dataclasses.dataclass(frozen=True)
+class MALA(GenericKernel):
+    """Metropolis-adjusted Langevin proposals over a jittered range of step sizes, so that some suit any scale.
 
-_COUNT_PROPOSALS = 4
-_LANGEVIN_PROPOSALS = 20
-_SMALLEST_STEP, _LARGEST_STEP = 1e-4, 1e4
+    Every second proposal is a random walk on a random subset of the units. That lets wide units move beside narrow
+    ones, and keeps the chain mixing where the gradient misleads. On [0, inf), proposals are reflected at zero.
 
+    Attributes:
+        proposals: The number of proposals in one step, which go from the largest step size to the smallest.
+        smallest_step: The least standard deviation of a proposal.
+        largest_step: The greatest.
+    """
 
-def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
-    """Move `x` by the kernel that suits its family."""
-    if family._has_fixed_total:
-        return exchange(key, energy, x, free)
-    if not family.discrete:
+    proposals: int = 20
+    smallest_step: float = 1e-4
+    largest_step: float = 1e4
 
-        def with_base(x: Array) -> Array:
+    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
+        reflect = family.bounds[0] == 0
+
+        def potential(x: Array) -> Array:
             return energy(x) - jnp.where(free, jnp.where(family._beyond(x), -jnp.inf, family.log_base(x)), 0).sum()
 
-        return _langevin(key, family, with_base, x, free)
-    kernel = _count_metropolis if family.n_values is None else _site_gibbs
-    return kernel(key, family, energy, x, free)
+        evaluate = _value_and_gradient(potential, x)
+
+        def proposal_mean(point: Array, gradient: Array, step: Array) -> Array:
+            # Clipping the drift keeps a chain from sticking where the energy is steep.
+            return point - step * jnp.clip(0.5 * step * jnp.nan_to_num(gradient), -2, 2)
+
+        def log_proposal(to: Array, mean: Array, step: Array) -> Array:
+            direct = norm.logpdf((to - mean) / step)
+            return jnp.logaddexp(direct, norm.logpdf((to + mean) / step)) if reflect else direct
+
+        def update(current: tuple[Array, Array, Array], i: Array) -> tuple[tuple[Array, Array, Array], None]:
+            point, value, gradient = current
+            # All the random numbers come from one call, which compiles faster than several.
+            normals = jax.random.normal(jax.random.fold_in(key, i), (3 + 2 * x.size,), x.dtype)
+            jitter, sparsity, uniform = norm.cdf(normals[:3])
+            noise, subset_noise = normals[3:].reshape(2, *x.shape)
+
+            is_walk = i % 2 == 1
+            position = (i // 2 + jitter) / (self.proposals // 2)
+            step = self.largest_step * jnp.exp(position * math.log(self.smallest_step / self.largest_step))
+            moves = free & (~is_walk | (norm.cdf(subset_noise) < jnp.maximum(free.sum(), 2) ** -sparsity))
+
+            forward = proposal_mean(point, jnp.where(is_walk, 0, gradient), step)
+            moved = forward + step * noise
+            new_point = jnp.where(moves, jnp.abs(moved) if reflect else moved, point).astype(x.dtype)
+            new_value, new_gradient = evaluate(new_point)
+            backward = proposal_mean(new_point, jnp.where(is_walk, 0, new_gradient), step)
+
+            correction = log_proposal(point, backward, step) - log_proposal(new_point, forward, step)
+            log_ratio = value - new_value + jnp.sum(correction, where=moves)
+            accept = jnp.isfinite(new_value) & (jnp.log(uniform) < log_ratio)
+            proposed = (new_point, new_value, new_gradient)
+            return jax.tree.map(lambda new, old: jnp.where(accept, new, old), proposed, current), None
+
+        start = jnp.where(free, jnp.abs(x), x) if reflect else x
+        (point, value, _), _ = jax.lax.scan(update, (start, *evaluate(start)), jnp.arange(self.proposals))
+        return jnp.where(value > -jnp.inf, point, jnp.nan)
 
 
-def _site_gibbs(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
-    """Draw each unit in turn from its exact conditional, by trying all its values."""
-    values = jnp.asarray(family.values(), x.dtype)
-    log_base = family.log_base(values).reshape(len(values))
-
-    def update(units: Array, i: Array) -> tuple[Array, Array]:
-        energies = bounded_map(
-            lambda value: energy(units.at[i].set(value).reshape(x.shape)), values, elements=ROWS * x.size
-        )
-        # A chain that starts in a forbidden region wanders until it finds the way out.
-        logits = log_base - jnp.where(jnp.all(energies == jnp.inf), 0, energies)
-        drawn = values[jax.random.categorical(jax.random.fold_in(key, i), logits - logits.max())]
-        moves = free.ravel()[i]
-        return units.at[i].set(jnp.where(moves, drawn, units[i])), ~moves | jnp.all(energies > -jnp.inf)
-
-    units, sound = jax.lax.scan(update, x.reshape(free.size, *values.shape[1:]), jnp.arange(free.size))
-    return jnp.where(sound.all(), units.reshape(x.shape), jnp.nan)
-
-
-def _count_metropolis(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
-    """Propose symmetric jumps for each count in turn: often by one, sometimes by thousands."""
-    size_key, sign_key, accept_key = jax.random.split(key, 3)
-    sites = jnp.repeat(jnp.arange(x.size), _COUNT_PROPOSALS)
-    sizes = jnp.floor(jax.random.uniform(size_key, sites.shape, minval=1e-4) ** -1.5)
-    jumps = (sizes * jax.random.rademacher(sign_key, sites.shape)).astype(x.dtype)
-
-    def update(carry: tuple[Array, Array], move: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (counts, current), (i, jump, slack) = carry, move
-        count = jnp.maximum(counts[i] + jump, 0)
-        proposed = energy(counts.at[i].set(count).reshape(x.shape))
-        log_ratio = current - proposed + family.log_base(count) - family.log_base(counts[i])
-        accept = free.ravel()[i] & (counts[i] + jump >= 0) & jnp.isfinite(proposed) & (log_ratio > -slack)
-        return (counts.at[i].set(jnp.where(accept, count, counts[i])), jnp.where(accept, proposed, current)), None
-
-    start = jnp.where(free, jnp.maximum(jnp.round(x), 0), x)  # Whole jumps never leave a fractional start.
-    moves = sites, jumps, jax.random.exponential(accept_key, sites.shape)
-    (counts, final), _ = jax.lax.scan(update, (start.ravel(), energy(start)), moves)
-    return jnp.where(final > -jnp.inf, counts.reshape(x.shape), jnp.nan)
-
-
-def _langevin(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
-    """Metropolis-adjusted Langevin proposals on a jittered ladder of step sizes, so that some suit any scale.
-
-    Every other proposal is a random walk of a random subset of the units. That lets wide units move beside narrow
-    ones, and keeps the chain mixing where the gradient misleads. On [0, inf) proposals are reflected at zero.
-    """
-    reflect = family.bounds[0] == 0
-    evaluate = _with_gradient(energy, x)
-
-    def centre(point: Array, gradient: Array, step: Array) -> Array:
-        # The limit on the drift keeps a chain from sticking where the energy is steep.
-        return point - step * jnp.clip(0.5 * step * jnp.nan_to_num(gradient), -2, 2)
-
-    def log_proposal(to: Array, middle: Array, step: Array) -> Array:
-        direct = norm.logpdf((to - middle) / step)
-        return jnp.logaddexp(direct, norm.logpdf((to + middle) / step)) if reflect else direct
-
-    def update(current: tuple[Array, Array, Array], rung: Array) -> tuple[tuple[Array, Array, Array], None]:
-        point, value, gradient = current
-        draws = jax.random.normal(jax.random.fold_in(key, rung), (3 + 2 * x.size,), x.dtype)  # One call compiles fast.
-        (jitter, share, threshold), (noise, lots) = norm.cdf(draws[:3]), draws[3:].reshape(2, *x.shape)
-        walks = rung % 2 == 1
-        height = (rung // 2 + jitter) / (_LANGEVIN_PROPOSALS // 2)
-        step = _LARGEST_STEP * jnp.exp(height * math.log(_SMALLEST_STEP / _LARGEST_STEP))
-        moves = free & (~walks | (norm.cdf(lots) < jnp.maximum(free.sum(), 2) ** -share))
-
-        forward = centre(point, jnp.where(walks, 0, gradient), step)
-        moved = forward + step * noise
-        new_point = jnp.where(moves, jnp.abs(moved) if reflect else moved, point).astype(x.dtype)
-        new_value, new_gradient = evaluate(new_point)
-        backward = centre(new_point, jnp.where(walks, 0, new_gradient), step)
-        correction = log_proposal(point, backward, step) - log_proposal(new_point, forward, step)
-        log_ratio = value - new_value + jnp.sum(correction, where=moves)
-        accept = jnp.isfinite(new_value) & (jnp.log(threshold) < log_ratio)
-        return jax.tree.map(lambda a, b: jnp.where(accept, a, b), (new_point, new_value, new_gradient), current), None
-
-    start = jnp.where(free, jnp.abs(x), x) if reflect else x
-    (point, value, _), _ = jax.lax.scan(update, (start, *evaluate(start)), jnp.arange(_LANGEVIN_PROPOSALS))
-    return jnp.where(value > -jnp.inf, point, jnp.nan)
-
-
-def _with_gradient(energy: BlockEnergy, x: Array) -> Callable[[Array], tuple[Array, Array]]:
-    """The value and gradient. Where JAX has no gradient (a `while_loop`, a callback), zero gives a random walk."""
+def _value_and_gradient(energy: BlockEnergy, x: Array) -> Callable[[Array], tuple[Array, Array]]:
+    """`jax.value_and_grad`, or a zero gradient (so a random walk) if JAX has none, as for a `while_loop`."""
     try:
         jax.eval_shape(jax.grad(energy), x)
     except (ValueError, NotImplementedError):
         return lambda x: (energy(x), jnp.zeros_like(x))
     return jax.value_and_grad(energy)
-
-
-Clamp = Mapping[str, Array | bool]
-"""Block -> per-unit mask of what stays fixed, broadcastable to (chains, *unit_shape). `True` skips the block."""
-
-
-def sweep(
-    key: Array,
-    staged: BoundEnergy,
-    state: State,
-    clamp: Clamp | None = None,
-    order: Sequence[Sequence[str]] | None = None,
-) -> State:
-    """Update each block of each group in turn. Units whose conditional is not a distribution become NaN."""
-    state, clamp = dict(state), clamp or {}
-    names = [name for group in (staged.structure.groups if order is None else order) for name in group]
-    pairs = {spike: slab for spike, slab in staged.structure.pairs if spike in names and slab in names}
-    for position, name in enumerate(names):
-        if name in pairs:  # A spike is drawn with its slab summed out, or it would hardly ever flip.
-            state |= draw_pair(jax.random.fold_in(key, position), staged, (name, pairs[name]), state, clamp)
-        if name in pairs or name in pairs.values():
-            continue
-        mask = clamp.get(name, False)
-        if mask is True:
-            continue
-        family, old = staged.blocks[name], state[name]
-        update = _UPDATES[staged.structure.form[name].kind]
-        new = update(jax.random.fold_in(key, position), staged, name, state, jnp.asarray(mask, bool)).astype(old.dtype)
-        if mask is not False:
-            new = jnp.where(family.per_element(jnp.broadcast_to(mask, (old.shape[0], *family.unit_shape))), old, new)
-        state[name] = new
-    return state
-
-
-def _independent(key: Array, staged: BoundEnergy, name: str, state: State, fixed: Array) -> Array:
-    natural = jax.vmap(lambda example: staged.natural(name, example))(state)
-    natural = staged.blocks[name]._given(natural, state[name], ~fixed)
-    proper = staged.blocks[name]._proper(natural)
-    harmless = jax.tree.map(lambda x: jnp.where(proper, x, 1), natural)  # Rejection samplers may never accept NaN.
-    return jnp.where(proper, staged.blocks[name].sample(key, harmless), jnp.nan)
-
-
-def _gaussian(key: Array, staged: BoundEnergy, name: str, state: State, fixed: Array) -> Array:
-    family, x = staged.blocks[name], state[name]
-    shared_mask = fixed.ndim < x.ndim or len(fixed) == 1
-    free = ~jnp.broadcast_to(fixed, (1 if shared_mask else x.shape[0], *family.shape)).reshape(-1, family.size)
-
-    def draw(row: tuple[State, Array, Array | None]) -> Array:
-        example, noise, own_mask = row
-        moves = free[0] if own_mask is None else own_mask
-        field, precision = staged.quadratic([name], example)
-        # Fixed units move into the field, and their rows and columns become the identity's.
-        field -= precision @ jnp.where(moves, 0, example[name].ravel())
-        root = jnp.linalg.cholesky(jnp.where(moves & moves[:, None], precision, jnp.eye(family.size)))
-        whitened = solve_triangular(root, jnp.where(moves, field, 0), lower=True)
-        return solve_triangular(root, whitened + noise, lower=True, trans=1).reshape(family.shape)
-
-    rows = state, jax.random.normal(key, (x.shape[0], family.size)), None if shared_mask else free
-    if shared_mask and staged.structure.constant_curvature([name]):  # One factorisation serves every chain.
-        return jax.vmap(draw)(rows)
-    return bounded_map(draw, rows, elements=family.size * sum(block.size for block in staged.blocks.values()))
-
-
-def _generic(key: Array, staged: BoundEnergy, name: str, state: State, fixed: Array) -> Array:
-    family, n = staged.blocks[name], state[name].shape[0]
-
-    def update(key: Array, example: State, free: Array) -> Array:
-        return generic_update(key, family, lambda x: staged({**example, name: x}), example[name], free)
-
-    return jax.vmap(update)(jax.random.split(key, n), state, ~jnp.broadcast_to(fixed, (n, *family.unit_shape)))
-
-
-_UPDATES = {"independent": _independent, "gaussian": _gaussian, "generic": _generic}

@@ -1,6 +1,6 @@
-"""The curvature of an energy with double ReLU units, in a form whose sign decides whether it is normalisable.
+"""Checks that detect an energy with no finite normaliser, for which AIS alone would often return a confident number.
 
-Proofs that an energy has no finite normaliser. Annealing alone would often return a confident number for one.
+They are one-sided: an energy that passes may still have none.
 """
 
 from collections.abc import Sequence
@@ -16,38 +16,19 @@ from mvh.energies.binding import BoundEnergy, bind
 from mvh.errors import DivergenceError
 from mvh.families import DoubleReLU, Gaussian, Poisson, TruncatedGaussian
 
-
-def precision_by_sides(staged: BoundEnergy, names: Sequence[str], state: State) -> Array:
-    """The Hessian in these blocks, with each two-sided unit written as p - m for non-negative p and m.
-
-    The p stand in the unit's place, and the m come last. A direction in which this form falls is one in which the
-    energy does, since no unit's own energy at p - m exceeds that of p and m apart.
-    """
-    kinked = [name for name in names if staged.blocks[name]._is_piecewise_quadratic]
-    if not kinked:
-        return staged.quadratic(names, state)[1]
-
-    def hessian(side: float) -> Array:
-        moved = staged.with_function(lambda s: staged({**s, **{name: s[name] + side for name in kinked}}))
-        return moved.quadratic(names, state)[1]
-
-    above, below = hessian(1.0), hessian(-1.0)
-    units = np.flatnonzero(np.concatenate([np.full(staged.blocks[name].size, name in kinked) for name in names]))
-    across = (jnp.diag(jnp.diag(above)) - above)[units]
-    return jnp.block([[above, across.T], [across, below[np.ix_(units, units)]]])
-
-
-_MAX_ORDER = 8192
+_MAX_MAGNITUDE = 1e10
+"""A chain with a value this large has diverged."""
+_CHAINS_CHECKED = 4
+_MAX_HESSIAN_SIZE = 8192
 """The most units whose Hessian is formed."""
-_PROBES = 4
-_RUNAWAY = 1e10
-_RAYS, _RAY_STEPS = 32, 500
+_POWER_RESTARTS = 32
+_POWER_STEPS = 500
 
 
 def check_chains(state: State) -> None:
-    """Raise DivergenceError if a chain has run away."""
+    """Raise DivergenceError if any chain holds NaN or a huge value. `state` is name -> (chains, *shape)."""
     for name, x in jax.device_get(state).items():
-        if not (abs(x) < _RUNAWAY).all():
+        if not (abs(x) < _MAX_MAGNITUDE).all():
             raise DivergenceError(
                 f"Chains ran away in block {name!r}, so the energy seems to have no finite normaliser. Check that its "
                 "parameters are finite, and bound the couplings between unbounded units or use Bernoulli hidden units."
@@ -55,7 +36,13 @@ def check_chains(state: State) -> None:
 
 
 def check_couplings(energy: Energy, state: State) -> None:
-    """Raise DivergenceError if, at any of the first few chains, some direction provably holds infinite mass."""
+    """Raise DivergenceError if the mass along some direction of the unbounded blocks is provably infinite.
+
+    Args:
+        energy: The model.
+        state: Name -> (chains, *shape). Couplings may depend on the other blocks, so they are checked at each of the
+            first few chains.
+    """
     for reason, found in _faults(energy, state).items():
         if found:
             raise DivergenceError(f"The energy has no finite normaliser: {reason}.")
@@ -63,64 +50,108 @@ def check_couplings(energy: Energy, state: State) -> None:
 
 @jax.jit
 def _faults(energy: Energy, state: State) -> dict[str, Array]:
-    with jax.default_matmul_precision("highest"):  # It factorises Hessians that no sampler does.
-        staged, state = bind(energy), {name: x[:_PROBES] for name, x in state.items()}
-        faults = jax.lax.map(lambda s: _count_faults(staged, s) | _curvature_faults(staged, s), state)
-        possible = jax.vmap(staged)(state) < jnp.inf
-    return {reason: jnp.any(found & possible) for reason, found in faults.items()}
+    """The description of each possible fault -> whether it is present at any chain whose state is allowed."""
+    # This factorises Hessians that no sampler does, so it needs full precision for every energy.
+    with jax.default_matmul_precision("highest"):
+        bound = bind(energy)
+        state = {name: x[:_CHAINS_CHECKED] for name, x in state.items()}
+        faults = jax.lax.map(lambda s: _poisson_faults(bound, s) | _curvature_faults(bound, s), state)
+        allowed = jax.vmap(bound)(state) < jnp.inf
+    return {reason: jnp.any(found & allowed) for reason, found in faults.items()}
 
 
-def _count_faults(staged: BoundEnergy, state: State) -> dict[str, Array]:
-    """Summing out a count leaves exp(exp(field)). If the field can grow linearly, no family's tail makes up for it."""
+def _poisson_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
+    """Find Poisson blocks whose field grows linearly with an unbounded block.
+
+    Summing out a count leaves the factor exp(exp(field)), and no family's tail falls fast enough to make up for that.
+    """
     faults = {}
-    for counts, family in staged.blocks.items():
-        if not isinstance(family, Poisson) or staged.structure.form[counts].kind != "independent":
+    for counts, family in energy.blocks.items():
+        if not isinstance(family, Poisson) or energy.structure.form[counts].kind != "independent":
             continue
-        for name in staged.structure.neighbours[counts]:
-            if not staged.blocks[name]._bounded and staged.structure.degree([counts, name]) <= 2:
-                slopes = jax.jacfwd(lambda x, c=counts, n=name: staged.natural(c, {**state, n: x}).field)(state[name])
+        for name in energy.structure.neighbours[counts]:
+            if not energy.blocks[name]._bounded and energy.structure.degree([counts, name]) <= 2:
+                slopes = jax.jacfwd(lambda x, c=counts, n=name: energy.natural(c, {**state, n: x}).field)(state[name])
                 reason = (
                     f"the rates of the Poisson block {counts!r} grow exponentially with the unbounded block {name!r}. "
                     "Couple counts only to bounded units: Bernoulli, Binomial or Categorical"
                 )
-                faults[reason] = jnp.any((jnp.abs(slopes) if staged.blocks[name].bounds[0] < 0 else slopes) > 0)
+                can_be_negative = energy.blocks[name].bounds[0] < 0
+                faults[reason] = jnp.any((jnp.abs(slopes) if can_be_negative else slopes) > 0)
     return faults
 
 
-def _curvature_faults(staged: BoundEnergy, state: State) -> dict[str, Array]:
-    """A quadratic energy must rise along every ray: in any direction for Gaussian units, upwards for truncated ones."""
-    real = [name for name, family in staged.blocks.items() if isinstance(family, Gaussian)]
-    truncated = [name for name, family in staged.blocks.items() if isinstance(family, TruncatedGaussian | DoubleReLU)]
+def _curvature_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
+    """Find a ray in the support along which a quadratic energy doesn't rise.
+
+    The Hessian must be positive definite in the Gaussian units. Its Schur complement must then be copositive in the
+    units that are restricted to be non-negative.
+    """
+    real = [name for name, family in energy.blocks.items() if isinstance(family, Gaussian)]
+    truncated = [name for name, family in energy.blocks.items() if isinstance(family, TruncatedGaussian | DoubleReLU)]
     for names in (real + truncated, real, truncated):
-        if names and staged.structure.degree(names) <= 2 and sum(staged.blocks[n].size for n in names) <= _MAX_ORDER:
+        size = sum(energy.blocks[name].size for name in names)
+        if names and energy.structure.degree(names) <= 2 and size <= _MAX_HESSIAN_SIZE:
             break
     else:
         return {}
 
-    precision = precision_by_sides(staged, names, state)
+    precision = precision_by_sides(energy, names, state)
     scale = jax.lax.rsqrt(jnp.where(jnp.diag(precision) > 0, jnp.diag(precision), 1))
     precision *= scale * scale[:, None]
-    k = sum(staged.blocks[name].size for name in names if name in real)
-    root = jnp.linalg.cholesky(precision[:k, :k])
-    falls = ~jnp.all(jnp.diag(root) > 0)
-    if k < len(precision):
-        through = solve_triangular(root, precision[:k, k:], lower=True)
-        falls |= _least_on_orthant(precision[k:, k:] - through.T @ through) < -1e-4
+    n_real = sum(energy.blocks[name].size for name in names if name in real)
+    factor = jnp.linalg.cholesky(precision[:n_real, :n_real])
+    improper = ~jnp.all(jnp.diag(factor) > 0)
+    if n_real < len(precision):
+        cross = solve_triangular(factor, precision[:n_real, n_real:], lower=True)
+        improper |= _minimum_on_orthant(precision[n_real:, n_real:] - cross.T @ cross) < -1e-4
     reason = (
         f"it does not rise in every direction of the blocks {names}. Bound the couplings between them, "
         "raise their precisions, or use Bernoulli hidden units"
     )
-    return {reason: falls}
+    return {reason: improper}
 
 
-def _least_on_orthant(matrix: Array) -> Array:
-    """An upper bound on the least x' matrix x over non-negative unit vectors, by projected power iteration."""
+def precision_by_sides(energy: BoundEnergy, names: Sequence[str], state: State) -> Array:
+    """The Hessian in some blocks, with each piecewise quadratic (double ReLU) unit written as p - m for p, m >= 0.
+
+    If this quadratic form is negative in some direction, the energy falls in that direction too, since a unit's own
+    energy at p - m never exceeds the sum of its energies at p and at -m.
+
+    Args:
+        energy: The model.
+        names: The blocks, which are flattened and concatenated.
+        state: One example of the other blocks.
+
+    Returns:
+        (d + k, d + k), for d units of which k are piecewise quadratic. Each p takes its unit's place, and the m come
+        last.
+    """
+    two_sided = [name for name in names if energy.blocks[name]._is_piecewise_quadratic]
+    if not two_sided:
+        return energy.quadratic(names, state)[1]
+
+    def hessian(side: float) -> Array:
+        shifted = energy.with_function(lambda s: energy({**s, **{name: s[name] + side for name in two_sided}}))
+        return shifted.quadratic(names, state)[1]
+
+    positive = hessian(1.0)
+    negative = hessian(-1.0)
+    units = np.flatnonzero(np.concatenate([np.full(energy.blocks[name].size, name in two_sided) for name in names]))
+    cross = (jnp.diag(jnp.diag(positive)) - positive)[units]
+    return jnp.block([[positive, cross.T], [cross, negative[np.ix_(units, units)]]])
+
+
+def _minimum_on_orthant(matrix: Array) -> Array:
+    """An upper bound on the minimum of x' matrix x over non-negative unit vectors, by projected power iteration."""
     shift = jnp.maximum(jnp.linalg.eigvalsh(matrix)[-1], 0) + 0.1
 
     def descend(_: int, rays: Array) -> Array:
         rays = jnp.maximum(shift * rays - rays @ matrix, 0)
         return rays / jnp.linalg.norm(rays, axis=1, keepdims=True)
 
-    rays = jax.random.exponential(jax.random.key(0), (_RAYS, len(matrix))) ** jnp.linspace(0, 4, _RAYS)[:, None]
-    rays = jax.lax.fori_loop(0, _RAY_STEPS, descend, rays)
+    # The initial directions range from uniform to nearly one-hot.
+    powers = jnp.linspace(0, 4, _POWER_RESTARTS)[:, None]
+    rays = jax.random.exponential(jax.random.key(0), (_POWER_RESTARTS, len(matrix))) ** powers
+    rays = jax.lax.fori_loop(0, _POWER_STEPS, descend, rays)
     return jnp.minimum(jnp.nanmin(jnp.sum(rays @ matrix * rays, axis=1)), jnp.diag(matrix).min())

@@ -1,4 +1,4 @@
-"""Full precision for the programs that factorise a matrix.
+"""Full-precision matrix products in the compiled programs that factorise a matrix.
 
 By default a GPU rounds the operands of a matrix product to 10 bits of mantissa, and a TPU to 7. A Schur complement is
 a small difference of large products, so that rounding can leave it with no Cholesky factor, or with a wrong one. Its
@@ -7,13 +7,13 @@ terms are derivatives of the whole energy, so the choice is made for an energy, 
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 
 from mvh.energies.base import Energy
-from mvh.energies.tracing import trace
+from mvh.energies.tracing import Step, trace
 from mvh.inference.plan import gibbs_plan, graph_of
 
 Arguments = ParamSpec("Arguments")
@@ -27,19 +27,19 @@ _LINEAR_ALGEBRA = frozenset(
 def precise_if_factorising(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make every product in a function ask for the highest precision, if an energy among its arguments `factorises`.
 
-    The energy may be inside another argument, such as a tower. Under `jax.jit`, put this decorator below that one, so
+    The energy may be inside another argument, such as a stack of energies. Put this decorator below `jax.jit`, so
     that the choice is made once for each compilation.
     """
 
     @functools.wraps(function)
-    def precise(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        parts = jax.tree.leaves((arguments, named), is_leaf=lambda part: isinstance(part, Energy))
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        parts = jax.tree.leaves((args, kwargs), is_leaf=lambda part: isinstance(part, Energy))
         if not any(factorises(part) for part in parts if isinstance(part, Energy)):
-            return function(*arguments, **named)
+            return function(*args, **kwargs)
         with jax.default_matmul_precision("highest"):
-            return function(*arguments, **named)
+            return function(*args, **kwargs)
 
-    return precise
+    return wrapped
 
 
 def factorises(energy: Energy) -> bool:
@@ -47,13 +47,13 @@ def factorises(energy: Energy) -> bool:
     model = graph_of(energy)
     if any(form.kind == "gaussian" for form in model.structure.forms):
         return True
-    # Which blocks are solved together depends on which hidden block, if any, is free to be the switch.
-    if any(gibbs_plan(model, model.hidden.keys() - {switch}).dense for switch in (*model.hidden, None)):
+    # Which blocks are solved together depends on which hidden block, if any, is free to be the mixture indicator.
+    if any(gibbs_plan(model, model.hidden.keys() - {indicator}).dense for indicator in (*model.hidden, None)):
         return True
     return _has_linear_algebra(trace(energy).steps)
 
 
-def _has_linear_algebra(steps: Iterable[Any]) -> bool:
+def _has_linear_algebra(steps: Iterable[Step | JaxprEqn]) -> bool:
     """Whether any of these operations, or of those in their loops, branches and calls, factorises or solves."""
     return any(
         step.primitive in _LINEAR_ALGEBRA

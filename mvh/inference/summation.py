@@ -1,4 +1,7 @@
-"""Exact sums over blocks: list the states of some, and integrate the others in closed form."""
+"""Exact sums over blocks: the joint states of some are enumerated, and the others are integrated in closed form.
+
+`cheapest_plan` decides which blocks get which treatment, from the energy's structure alone. `log_sum` follows the plan.
+"""
 
 import itertools
 import math
@@ -21,127 +24,154 @@ from mvh.families.gaussian import LOG_SQRT_2PI
 Masks = Mapping[str, Array]
 """Block name -> for each unit, whether it is observed."""
 
-_CHUNK, _GAUSSIAN_CHUNK = 2**18, 2**24
-"""How many numbers to hold at once: about what stays in a CPU's cache, or more where each chunk factorises a matrix."""
+_CHUNK_ELEMENTS = 2**18
+"""How many numbers to hold at once: about what fits in a CPU's cache."""
+_GAUSSIAN_CHUNK_ELEMENTS = 2**24
+"""The same when each chunk factorises a matrix, which makes larger chunks worthwhile."""
 
 
 class SummationPlan(NamedTuple):
-    """How to sum over some blocks exactly."""
+    """How to sum over some blocks exactly, and what that costs."""
 
-    listed: tuple[str, ...]
+    enumerated: tuple[str, ...]
     """Finite blocks whose joint states are enumerated."""
     independent: tuple[str, ...]
-    """Blocks that do not interact once the listed ones are given, each summed by its family's log-partition."""
+    """Blocks that don't interact given the enumerated ones. Each is summed by its family's log-partition function."""
     gaussian: tuple[str, ...]
-    """Blocks in which what then remains is one Gaussian integral."""
+    """Blocks over which what then remains is one Gaussian integral."""
     states: int
+    """The number of joint states of the enumerated blocks."""
     elements: int
-    """About how many numbers one listed state needs in memory."""
+    """About how many numbers one enumerated state needs in memory."""
     work: int
     """About how many operations the whole sum takes, counting those of matrix products at a sixteenth."""
     paired: tuple[Pair, ...] = ()
-    """Spikes and slabs that touch none of the other blocks of the sum."""
+    """Spike-and-slab pairs that interact with none of the other blocks in the sum."""
 
 
 def cheapest_plan(
     blocks: Blocks, structure: Structure, names: tuple[str, ...], max_states: int
 ) -> SummationPlan | None:
-    """The least laborious way to sum over the named blocks with at most so many listed states, if there is one."""
-    touching = structure.neighbours
-    paired = tuple((a, b) for a, b in structure.pairs if (touching[a] | touching[b]).intersection(names) == {a, b})
+    """The exact way to sum over some blocks that takes the fewest operations.
+
+    Args:
+        blocks: The families of all the energy's blocks.
+        structure: The energy's structure.
+        names: The blocks to sum over.
+        max_states: The most joint states that may be enumerated.
+
+    Returns:
+        The plan, or None if no choice of blocks to enumerate leaves the rest in closed form.
+    """
+    neighbours = structure.neighbours
+    paired = tuple((a, b) for a, b in structure.pairs if (neighbours[a] | neighbours[b]).intersection(names) == {a, b})
     names = tuple(name for name in names if not any(name in pair for pair in paired))
 
-    def search(listed: frozenset[str]) -> Iterator[SummationPlan]:
-        count = math.prod(n_states(blocks[name]) or max_states + 1 for name in listed)
-        if count > max_states:
+    def search(enumerated: frozenset[str]) -> Iterator[SummationPlan]:
+        states = math.prod(n_states(blocks[name]) or max_states + 1 for name in enumerated)
+        if states > max_states:
             return
-        rest = [name for name in names if name not in listed]
+        rest = [name for name in names if name not in enumerated]
         for name in rest:
-            near = structure.neighbours[name].intersection(rest)
-            closed = structure.form[name].kind == "independent"
-            if not isinstance(blocks[name], Gaussian) and (near or not closed):  # List it, or all that it touches.
-                yield from search(listed | {name})
-                yield from search(listed | near) if closed else ()
+            coupled = neighbours[name].intersection(rest)
+            closed_form = structure.form[name].kind == "independent"
+            if not isinstance(blocks[name], Gaussian) and (coupled or not closed_form):
+                # Either this block is enumerated, or all of its neighbours are.
+                yield from search(enumerated | {name})
+                if closed_form:
+                    yield from search(enumerated | coupled)
                 return
-        if plan := _closed_form(blocks, structure, tuple(name for name in names if name in listed), rest, count):
+        plan = _plan_remainder(blocks, structure, tuple(name for name in names if name in enumerated), rest, states)
+        if plan:
             yield plan._replace(paired=paired)
 
     return min(search(frozenset()), key=lambda plan: plan.work, default=None)
 
 
-def _closed_form(
-    blocks: Blocks, structure: Structure, listed: tuple, rest: list[str], count: int
+def _plan_remainder(
+    blocks: Blocks, structure: Structure, enumerated: tuple[str, ...], rest: list[str], states: int
 ) -> SummationPlan | None:
-    """The plan for remaining blocks of which only Gaussian ones interact. The largest need no factorisation."""
-    linked = [name for name in rest if structure.neighbours[name].intersection(rest)]
-    linked += [name for name in rest if structure.form[name].kind != "independent"]
-    if structure.degree(linked) > 2:
+    """Complete a plan when only Gaussian blocks in `rest` interact. None if the energy isn't quadratic in those."""
+    coupled = [name for name in rest if structure.neighbours[name].intersection(rest)]
+    coupled += [name for name in rest if structure.form[name].kind != "independent"]
+    if structure.degree(coupled) > 2:
         return None
+    # The largest blocks are summed out unit by unit, which keeps the matrix to factorise small.
     independent: list[str] = []
     for name in sorted(rest, key=lambda name: -blocks[name].size):
         if structure.form[name].kind == "independent" and structure.neighbours[name].isdisjoint(independent):
             independent.append(name)
     gaussian = tuple(name for name in rest if name not in independent)
 
-    size, order = sum(family.size for family in blocks.values()), sum(blocks[name].size for name in gaussian)
-    shared = not gaussian or structure.constant_curvature(linked, given_inputs=True)  # one factorisation for a chunk
-    elements = size if shared else size * (1 + order)
-    work = count * (size + size * order // 16) + (1 if shared else count) * size * order**2 // 16
-    return SummationPlan(listed, tuple(independent), gaussian, count, elements, work)
+    size = sum(family.size for family in blocks.values())
+    dimension = sum(blocks[name].size for name in gaussian)
+    # If the precision matrix is the same in every state, one factorisation serves a whole chunk.
+    shared = not gaussian or structure.constant_curvature(coupled, given_inputs=True)
+    elements = size if shared else size * (1 + dimension)
+    work = states * (size + size * dimension // 16) + (1 if shared else states) * size * dimension**2 // 16
+    return SummationPlan(enumerated, tuple(independent), gaussian, states, elements, work)
 
 
-def log_sum(staged: BoundEnergy, plan: SummationPlan, values: State, observed: Masks) -> Array:
-    """For one example, the log of the unnormalised probability summed over the plan's blocks; NaN if that is infinite.
+def log_sum(energy: BoundEnergy, plan: SummationPlan, values: State, observed: Masks) -> Array:
+    """The log of one example's unnormalised probability, summed over the blocks of a plan.
 
-    Inputs, and blocks outside the plan, are held at `values`. So are the units of its blocks that `observed` marks.
+    Args:
+        energy: The model.
+        plan: From `cheapest_plan`.
+        values: Name -> one example. It holds the inputs, the blocks outside the plan and the blocks in `observed`.
+        observed: For blocks of the plan that are partly observed, the units that stay at `values`.
+
+    Returns:
+        A scalar, which is NaN if the sum is infinite.
     """
-    staged, pairs = staged.given(values), itertools.chain(*plan.paired)
-    chunk = min(plan.states, max((_GAUSSIAN_CHUNK if plan.gaussian else _CHUNK) // plan.elements, 1))
-    start = {
-        name: staged.blocks[name]._anchor(values.get(name)) for name in (*plan.independent, *plan.gaussian, *pairs)
-    }
+    energy = energy.given(values)
+    budget = _GAUSSIAN_CHUNK_ELEMENTS if plan.gaussian else _CHUNK_ELEMENTS
+    chunk = min(plan.states, max(budget // plan.elements, 1))
+    integrated = (*plan.independent, *plan.gaussian, *itertools.chain(*plan.paired))
+    reference = {name: energy.blocks[name]._anchor(values.get(name)) for name in integrated}
 
-    def term(listed: State) -> Array:
-        state = values | start | listed
+    def log_term(assignment: State) -> Array:
+        state = values | reference | assignment
         for name, mask in observed.items():
-            state[name] = jnp.where(staged.blocks[name].per_element(mask), values[name], state[name])
-        return _integrate(staged, plan, state, observed)
+            state[name] = jnp.where(energy.blocks[name].per_element(mask), values[name], state[name])
+        return _integrate(energy, plan, state, observed)
 
-    def chunk_sum(first: Array) -> Array:
+    def log_chunk_sum(first: Array) -> Array:
         index = first + jnp.arange(chunk)
-        listed = joint_states(staged.blocks, plan.listed, index)
-        return jax.nn.logsumexp(jax.vmap(term, axis_size=chunk)(listed), where=index < plan.states)
+        assignments = joint_states(energy.blocks, plan.enumerated, index)
+        return jax.nn.logsumexp(jax.vmap(log_term, axis_size=chunk)(assignments), where=index < plan.states)
 
-    # Listing a partly observed block meets each state once for every value of its observed units.
-    repeats = sum(observed[n].sum() * math.log(staged.blocks[n].n_values or 1) for n in plan.listed if n in observed)
-    return jax.nn.logsumexp(jax.lax.map(chunk_sum, jnp.arange(0, plan.states, chunk))) - repeats
+    # Enumerating a partly observed block counts each state once for every joint value of its observed units.
+    partly_observed = [name for name in plan.enumerated if name in observed]
+    log_repeats = sum(observed[name].sum() * math.log(energy.blocks[name].n_values or 1) for name in partly_observed)
+    return jax.nn.logsumexp(jax.lax.map(log_chunk_sum, jnp.arange(0, plan.states, chunk))) - log_repeats
 
 
-def _integrate(staged: BoundEnergy, plan: SummationPlan, state: State, observed: Masks) -> Array:
-    """The log mass of one listed state, with the plan's other blocks integrated out."""
+def _integrate(energy: BoundEnergy, plan: SummationPlan, state: State, observed: Masks) -> Array:
+    """The log mass of one enumerated state, with the plan's other blocks integrated out."""
 
     def marginal_energy(state: State) -> Array:
-        energy = staged(state)
+        total = energy(state)
         for name in plan.independent:
-            family, natural = staged.blocks[name], staged.natural(name, state)
-            # A free unit sits at its first value, and trades that value's weight for the total over all values.
-            gain = family._log_gain(natural, state[name])
-            energy -= jnp.sum(jnp.where(observed[name], 0, gain) if name in observed else gain)
-        return energy
+            # A free unit holds a reference value. This replaces that value's weight with the sum over all its values.
+            log_ratio = energy.blocks[name]._log_gain(energy.natural(name, state), state[name])
+            total -= jnp.sum(jnp.where(observed[name], 0, log_ratio) if name in observed else log_ratio)
+        return total
 
-    total = sum((SpikeSlabConditional(staged, pair, state).log_sum() for pair in plan.paired), jnp.zeros(()))
-    for name, family in staged.blocks.items():
+    log_mass = sum((SpikeSlabConditional(energy, pair, state).log_sum() for pair in plan.paired), jnp.zeros(()))
+    for name, family in energy.blocks.items():
         if name not in plan.independent:
-            total += family.log_base(state[name]).sum()
+            log_mass += family.log_base(state[name]).sum()
         elif name in observed:
-            total += jnp.where(observed[name], family.log_base(state[name]), 0).sum()
+            log_mass += jnp.where(observed[name], family.log_base(state[name]), 0).sum()
     if not plan.gaussian:
-        return total - marginal_energy(state)
+        return log_mass - marginal_energy(state)
 
-    field, precision = staged.with_function(marginal_energy).quadratic(plan.gaussian, state)
-    free = ~jnp.concatenate([observed.get(n, jnp.zeros(staged.blocks[n].shape, bool)).ravel() for n in plan.gaussian])
+    field, precision = energy.with_function(marginal_energy).quadratic(plan.gaussian, state)
+    masks = [observed.get(name, jnp.zeros(energy.blocks[name].shape, bool)) for name in plan.gaussian]
+    free = ~jnp.concatenate([mask.ravel() for mask in masks])
     field -= precision @ jnp.concatenate([state[name].ravel() for name in plan.gaussian])
-    # An observed unit stands in as a standard normal, whose integral is then taken off.
+    # To keep shapes fixed, an observed unit is replaced by a standard normal, whose integral is then subtracted.
     precision = jnp.where(free & free[:, None], precision, jnp.eye(len(free)))
-    volume = log_gaussian_integral(jnp.where(free, field, 0), precision) - LOG_SQRT_2PI * (~free).sum()
-    return total - marginal_energy(state) + volume
+    log_integral = log_gaussian_integral(jnp.where(free, field, 0), precision) - LOG_SQRT_2PI * (~free).sum()
+    return log_mass - marginal_energy(state) + log_integral

@@ -1,8 +1,8 @@
-"""The path from independent units to the model, and parallel tempering along it.
+"""The geometric path from a base distribution to the model, and parallel tempering along it.
 
-At inverse temperature beta the energy is beta E + (1 - beta) E0, where E0 is that of independent units, the base. The
-base is a distribution for every family, so every point on the path is one whenever the model is. Scaling E alone would
-leave continuous units with no density as beta nears 0.
+At inverse temperature beta the energy is beta E + (1 - beta) E0, where E0 is the energy of the base distribution,
+whose units are independent. The base is normalisable for every family, so every point on the path is normalisable
+whenever the model is. Scaling E alone would leave continuous units with no density as beta approaches 0.
 """
 
 import dataclasses
@@ -18,21 +18,12 @@ from mvh.families import Family, Natural, NoisyReLU, TruncatedGaussian
 from mvh.inference.kernels import sweep
 
 Base = dict[str, Natural]
-"""Block name -> the natural parameters of its independent units."""
+"""A base distribution: block name -> the natural parameters of its independent units, in the block's shape."""
 
 
 def neutral_base(blocks: Mapping[str, Family]) -> Base:
-    """Fair coins and dice, standard normals, and counts of rate 1."""
+    """The base at field 0 and precision 1: uniform binary and categorical units, standard normals, counts of rate 1."""
     return {name: Natural(jnp.zeros(f.shape), jnp.ones(f.shape) if f.quadratic else None) for name, f in blocks.items()}
-
-
-def without_heuristics(staged: BoundEnergy) -> BoundEnergy:
-    """The same energy with TruncatedGaussian units for NoisyReLU, whose draws follow no energy."""
-
-    def swap(blocks: Blocks) -> Blocks:
-        return blocks | {name: TruncatedGaussian(f.shape) for name, f in blocks.items() if isinstance(f, NoisyReLU)}
-
-    return dataclasses.replace(staged, visible=swap(staged.visible), hidden=swap(staged.hidden))
 
 
 def base_energy(base: Base, state: State) -> Array:
@@ -45,76 +36,95 @@ def base_energy(base: Base, state: State) -> Array:
     return total
 
 
-def tempered(staged: BoundEnergy, base: Base, beta: Array) -> BoundEnergy:
-    """The energy at one inverse temperature. At 0 it is the base's, even where the model's is infinite."""
-    return staged.with_function(lambda s: jnp.where(beta > 0, beta * staged(s), 0) + (1 - beta) * base_energy(base, s))
+def tempered(energy: BoundEnergy, base: Base, beta: Array) -> BoundEnergy:
+    """The energy at one inverse temperature. At 0 it is E0, even in states where E is infinite."""
+    return energy.with_function(lambda s: jnp.where(beta > 0, beta * energy(s), 0) + (1 - beta) * base_energy(base, s))
 
 
-def energy_gap(staged: BoundEnergy, base: Base, state: State) -> Array:
-    """E - E0 for each of a batch of chains: how fast the tempered energy changes with beta."""
-    return jax.vmap(lambda example: staged(example) - base_energy(base, example))(state)
+def energy_difference(energy: BoundEnergy, base: Base, state: State) -> Array:
+    """E - E0, which is the derivative of the tempered energy in beta, for a batch of chains: (chains,)."""
+    return jax.vmap(lambda example: energy(example) - base_energy(base, example))(state)
+
+
+def without_noisy_relu(energy: BoundEnergy) -> BoundEnergy:
+    """The same energy with TruncatedGaussian units in place of NoisyReLU ones, whose sampling rule has no energy."""
+
+    def replace(blocks: Blocks) -> Blocks:
+        return blocks | {name: TruncatedGaussian(f.shape) for name, f in blocks.items() if isinstance(f, NoisyReLU)}
+
+    return dataclasses.replace(energy, visible=replace(energy.visible), hidden=replace(energy.hidden))
 
 
 def tempered_sweep(
-    key: Array, staged: BoundEnergy, replicas: State, betas: Array, base: Base | None = None
+    key: Array, energy: BoundEnergy, replicas: State, betas: Array, base: Base | None = None
 ) -> tuple[State, Array]:
     """One parallel-tempering move: a sweep at each temperature, then swaps between even and between odd neighbours.
 
-    `replicas` is name -> (len(betas), chains, *shape), and `betas` falls from 1, so row 0 follows the model. `base`
-    must not depend on the replicas; it is `neutral_base` by default. NoisyReLU units move as TruncatedGaussian.
-    A chain's inputs are the same at every temperature.
-    Returns the replicas and the share of proposed swaps that were accepted.
+    Args:
+        key: A random key.
+        energy: The model. Its NoisyReLU units are sampled as TruncatedGaussian.
+        replicas: Name -> (temperatures, chains, *shape). A chain's inputs are the same at every temperature.
+        betas: (temperatures,), falling from 1, so that the replicas at index 0 follow the model.
+        base: The distribution at beta = 0, by default `neutral_base`. It must not depend on the replicas.
+
+    Returns:
+        The new replicas, and the fraction of the proposed swaps that were accepted.
     """
-    staged, betas = without_heuristics(staged), jnp.asarray(betas, float)
-    base = neutral_base(staged.blocks) if base is None else base
-    if staged.inputs:
-        return _sweep_given_inputs(key, staged, replicas, betas, base)
+    energy = without_noisy_relu(energy)
+    betas = jnp.asarray(betas, float)
+    base = neutral_base(energy.blocks) if base is None else base
+    if energy.inputs:
+        return _sweep_given_inputs(key, energy, replicas, betas, base)
     for name, x in replicas.items():
-        if betas.ndim != 1 or x.shape[:1] != betas.shape or x.shape[2:] != staged.blocks[name].shape:
-            expected = f"({betas.size}, chains, *{staged.blocks[name].shape})"
+        if betas.ndim != 1 or x.shape[:1] != betas.shape or x.shape[2:] != energy.blocks[name].shape:
+            expected = f"({betas.size}, chains, *{energy.blocks[name].shape})"
             raise ValueError(f"The replicas of {name!r} need one row for each beta, {expected}; got {x.shape}.")
 
-    def move(key: Array, beta: Array, state: State) -> tuple[State, Array]:
-        state = sweep(key, tempered(staged, base, beta), state)
-        return state, energy_gap(staged, base, state)
+    def sweep_at(key: Array, beta: Array, state: State) -> tuple[State, Array]:
+        state = sweep(key, tempered(energy, base, beta), state)
+        return state, energy_difference(energy, base, state)
 
     sweep_key, swap_key = jax.random.split(key)
-    replicas, gaps = jax.vmap(move)(jax.random.split(sweep_key, len(betas)), betas, replicas)
-    source, swap_rate = _swaps(swap_key, betas, gaps)
-    # Indexing by chain as well would make every device fetch all the chains.
-    swapped = {
-        n: jnp.take_along_axis(x, source.reshape(source.shape + (1,) * (x.ndim - 2)), 0) for n, x in replicas.items()
-    }
-    return swapped, swap_rate
+    replicas, differences = jax.vmap(sweep_at)(jax.random.split(sweep_key, len(betas)), betas, replicas)
+    source, swap_rate = _swaps(swap_key, betas, differences)
+
+    def permute(x: Array) -> Array:
+        # Indexing by chain as well as by temperature would make every device fetch all the chains.
+        return jnp.take_along_axis(x, source.reshape(source.shape + (1,) * (x.ndim - 2)), 0)
+
+    return {name: permute(x) for name, x in replicas.items()}, swap_rate
 
 
 def _sweep_given_inputs(
-    key: Array, staged: BoundEnergy, replicas: State, betas: Array, base: Base
+    key: Array, energy: BoundEnergy, replicas: State, betas: Array, base: Base
 ) -> tuple[State, Array]:
-    """Each chain apart, so that what depends on its inputs is evaluated once for all its temperatures."""
+    """`tempered_sweep` chain by chain, so that what depends on the inputs is evaluated once for all temperatures."""
 
-    def move(key: Array, chain: State) -> tuple[State, Array]:
-        given = staged.given({name: chain[name][0] for name in staged.inputs})
-        moved, swap_rate = tempered_sweep(
-            key, given, {name: chain[name][:, None] for name in staged.blocks}, betas, base
-        )
+    def move_chain(key: Array, chain: State) -> tuple[State, Array]:
+        conditioned = energy.given({name: chain[name][0] for name in energy.inputs})
+        own_replicas = {name: chain[name][:, None] for name in energy.blocks}
+        moved, swap_rate = tempered_sweep(key, conditioned, own_replicas, betas, base)
         return chain | {name: x[:, 0] for name, x in moved.items()}, swap_rate
 
-    keys = jax.random.split(key, next(iter(replicas.values())).shape[1])
-    replicas, swap_rates = jax.vmap(move, (0, 1), (1, 0))(keys, replicas)
+    chains = jax.tree.leaves(replicas)[0].shape[1]
+    replicas, swap_rates = jax.vmap(move_chain, (0, 1), (1, 0))(jax.random.split(key, chains), replicas)
     return replicas, swap_rates.mean()
 
 
-def _swaps(key: Array, betas: Array, gaps: Array) -> tuple[Array, Array]:
-    """For each temperature and chain, the temperature whose state it takes; and the acceptance rate."""
-    pairs = jnp.arange(len(betas) - 1)[:, None]  # pair i is temperatures i and i + 1
-    slack = jax.random.exponential(key, gaps[1:].shape)
-    source = jnp.broadcast_to(jnp.arange(len(betas))[:, None], gaps.shape)
+def _swaps(key: Array, betas: Array, differences: Array) -> tuple[Array, Array]:
+    """Metropolis swaps between neighbouring temperatures, given E - E0 of shape (temperatures, chains).
+
+    Returns:
+        For each temperature and chain, the index of the temperature whose state it takes; and the acceptance rate.
+    """
+    pairs = jnp.arange(len(betas) - 1)[:, None]  # Pair i is temperatures i and i + 1.
+    log_uniforms = -jax.random.exponential(key, differences[1:].shape)
+    source = jnp.broadcast_to(jnp.arange(len(betas))[:, None], differences.shape)
     accepted = jnp.zeros(())
     for parity in (0, 1):
-        log_ratio = jnp.diff(betas)[:, None] * jnp.diff(jnp.take_along_axis(gaps, source, 0), axis=0)
-        swap = ((pairs % 2 == parity) & (log_ratio > -slack)).astype(int)
+        log_ratio = jnp.diff(betas)[:, None] * jnp.diff(jnp.take_along_axis(differences, source, 0), axis=0)
+        swap = ((pairs % 2 == parity) & (log_ratio > log_uniforms)).astype(int)
         offset = jnp.pad(swap, ((0, 1), (0, 0))) - jnp.pad(swap, ((1, 0), (0, 0)))
         source = jnp.take_along_axis(source, jnp.arange(len(betas))[:, None] + offset, 0)
         accepted += swap.sum()
-    return source, accepted / max(slack.size, 1)
+    return source, accepted / max(log_uniforms.size, 1)

@@ -1,1 +1,1 @@
-"""Trainers and the one training loop."""
+"""Trainers, initialisers, and the training loop that runs them on one device or many."""

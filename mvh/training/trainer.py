@@ -1,4 +1,4 @@
-"""What the training loop asks of a trainer."""
+"""The interface between a trainer, which defines a loss, and the training loop, which minimises it."""
 
 import contextlib
 import copy
@@ -13,21 +13,56 @@ from sklearn.base import BaseEstimator
 from mvh.energies.base import Energy
 from mvh.training.batches import Batch
 
+Carry = Any
+"""A pytree of arrays that a trainer keeps from one step to the next, such as persistent chains. It may be None."""
+
 
 class Trainer(BaseEstimator):
-    """A recipe for gradients. Both methods run inside `jit`; the constructor only stores its arguments."""
+    """A training objective. Both methods run inside `jit`, and the constructor only stores its arguments.
 
-    def init(self, key: Array, energy: Energy, batch: Batch) -> Any:
-        """The arrays to carry from step to step, such as persistent chains."""
+    Subclassing is optional: any object with these two methods is a trainer.
+    """
+
+    def init(self, key: Array, energy: Energy, batch: Batch) -> Carry:
+        """The carry before the first step.
+
+        Args:
+            key: A JAX random key.
+            energy: The model at its initial parameters.
+            batch: The first batch.
+
+        Returns:
+            The arrays to carry from step to step, such as persistent chains. By default None.
+        """
         return None
 
-    def loss(self, key: Array, energy: Energy, carry: Any, batch: Batch) -> tuple[Array, Any]:
-        """A scalar whose gradient with respect to the energy's parameters is descended, and the next carry."""
+    def loss(self, key: Array, energy: Energy, carry: Carry, batch: Batch) -> tuple[Array, Carry]:
+        """The loss of one step.
+
+        Args:
+            key: A JAX random key for this step.
+            energy: The model. The loss is differentiated with respect to its parameters.
+            carry: From `init`, or from the previous step.
+            batch: This step's rows.
+
+        Returns:
+            A scalar whose gradient is descended; and the next carry, with the structure and shapes of `carry`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, key, energy, carry, batch).")
 
 
+def check_trainer(trainer: object) -> None:
+    """Raise ValueError unless this is an instance with `init` and `loss`."""
+    if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
+        raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")
+
+
 class Snapshot:
-    """A copy of a trainer that compiled code can be keyed on: equal settings reuse it, changed ones don't."""
+    """A hashable copy of a trainer, to be a static argument of `jit`.
+
+    Trainers are mutable, so snapshots compare by their pickled settings: equal settings reuse compiled code, and
+    changed ones don't. The snapshot of a trainer that can't be pickled equals only itself.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = copy.deepcopy(trainer)
@@ -36,7 +71,7 @@ class Snapshot:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> int | None:
-                # Classes and functions count by identity: in a notebook, a name may come to mean other code.
+                # Classes and functions are compared by identity, since in a notebook a name may be redefined.
                 if not isinstance(value, type | types.FunctionType):
                     return None
                 code.append(value)
@@ -44,16 +79,10 @@ class Snapshot:
 
         with contextlib.suppress(AttributeError, TypeError, pickle.PicklingError), io.BytesIO() as settings:
             Pickler(settings).dump(trainer)
-            self._key = settings.getvalue(), *code
+            self._key = (settings.getvalue(), *code)
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and self._key == other._key
-
-
-def check_trainer(trainer: Any) -> None:
-    """Refuse something that is no trainer. Any object with the two methods is one."""
-    if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
-        raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")

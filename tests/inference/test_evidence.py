@@ -14,7 +14,7 @@ KEY = jax.random.key(0)
 
 
 def rows(model, n=6):
-    """Random values and masks. The first row is complete, the second empty, and gaps hold NaN."""
+    """Random values and masks. The first row is complete, the second empty, and missing entries hold NaN."""
     rng, values, observed = np.random.default_rng(1), {}, {}
     for name, family in model.visible.items():
         x = grid(family)[0]
@@ -58,7 +58,7 @@ def test_exact_rows_match_brute_force_in_any_batch(name):
     assert log_evidence(KEY, model, *take(batch, slice(0))).shape == (0,)
 
 
-def test_gaussian_likelihood_with_gaps_matches_scipy():
+def test_gaussian_likelihood_with_missing_values_matches_scipy():
     model = Pairwise({"v": Gaussian(6)}, {"h": Gaussian(3)}, [("v", "v"), ("v", "h")], scale=0.08)
     lateral, coupling = (np.asarray(weight[...], float) for weight in model.weight)
     covariance = np.linalg.inv(np.eye(9) - np.block([[lateral + lateral.T, coupling], [coupling.T, np.zeros((3, 3))]]))

@@ -65,8 +65,10 @@ def test_another_process_gets_the_same_numbers_without_mvh(tmp_path):
     for name, x in mvh.gibbs(KEY, energy, state, steps=1).items():
         assert_allclose(found["gibbs_"][name], x, atol=1e-6)
     for name in ("x", "gibbs"):
-        law = mvh.conditional(energy, name, state)
-        assert_allclose([found[name]["mean"], found[name]["variance"]], [law.mean, law.variance], atol=1e-6)
+        conditional = mvh.conditional(energy, name, state)
+        assert_allclose(
+            [found[name]["mean"], found[name]["variance"]], [conditional.mean, conditional.variance], atol=1e-6
+        )
     root, field = found["x"]["scale_tril"], np.tanh(state["u"]) + state["x"]
     assert_allclose(root @ root.mT, [np.linalg.inv([[2, 0.5], [0.5, 2]])] * 5, atol=1e-6)
     assert_allclose(found["gibbs"]["field"], field @ np.asarray(energy.w[...]), atol=1e-6)

@@ -65,18 +65,18 @@ class Gated(Energy):
         return jnp.sum(0.5 * (s["v"] ** 2 + s["h"] ** 2) - 0.8 * s["switch"] * s["v"] * s["h"])
 
 
-def test_exact_when_the_covariance_depends_on_a_listed_block():
+def test_exact_when_the_covariance_depends_on_a_enumerated_block():
     assert log_partition(KEY, Gated()).value == pytest.approx(np.log(2 * np.pi * (1 + 1 / 0.6)), abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("visible", "hidden", "listed"),
+    ("visible", "hidden", "enumerated"),
     [(500, 23, ("h",)), (12, 500, ("v",)), (25, 26, ("v",)), (26, 26, None)],
 )
-def test_the_cheaper_side_is_listed(visible, hidden, listed):
+def test_the_cheaper_side_is_enumerated(visible, hidden, enumerated):
     model = rbm(visible, hidden)
     plan = cheapest_plan(model.blocks, structure(model), ("v", "h"), 2**25)
-    assert (plan and plan.listed) == listed
+    assert (plan and plan.enumerated) == enumerated
 
 
 def test_ais_is_within_its_stated_error():
@@ -89,7 +89,7 @@ def test_ais_is_within_its_stated_error():
     assert all(r.method == "ais" and 50 < r.ess <= 100 and abs(r.reverse - truth) < 0.3 for r in results)
 
 
-def test_ais_from_data_with_gaps():
+def test_ais_from_data_with_missing_values():
     model, rng = rbm(), np.random.default_rng(0)
     fields, log_p = rbm_hidden_marginal(model)
     v = (rng.random((200, 40)) < special.expit(fields[rng.choice(len(log_p), 200, p=special.softmax(log_p))])) * 1.0

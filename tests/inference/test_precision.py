@@ -18,7 +18,7 @@ from mvh.inference.evidence import log_evidence
 from mvh.inference.normalisability import _faults
 from mvh.inference.posterior import exact_log_likelihood
 from mvh.training.batches import BatchLoader
-from mvh.training.loop import begin, take_steps
+from mvh.training.loop import init_train_state, take_steps
 from mvh.training.trainer import Snapshot
 from tests.zoo.test_lowering import lowered
 
@@ -125,12 +125,12 @@ def gibbs_program(energy):
 
 def training_program(energy, trainer):
     """The start of training, and a step with its gradient."""
-    feed = BatchLoader(energy.visible, {name: np.ones((4, f.size)) for name, f in energy.visible.items()}, 4, 0)
+    loader = BatchLoader(energy.visible, {name: np.ones((4, f.size)) for name, f in energy.visible.items()}, 4, 0)
     snapshot, optimizer = Snapshot(trainer), optax.sgd(0.1)
 
     def train():
-        progress = begin(KEY, energy, feed.batch(0), snapshot, optimizer, False)
-        return take_steps(KEY, progress, feed.batches(0, 2), 0, 1.0, snapshot, optimizer, None, 2)
+        state = init_train_state(KEY, energy, loader.batch(0), snapshot, optimizer, False)
+        return take_steps(KEY, state, loader.batches(0, 2), 0, 1.0, snapshot, optimizer, None, 2)
 
     return jax.jit(train).lower().as_text()
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,18 @@ from flax import nnx
 from mvh.energies.base import Energy
 from mvh.energies.binding import bind
 from mvh.families import Bernoulli, Gaussian
-from mvh.inference.kernels import sweep
-from tests.energies.helpers import CASES, B, Formula, G, half
+from mvh.inference.kernels import (
+    MALA,
+    CountMetropolis,
+    GaussianGibbs,
+    IndependentGibbs,
+    SiteGibbs,
+    SpikeSlabGibbs,
+    assert_batch_shapes,
+    derive_sweep,
+    sweep,
+)
+from tests.energies.helpers import CASES, B, Formula, G, P, half
 
 KEY = jax.random.key(0)
 ROWS, D, K = 64, 300, 200
@@ -40,14 +52,14 @@ def test_a_precision_common_to_all_chains_is_factorised_once():
     assert "[7,2,2]" not in text
 
 
-def test_work_on_the_parameters_alone_is_done_at_staging_and_is_differentiable():
+def test_work_on_the_parameters_alone_is_done_at_binding_and_is_differentiable():
     energy = Formula(lambda p, x, h: half(x) - x @ jnp.linalg.cholesky(jnp.diag(jnp.exp(p.a))) @ h, {"x": G}, {"h": B})
     state = {"x": np.ones(2), "h": np.ones(2)}
 
     def total_field(energy):
-        staged = bind(energy)
-        assert "cholesky" not in str(jax.make_jaxpr(staged)(state))
-        return staged.natural("x", {"h": state["h"]}).field.sum()
+        bound = bind(energy)
+        assert "cholesky" not in str(jax.make_jaxpr(bound)(state))
+        return bound.natural("x", {"h": state["h"]}).field.sum()
 
     np.testing.assert_allclose(jax.jit(jax.grad(total_field))(energy).a[...], np.exp(energy.a[...] / 2) / 2, rtol=1e-5)
 
@@ -55,10 +67,70 @@ def test_work_on_the_parameters_alone_is_done_at_staging_and_is_differentiable()
 def test_order_and_function_can_be_replaced():
     @jax.jit
     def run(energy, state):
-        staged = bind(energy)
-        tilted = staged.with_function(lambda s: 0.1 * staged(s) - 100 * s["x"].sum() + 100 * s["h"].sum())
+        bound = bind(energy)
+        tilted = bound.with_function(lambda s: 0.1 * bound(s) - 100 * s["x"].sum() + 100 * s["h"].sum())
         return sweep(KEY, tilted, state, order=[["x"]])
 
     final = run(CASES["bernoulli"].build(), {"x": np.zeros((5, 2)), "h": np.ones((5, 2))})
     assert np.all(final["x"])
     assert np.all(final["h"])
+
+
+@pytest.mark.parametrize(
+    ("family", "function", "kernel"),
+    [
+        (B, lambda p, x: x.sum(), IndependentGibbs),
+        (G, lambda p, x: half(x) + 0.5 * x[0] * x[1], GaussianGibbs),
+        (B, lambda p, x: x[0] * x[1], SiteGibbs),
+        (P, lambda p, x: x[0] * x[1], CountMetropolis),
+        (G, lambda p, x: jnp.sum(x**4), MALA),
+    ],
+)
+def test_a_block_gets_the_kernel_that_suits_its_conditional(family, function, kernel):
+    assert derive_sweep(bind(Formula(function, {"x": family}))).kernels == (kernel("x"),)
+
+
+def test_a_spike_and_its_slab_share_a_kernel_and_later_blocks_keep_their_keys():
+    bound = bind(Formula(lambda p, x, h, s: half(x) + half(s) - 0.1 * x @ (h * s), {"x": G}, {"h": B, "s": G}))
+    derived = derive_sweep(bound)
+    assert derived.kernels == (SpikeSlabGibbs(("h", "s")), IndependentGibbs("x"))
+    assert derived.positions == (0, 2)
+    assert derive_sweep(bound, [["h"]]).kernels == (IndependentGibbs("h"),)
+
+
+@dataclasses.dataclass
+class Counting:
+    """A kernel with a state of its own. It ignores the clamp, and fills its block with the number of steps so far."""
+
+    shape: tuple = (3, 2)
+    blocks: tuple = ("x",)
+
+    def init(self, energy, state):
+        return 0
+
+    def step(self, key, energy, state, clamp, count):
+        return {"x": jnp.full(self.shape, count + 1)}, count + 1
+
+
+def test_a_sweep_carries_each_kernels_state_enforces_the_clamp_and_checks_shapes():
+    bound = bind(Formula(lambda p, x, h: half(x) - x @ h, {"x": G}, {"h": B}))
+    state = {name: jnp.zeros((3, 2)) for name in "xh"}
+    derived = derive_sweep(bound)
+    custom = dataclasses.replace(derived, kernels=(derived.kernels[0], Counting()))
+
+    def step(carry, key):
+        return custom.step(key, bound, carry[0], {"x": np.array([True, False])}, carry[1]), None
+
+    (final, kernel_states), _ = jax.lax.scan(step, (state, custom.init(bound, state)), jax.random.split(KEY, 4))
+    np.testing.assert_array_equal(final["x"], [[0, 4]] * 3)
+    assert kernel_states == (None, 4)
+
+    misshapen = dataclasses.replace(derived, kernels=(Counting(shape=(2,)),))
+    with pytest.raises(AssertionError, match="different shapes"):
+        misshapen.step(KEY, bound, state, {}, (0,))
+
+
+@pytest.mark.parametrize(("shape", "message"), [((3, 5), "In block 'h'"), ((2,), "In block 'h'"), ((4, 2), "prefix")])
+def test_a_batch_of_the_wrong_shape_fails_the_engines_assertion(shape, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_batch_shapes({"x": G, "h": B}, {"x": np.zeros((3, 2)), "h": np.zeros(shape)})

@@ -15,11 +15,11 @@ CHAINS = 500
 @jax.jit(static_argnums=2)
 def run(model, betas, steps):
     """Every chain starts at its families' first values."""
-    staged = bind(model)
+    bound = bind(model)
     first = {name: f.values()[0] if f.n_values else 0.0 for name, f in model.blocks.items()}
     replicas = {name: jnp.broadcast_to(first[name], (len(betas), CHAINS, *f.shape)) for name, f in model.blocks.items()}
     keys = jax.random.split(jax.random.key(0), steps)
-    return jax.lax.scan(lambda replicas, key: tempered_sweep(key, staged, replicas, betas), replicas, keys)
+    return jax.lax.scan(lambda replicas, key: tempered_sweep(key, bound, replicas, betas), replicas, keys)
 
 
 def assert_follows(model, state):
@@ -33,7 +33,7 @@ def assert_follows(model, state):
             assert np.all(np.abs((np.asarray(x).reshape(CHAINS, -1) ** power).mean(0) - mean) < 4.5 * stderr), name
 
 
-def test_every_temperature_keeps_its_law():
+def test_every_temperature_keeps_its_distribution():
     views = {"g": Gaussian(1), "r": NoisyReLU(1), "k": Poisson(1), "c": Categorical(1, classes=2)}
     model = Pairwise(views, {"h": Bernoulli(1)}, [(name, "h") for name in views])
     betas = np.array([1.0, 0.4, 0.0])

@@ -24,29 +24,29 @@ class Exact:
         )
         self.slopes = np.asarray(jax.jit(jax.vmap(slope, (0, None)))(self.values["x"], self.values["h"]), float)
 
-    def rows(self, gaps):
-        """Copies of two likely rows, and the law of (x, h) given them. With `gaps` the second lacks its first unit."""
+    def rows(self, missing):
+        """Copies of two likely rows, and p(x, h) given them. With `missing`, the second lacks its first unit."""
         chosen, x = np.unique(self.joint.draw(50)["x"])[[0, -1]], self.values["x"]
-        data, law = x[np.repeat(chosen, N // 2)], 0
+        data, distribution = x[np.repeat(chosen, N // 2)], 0
         for second, number in enumerate(chosen):
-            seen = slice(1 if gaps and second else 0, None)
+            seen = slice(1 if missing and second else 0, None)
             agrees = (x[:, seen] == x[number, seen]).reshape(len(x), -1).all(1)
-            law += 0.5 * self.p * agrees[:, None] / self.p[agrees].sum()
-        data[N // 2 :, 0] += np.nan if gaps else 0
-        return data, law
+            distribution += 0.5 * self.p * agrees[:, None] / self.p[agrees].sum()
+        data[N // 2 :, 0] += np.nan if missing else 0
+        return data, distribution
 
-    def after_sweeps(self, law, k):
-        """The law of (x, h) after drawing x given h and h given x, k times."""
+    def after_sweeps(self, distribution, k):
+        """The distribution of (x, h) after drawing x given h and h given x, k times."""
         for _ in range(k):
-            x = self.p @ (law.sum(0) / np.maximum(self.p.sum(0), 1e-300))
-            law = self.p * (x / np.maximum(self.p.sum(1), 1e-300))[:, None]
-        return law
+            x = self.p @ (distribution.sum(0) / np.maximum(self.p.sum(0), 1e-300))
+            distribution = self.p * (x / np.maximum(self.p.sum(1), 1e-300))[:, None]
+        return distribution
 
-    def assert_gradient(self, found, data_law, model_law):
-        means = [np.tensordot(law, self.slopes, 2) for law in (data_law, model_law)]
+    def assert_gradient(self, found, data_distribution, model_distribution):
+        means = [np.tensordot(distribution, self.slopes, 2) for distribution in (data_distribution, model_distribution)]
         spread = sum(
-            np.sqrt(np.tensordot(law, (self.slopes - m) ** 2, 2))
-            for law, m in zip((data_law, model_law), means, strict=True)
+            np.sqrt(np.tensordot(distribution, (self.slopes - m) ** 2, 2))
+            for distribution, m in zip((data_distribution, model_distribution), means, strict=True)
         )
         bound = 4.5 * spread / np.sqrt(N) + 1e-4
         assert np.max(np.abs(means[0] - means[1]) / bound) > 1.5, "a zero gradient would pass"
@@ -65,17 +65,17 @@ FAMILIES += ["poisson hidden", "categorical hidden"]
 
 
 @pytest.mark.parametrize(
-    ("case", "k", "gaps"),
+    ("case", "k", "missing"),
     [*((case, 1, False) for case in FAMILIES), ("bernoulli", 2, True), ("quotient", 1, False)],
 )
-def test_cd_follows_the_data_less_k_sweeps_from_it(case, k, gaps):
+def test_cd_follows_the_data_less_k_sweeps_from_it(case, k, missing):
     exact = Exact(case)
-    data, law = exact.rows(gaps)
-    exact.assert_gradient(gradient(mvh.CD(k), exact.energy, data), law, exact.after_sweeps(law, k))
+    data, distribution = exact.rows(missing)
+    exact.assert_gradient(gradient(mvh.CD(k), exact.energy, data), distribution, exact.after_sweeps(distribution, k))
 
 
 @pytest.mark.parametrize(
-    ("case", "gaps"),
+    ("case", "missing"),
     [
         ("categorical", True),
         ("categorical hidden", True),
@@ -84,19 +84,21 @@ def test_cd_follows_the_data_less_k_sweeps_from_it(case, k, gaps):
         ("max", True),
     ],
 )
-def test_pcd_follows_the_likelihood_of_what_is_observed(case, gaps):
+def test_pcd_follows_the_likelihood_of_what_is_observed(case, missing):
     exact = Exact(case)
-    (data, law), start = exact.rows(gaps), exact.joint.state(exact.joint.draw(N, seed=1))
-    start = jax.tree.map(lambda x: np.repeat(x[:1], N, axis=0), start)  # Far from the model's law
-    exact.assert_gradient(gradient(mvh.PCD(10), exact.energy, data, start), law, exact.p)
+    (data, distribution), start = exact.rows(missing), exact.joint.state(exact.joint.draw(N, seed=1))
+    start = jax.tree.map(lambda x: np.repeat(x[:1], N, axis=0), start)  # Far from the model's distribution
+    exact.assert_gradient(gradient(mvh.PCD(10), exact.energy, data, start), distribution, exact.p)
 
 
 @pytest.mark.parametrize("case", ["truncated", "lateral categorical"])
 def test_tempering_follows_the_likelihood(case):
     exact = Exact(case)
-    data, law = exact.rows(False)
+    data, distribution = exact.rows(False)
     start = jax.tree.map(lambda x: np.tile(x[:1], (3, N) + (1,) * (x.ndim - 1)), exact.joint.state(exact.joint.draw(1)))
-    exact.assert_gradient(gradient(mvh.ParallelTempering(8, temperatures=3), exact.energy, data, start), law, exact.p)
+    exact.assert_gradient(
+        gradient(mvh.ParallelTempering(8, temperatures=3), exact.energy, data, start), distribution, exact.p
+    )
 
 
 def test_noisy_relu_units_give_the_statistics_of_their_sampling_rule():

@@ -27,9 +27,9 @@ CASES = {
 
 def traced_step(trainer, views, sizes):
     energy = mvh.zoo.MultiViewHarmonium.Energy(views, rngs=nnx.Rngs(0), hidden_family="bernoulli", **sizes)
-    feed = BatchLoader(views, {name: np.ones((BATCH, family.size)) for name, family in views.items()}, BATCH, 0)
-    progress = jax.eval_shape(TrainLoop(KEY, feed, trainer, SGD).begin, energy)
-    return take_steps.trace(KEY, progress, feed.batches(0, 2), 0, 1.0, Snapshot(trainer), SGD, None, 2)
+    loader = BatchLoader(views, {name: np.ones((BATCH, family.size)) for name, family in views.items()}, BATCH, 0)
+    state = jax.eval_shape(TrainLoop(KEY, loader, trainer, SGD).begin, energy)
+    return take_steps.trace(KEY, state, loader.batches(0, 2), 0, 1.0, Snapshot(trainer), SGD, None, 2)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -46,15 +46,15 @@ class Bounded(Squares):
 
 
 def test_only_params_move_and_the_constraint_holds_even_for_their_average():
-    course = TrainLoop(
+    loop = TrainLoop(
         KEY, BatchLoader({"x": G}, {"x": X}, 4, 0), DataEnergy(), optax.adamw(0.3, weight_decay=0.1), average=True
     )
-    *_, (progress, _) = course.advance(course.begin(Bounded({"x": G})), 0, 200)
+    *_, (state, _) = loop.advance(loop.begin(Bounded({"x": G})), 0, 200)
     target = X.mean(0)[::-1] + 0.5
-    for energy in (progress.model, progress.result()):
+    for energy in (state.model, state.result()):
         assert np.linalg.norm(energy.mean[...]) == pytest.approx(1, abs=1e-5)
         np.testing.assert_array_equal([energy.shift[...], energy.plain, energy.order], [[1, 1], [0.5, 0.5], [1, 0]])
-    np.testing.assert_allclose(progress.result().mean[...], target / np.linalg.norm(target), atol=0.1)
+    np.testing.assert_allclose(state.result().mean[...], target / np.linalg.norm(target), atol=0.1)
 
 
 def test_one_trace_serves_any_number_of_steps_and_equal_trainers():
@@ -82,10 +82,10 @@ def test_compiled_code_is_not_reused_for_other_settings_or_redefined_code():
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(n=st.integers(1, 30), size=st.integers(1, 40), first=st.integers(0, 9))
 def test_each_epoch_holds_every_row_once_wherever_the_stream_is_entered(n, size, first):
-    feed = BatchLoader({"x": mvh.Gaussian(1)}, {"x": np.arange(n, dtype="float32")[:, None]}, size, 3)
-    stream = feed.batches(0, 10 * n).values["x"]
+    loader = BatchLoader({"x": mvh.Gaussian(1)}, {"x": np.arange(n, dtype="float32")[:, None]}, size, 3)
+    stream = loader.batches(0, 10 * n).values["x"]
     assert (np.sort(stream.reshape(-1, n), axis=1) == np.arange(n)).all()
-    np.testing.assert_array_equal(feed.batch(first).values["x"], stream[first])
+    np.testing.assert_array_equal(loader.batch(first).values["x"], stream[first])
 
 
 def test_a_runaway_names_the_step_the_block_and_a_remedy():

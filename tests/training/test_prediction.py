@@ -30,7 +30,7 @@ def test_only_hidden_entries_whose_truth_is_known_are_scored():
     assert loss == pytest.approx(-stats.logistic.logcdf([1, -1]).mean(), rel=1e-5)
 
 
-def test_training_finds_the_regression_of_each_view_on_the_other_despite_gaps():
+def test_training_finds_the_regression_of_each_view_on_the_other_despite_missing_values():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 2))
     y = 0.5 * x + np.sqrt(0.75) * rng.normal(size=x.shape)
