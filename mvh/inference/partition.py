@@ -223,8 +223,9 @@ def _ais_log_partition(
     typical, lower_bound = _pilot_run(pilot_key, energy, chains)
     if data is not None:
         # Multinomial rows of any total show the proportions, once they are scaled to the total that Z is given.
-        views = counted(energy).items()
-        data = data | {name: np.asarray(rescaled(f, data[name], typical[name][0].sum())) for name, f in views}
+        data = dict(data)
+        for name, family in counted(energy).items():
+            data[name] = np.asarray(rescaled(family, jnp.asarray(data[name]), typical[name][0].sum()))
     base, typical = _base_from_short_run(fit_key, energy, typical, data)
 
     for steps in lengths:
