@@ -1,46 +1,50 @@
-"""The baseline that guesses."""
+"""The baseline that predicts at random."""
 
 import hashlib
 from typing import Any
 
 import numpy as np
 
+from mvh import Categorical
 from mvh._streams import summary
 from mvh.estimators.base import Estimator
-from mvh.families import Categorical
-from mvh.zoo.baselines.columns import Columns, Data, Moments, fill
+from mvh.zoo._linalg import fill
+from mvh.zoo.baselines.columns import Columns, Data, Moments
 
 
 class RandomBaseline(Estimator):
     """Predict uniform random values over each column's training range: the "random" row of Kang and Choi (2011).
 
-    The draws are seeded by `random_state` and the row's observed values, so equal rows get equal guesses. For a
-    categorical view they are normalised into probabilities. The deviation reported is that of the uniform law.
+    The draws are seeded by `random_state` and the row's observed values, so equal rows get equal predictions. For a
+    categorical view they are normalised into probabilities. The standard deviation that is reported is that of the
+    uniform distribution.
     """
 
     _streams = True
 
     def _fit(self, data: Data) -> None:
-        extremes = {name: np.array([summary(x).low, summary(x).high], np.float32) for name, x in data.items()}
-        self._low, self._high = fill(Columns(self.schema_.blocks).join(extremes), 0.0)
+        ranges = {name: np.array([summary(x).low, summary(x).high], np.float32) for name, x in data.items()}
+        self._low, self._high = fill(Columns(self.schema_.blocks).join(ranges), 0.0)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
         columns = Columns(self.schema_.blocks)
-        x = fill(columns.join(data), np.inf) + 0.0  # one spelling for gaps, and one for zero
+        # Equal rows must have equal bytes: every NaN becomes infinity, and adding zero turns -0 into 0.
+        x = fill(columns.join(data), np.inf) + 0.0
         for row in x:
             digest = hashlib.blake2b(row.tobytes(), digest_size=8).digest()
             row[:] = np.random.default_rng([self.seed_, int.from_bytes(digest)]).uniform(self._low, self._high)
-        spread = np.broadcast_to((self._high - self._low) ** 2 / 12, x.shape)
+        variances = np.broadcast_to((self._high - self._low) ** 2 / 12, x.shape)
         moments: Moments = {}
         for name in blocks:
-            guess = columns.cut(x, name)
+            draws = columns.block(x, name)
             if isinstance(columns.blocks[name], Categorical):
-                guess = (guess + 1e-12) / (guess + 1e-12).sum(axis=-1, keepdims=True)
-            moments[name] = guess, columns.cut(spread, name) if variance else None
+                draws = (draws + 1e-12) / (draws + 1e-12).sum(axis=-1, keepdims=True)
+            moments[name] = draws, columns.block(variances, name) if variance else None
         return moments
 
     def _state(self) -> tuple[dict[str, Any], Data]:
         return {}, {"low": self._low, "high": self._high}
 
     def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
-        self._low, self._high = arrays["low"], arrays["high"]
+        self._low = arrays["low"]
+        self._high = arrays["high"]

@@ -1,110 +1,91 @@
-"""Blocks laid side by side as one matrix, and least-squares results turned into valid moments."""
+"""Convert between a model's blocks and the single matrix, with NaN for missing values, that the baselines work on."""
 
 import itertools
-import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mvh.families import Bernoulli, Categorical, Family
+from mvh import Bernoulli, Categorical, Family
 
+Name = str | int
+"""The name of a view."""
 Data = dict[str, np.ndarray]
+"""Block -> (rows, *family.shape), with NaN for missing values."""
 Moments = dict[str, tuple[np.ndarray, np.ndarray | None]]
+"""Block -> the predictive mean, and the predictive variance if it was asked for."""
 
 _MARGIN = 1e-3
+"""A mean that is at least this far inside its family's range is left as it is."""
 
 
 class Columns:
-    """Where each block lies in the matrix that has one column per element of every block."""
+    """The layout of the matrix that has one column for each element of each block.
+
+    Attributes:
+        blocks: the family of each block, in the order of the columns.
+        slices: the columns of each block.
+        width: the number of columns.
+    """
 
     def __init__(self, blocks: Mapping[str, Family]) -> None:
-        self.blocks = dict(blocks)
         edges = [0, *itertools.accumulate(family.size for family in blocks.values())]
+        self.blocks = dict(blocks)
         self.slices = {name: slice(*pair) for name, pair in zip(blocks, itertools.pairwise(edges), strict=True)}
         self.width = edges[-1]
 
     def join(self, data: Data, dtype: type = np.float64) -> np.ndarray:
-        """The blocks as one new matrix."""
-        return np.concatenate([data[name].reshape(-1, f.size) for name, f in self.blocks.items()], axis=1, dtype=dtype)
+        """Concatenate the blocks into a new matrix, (rows, width)."""
+        flat = [data[name].reshape(-1, family.size) for name, family in self.blocks.items()]
+        return np.concatenate(flat, axis=1, dtype=dtype)
 
-    def cut(self, matrix: np.ndarray, name: str) -> np.ndarray:
-        """One block of a matrix, in its family's shape."""
+    def block(self, matrix: np.ndarray, name: str) -> np.ndarray:
+        """Take one block from an array (..., width), as (..., *family.shape)."""
         return matrix[..., self.slices[name]].reshape(*matrix.shape[:-1], *self.blocks[name].shape)
 
-    def of(self, names: Iterable[str]) -> np.ndarray:
-        """The column numbers of some blocks."""
+    def indices(self, names: Iterable[str]) -> np.ndarray:
+        """Return the column indices of some blocks."""
         index = np.arange(self.width)
         return np.concatenate([index[:0], *(index[self.slices[name]] for name in names)])
 
-    def units(self) -> np.ndarray:
-        """The unit that each column belongs to. The one-hot columns of a categorical unit share a number."""
-        starts = [np.arange(f.size) % (f.size // np.prod(f.unit_shape)) == 0 for f in self.blocks.values()]
-        return np.cumsum(np.concatenate(starts)) - 1
+    def variables(self) -> np.ndarray:
+        """Number each column by its variable, (width,). The one-hot columns of a categorical one share a number."""
+        is_first = [np.arange(f.size) % (f.size // np.prod(f.unit_shape)) == 0 for f in self.blocks.values()]
+        return np.cumsum(np.concatenate(is_first)) - 1
 
     def moments(self, names: Iterable[str], mean: np.ndarray, variance: np.ndarray | None) -> Moments:
-        """Cut Gaussian moments into blocks, and make them possible for each block's family."""
+        """Split least-squares predictions into blocks, and make them valid for each block's family.
+
+        Args:
+            names: the blocks to return.
+            mean: (rows, width).
+            variance: (rows, width), or None if no variances are wanted. Those of binary and categorical blocks are
+                not read, since they follow from the means.
+        """
         moments: Moments = {}
         for name in names:
             family = self.blocks[name]
-            expected = valid_mean(family, self.cut(mean, name))
+            expected = valid_mean(family, self.block(mean, name))
             if variance is None:
                 moments[name] = expected, None
             elif isinstance(family, Bernoulli | Categorical):
                 moments[name] = expected, expected * (1 - expected)
             else:
-                moments[name] = expected, self.cut(variance, name)
+                moments[name] = expected, self.block(variance, name)
         return moments
 
 
 def valid_mean(family: Family, mean: np.ndarray) -> np.ndarray:
-    """Bring expected values into the family's range."""
+    """Map unconstrained predictions, (..., *family.shape), monotonically into the range of the family's means."""
     if isinstance(family, Categorical):
-        weights = _positive(mean)
+        weights = _soft_positive(mean)
         return weights / weights.sum(axis=-1, keepdims=True)
     low, high = family.bounds
-    raised = low + _positive(mean - low) if low > -np.inf else mean
-    return np.where(mean < (low + high) / 2, raised, high - _positive(high - mean)) if high < np.inf else raised
+    above_low = low + _soft_positive(mean - low) if low > -np.inf else mean
+    if high == np.inf:
+        return above_low
+    return np.where(mean < (low + high) / 2, above_low, high - _soft_positive(high - mean))
 
 
-def _positive(x: np.ndarray) -> np.ndarray:
-    """The identity above a small margin, and a rising curve below it: clipping would tie all the unlikely tags."""
+def _soft_positive(x: np.ndarray) -> np.ndarray:
+    """Return `x` above a small margin, and a positive, increasing curve below. Clipping would tie all unlikely tags."""
     return np.where(x >= _MARGIN, x, _MARGIN**2 / (2 * _MARGIN - np.minimum(x, _MARGIN)))
-
-
-def column_moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance of each column's observed entries: 0 and 1 where it has none."""
-    seen = ~np.isnan(x)
-    count = seen.sum(axis=0)
-    mean = np.sum(x, axis=0, where=seen, dtype=np.float64) / np.maximum(count, 1)
-    variance = np.sum((x - mean) ** 2, axis=0, where=seen) / np.maximum(count, 1)
-    return mean, np.where(count > 0, variance, 1.0)
-
-
-def fill(x: np.ndarray, values: np.ndarray | float) -> np.ndarray:
-    """`x` with its gaps taken from `values`."""
-    return np.where(np.isnan(x), values, x)
-
-
-def chunks(n: int, numbers_per_row: int, budget: int = 2**22) -> Iterator[slice]:
-    """Slices of `n` rows, each needing about `budget` numbers of memory."""
-    step = max(1, budget // max(1, numbers_per_row))
-    return (slice(start, start + step) for start in range(0, n, step))
-
-
-def spread(n: int, at_most: int) -> np.ndarray:
-    """Up to `at_most` evenly spaced numbers below `n`."""
-    return np.arange(min(n, at_most)) * n // max(1, min(n, at_most))
-
-
-def whole_number(name: str, value: object, minimum: int) -> int:
-    """A setting that must be a whole number, checked."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
-    return int(value)
-
-
-def real_number(name: str, value: object, *, allow_zero: bool = False) -> float:
-    """A setting that must be a positive number, checked."""
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < np.inf or (value == 0 and not allow_zero):
-        raise ValueError(f"{name} must be a {'non-negative' if allow_zero else 'positive'} number; got {value!r}.")
-    return float(value)

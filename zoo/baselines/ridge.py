@@ -1,13 +1,12 @@
-"""Ridge regression, tuned per task by the exact error on rows that are left out."""
+"""Ridge regression, with a penalty for each task chosen by exact leave-one-out error."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from mvh._arrays import group_by_mask
 from mvh._folds import Grouping
-from mvh.zoo.baselines.columns import column_moments, fill
-from mvh.zoo.baselines.hedging import Hedged
+from mvh.zoo._gaussian import conditional_means
+from mvh.zoo._linalg import column_moments, fill, thin_svd
 from mvh.zoo.baselines.per_task import (
     PerTaskBaseline,
     Predictor,
@@ -16,128 +15,152 @@ from mvh.zoo.baselines.per_task import (
     scored_units,
     tuning_columns,
 )
-from mvh.zoo.baselines.spectrum import thin_svd
 
 _PENALTIES = np.logspace(-6, 4, 31)
+"""In units of the inputs' mean squared singular value."""
 _TUNING_ROWS = 2000
-_LARGEST_SOLVED_UNIT = 64
+_MAX_UNIT_SIZE = 64
 """Leaving out a unit takes a linear system of its size. If any is larger than this, refitting on folds is cheaper."""
 _FOLDS = 10
 
 _Errors = Callable[[float], np.ndarray]
-"""From a penalty to the errors on some rows that were left out, (rows, targets)."""
+"""A function from a penalty to the errors on some held-out rows, (rows, targets). They are NaN at missing targets."""
 
 
-class _Inputs:
-    """The singular value decomposition of centred inputs, which serves every penalty and target."""
+class RidgeBaseline(PerTaskBaseline):
+    """Linear regression from the views that a row has to each view that it lacks.
 
-    def __init__(self, x: np.ndarray) -> None:
-        self.mean = column_moments(x)[0]
-        self.u, self.s, self.v = thin_svd(fill(x - self.mean, 0.0))
+    Each task gets its own penalty, chosen by leave-one-out error when the task is first asked for. A task uses at most
+    20,000 training rows. The model keeps its training rows, and so does its saved file.
 
-    def shrinkage(self, penalty: float) -> np.ndarray:
-        return self.s**2 / (self.s**2 + penalty)
+    Example:
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> a = rng.normal(size=(100, 3))
+        >>> b = a @ rng.normal(size=(3, 2)) + 0.1 * rng.normal(size=(100, 2))
+        >>> RidgeBaseline(random_state=0).fit({"a": a, "b": b}).predict({"a": a[:5]}, "b").shape
+        (5, 2)
+    """
 
-    def residuals(self, y: np.ndarray, penalty: float) -> np.ndarray:
-        return y - y.mean(axis=0) - self.u @ (self.shrinkage(penalty)[:, None] * (self.u.T @ y))
+    _max_rows = 20_000
 
+    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> list[Predictor]:
+        inputs = _InputSVD(x)
+        validation = _CrossValidation(inputs, units)
+        return [Ridge(inputs, validation, y) for y in targets]
 
-class _Validation:
-    """The errors of ridge regression on units of rows that are left out of the fit."""
-
-    def __init__(self, inputs: _Inputs, units: np.ndarray) -> None:
-        self.inputs, self.scored, self.folds = inputs, [], []
-        if np.bincount(units).max() <= _LARGEST_SOLVED_UNIT:
-            self.scored = scored_units(units, _TUNING_ROWS)
-        else:
-            numbers = Grouping(len(units), units).fold_numbers(_FOLDS)
-            self.folds = [_Fold(inputs, np.flatnonzero(numbers == fold)) for fold in np.unique(numbers)]
-
-    def mean_squares(self, y: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
-        """For each penalty, every column's mean squared error."""
-        centred = y - column_moments(y)[0]
-        projected = self.inputs.u.T @ fill(centred, 0.0)
-        parts = [self._solved(rows, centred, projected) for rows in self.scored]
-        parts += [fold.errors(centred, projected) for fold in self.folds]
-        return [mean_square(np.vstack([errors(penalty) for errors in parts])) for penalty in penalties]
-
-    def _solved(self, rows: np.ndarray, centred: np.ndarray, projected: np.ndarray) -> _Errors:
-        """For `rows` of shape (units, size): the residuals, over each unit's block of the identity less the hat."""
-        (n_units, size), u, truth = rows.shape, self.inputs.u[rows], centred[rows]
-        known, gaps = fill(truth, 0.0), np.where(np.isnan(truth), np.nan, 0.0)
-
-        def errors(penalty: float) -> np.ndarray:
-            shrunk = u * self.inputs.shrinkage(penalty)
-            residuals = known - (shrunk.reshape(rows.size, -1) @ projected).reshape(known.shape)
-            blocks = np.eye(size) - 1 / len(centred) - shrunk @ u.mT
-            found = residuals / np.maximum(blocks, 1e-12) if size == 1 else np.linalg.solve(blocks, residuals)
-            return (found + gaps).reshape(n_units * size, -1)
-
-        return errors
-
-
-class _Fold:
-    """Ridge regression without the rows `held`, from the scatter of all the rows less theirs."""
-
-    def __init__(self, inputs: _Inputs, held: np.ndarray) -> None:
-        self.held, self.s, self.n_kept = held, inputs.s, len(inputs.u) - len(held)
-        self.scores = inputs.u[held] * inputs.s
-        self.mean = -self.scores.sum(axis=0) / self.n_kept
-        scatter = np.diag(inputs.s**2) - self.scores.T @ self.scores - self.n_kept * np.outer(self.mean, self.mean)
-        self.values, self.vectors = np.linalg.eigh(scatter)
-
-    def errors(self, centred: np.ndarray, projected: np.ndarray) -> _Errors:
-        """The errors on the held rows that are among the tuning rows. `projected` is `u.T @ centred`."""
-        known, scored = fill(centred[self.held], 0.0), self.held < _TUNING_ROWS
-        mean = -known.sum(axis=0) / self.n_kept
-        cross = self.s[:, None] * projected - self.scores.T @ known - self.n_kept * np.outer(self.mean, mean)
-        places, turned = (self.scores[scored] - self.mean) @ self.vectors, self.vectors.T @ cross
-        truth = centred[self.held[scored]] - mean
-        return lambda penalty: truth - places / (self.values + penalty) @ turned
+    def _impute_entries(self, train: np.ndarray, x: np.ndarray, proxy: "Ridge") -> np.ndarray:
+        # Ridge regression from any columns to the rest is the conditional mean of one Gaussian, whose covariance is
+        # the scatter matrix plus the penalty. Its precision is proportional to I - root @ root.T.
+        inputs = _InputSVD(train)
+        root = inputs.v * np.sqrt(inputs.shrinkage(proxy.penalty))
+        return fill(x, inputs.mean + conditional_means(root, x - inputs.mean))
 
 
 class Ridge(Predictor):
-    """The ridge regression whose penalty has the least error on rows that are left out."""
+    """A ridge regression with an intercept, at the penalty that has the least cross-validated error.
 
-    def __init__(self, inputs: _Inputs, validation: _Validation, y: np.ndarray) -> None:
+    Attributes:
+        penalty: the chosen penalty.
+        origin: (inputs,), the mean of the inputs.
+        axes: (inputs, rank), their principal axes.
+        weights: (rank, targets), the coefficients along those axes.
+        mean: (targets,), the intercept.
+    """
+
+    def __init__(self, inputs: "_InputSVD", validation: "_CrossValidation", y: np.ndarray) -> None:
         penalties = _PENALTIES * (np.mean(inputs.s**2) if len(inputs.s) else 1.0)
         self.penalty = penalties[np.argmin(np.sum(validation.mean_squares(tuning_columns(y), penalties), axis=1))]
         (self.variance,) = validation.mean_squares(y, np.array([self.penalty]))
         mean = column_moments(y)[0]
         centred = fill_targets(y - mean, lambda values: inputs.residuals(values, self.penalty))
-        self.origin, self.axes, self.mean = inputs.mean, inputs.v, mean + centred.mean(axis=0)
+        self.origin = inputs.mean
+        self.axes = inputs.v
+        self.mean = mean + centred.mean(axis=0)
         self.weights = (inputs.shrinkage(self.penalty) / inputs.s)[:, None] * (inputs.u.T @ centred)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self.mean + (x - self.origin) @ self.axes @ self.weights
 
 
-class RidgeBaseline(Hedged, PerTaskBaseline):
-    """Linear regression from the views that a row shows to each view that it lacks.
+class _InputSVD:
+    """The singular value decomposition of the centred, mean-imputed inputs, which serves every penalty and target."""
 
-    Each task gets its own penalty, by the error on left-out rows, when it is first asked for. A task uses at most
-    20,000 training rows. The model keeps its training rows, and so does its saved file.
-    """
+    def __init__(self, x: np.ndarray) -> None:
+        self.mean = column_moments(x)[0]
+        self.u, self.s, self.v = thin_svd(fill(x - self.mean, 0.0))
 
-    _max_rows = 20_000
+    def shrinkage(self, penalty: float) -> np.ndarray:
+        """Return the eigenvalues of the hat matrix, (rank,)."""
+        return self.s**2 / (self.s**2 + penalty)
 
-    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> list[Predictor]:
-        inputs = _Inputs(x)
-        validation = _Validation(inputs, units)
-        return [Ridge(inputs, validation, y) for y in targets]
+    def residuals(self, y: np.ndarray, penalty: float) -> np.ndarray:
+        """Return the training residuals of complete targets, (rows, targets)."""
+        return y - y.mean(axis=0) - self.u @ (self.shrinkage(penalty)[:, None] * (self.u.T @ y))
 
-    def _complete(self, train: np.ndarray, x: np.ndarray, stand_in: Ridge) -> np.ndarray:
-        # Ridge from any columns to the rest conditions a Gaussian whose precision is proportional to I - root root'.
-        inputs = _Inputs(train)
-        root = inputs.v * np.sqrt(inputs.shrinkage(stand_in.penalty))
-        gaps, centred = np.isnan(x), fill(x - inputs.mean, 0.0)
-        pull = centred @ root
-        for rows in group_by_mask(gaps):
-            missing = np.flatnonzero(gaps[rows[0]])
-            part = root[missing]
-            if len(missing) <= root.shape[1]:
-                values = np.linalg.solve(np.eye(len(missing)) - part @ part.T, part @ pull[rows].T)
-            else:
-                values = part @ np.linalg.solve(np.eye(root.shape[1]) - part.T @ part, pull[rows].T)
-            centred[np.ix_(rows, missing)] = values.T
-        return fill(x, centred + inputs.mean)
+
+class _CrossValidation:
+    """The held-out errors of ridge regression: leaving out one unit at a time, or ten-fold if some unit is large."""
+
+    def __init__(self, inputs: _InputSVD, units: np.ndarray) -> None:
+        self.inputs = inputs
+        self.members: list[np.ndarray] = []
+        self.folds: list[_Fold] = []
+        if np.bincount(units).max() <= _MAX_UNIT_SIZE:
+            self.members = scored_units(units, _TUNING_ROWS)
+        else:
+            numbers = Grouping(len(units), units).fold_numbers(_FOLDS)
+            self.folds = [_Fold(inputs, np.flatnonzero(numbers == fold)) for fold in np.unique(numbers)]
+
+    def mean_squares(self, y: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
+        """Return, for each penalty, the held-out mean squared error of each column of `y`."""
+        centred = y - column_moments(y)[0]
+        projected = self.inputs.u.T @ fill(centred, 0.0)
+        parts = [self._leave_one_out(rows, centred, projected) for rows in self.members]
+        parts += [fold.errors(centred, projected) for fold in self.folds]
+        return [mean_square(np.vstack([errors(penalty) for errors in parts])) for penalty in penalties]
+
+    def _leave_one_out(self, rows: np.ndarray, centred: np.ndarray, projected: np.ndarray) -> _Errors:
+        """Leave out each unit of `rows`, (units, size). `projected` is `u.T @ centred`.
+
+        With H the hat matrix, the errors on a unit U are `inv((I - H)[U, U])` times its training residuals.
+        """
+        size = rows.shape[1]
+        u = self.inputs.u[rows]
+        truth = centred[rows]
+        missing = np.isnan(truth)
+        filled = fill(truth, 0.0)
+
+        def errors(penalty: float) -> np.ndarray:
+            shrunk = u * self.inputs.shrinkage(penalty)
+            residuals = filled - (shrunk.reshape(rows.size, -1) @ projected).reshape(filled.shape)
+            blocks = np.eye(size) - 1 / len(centred) - shrunk @ u.mT
+            solved = residuals / np.maximum(blocks, 1e-12) if size == 1 else np.linalg.solve(blocks, residuals)
+            return np.where(missing, np.nan, solved).reshape(rows.size, -1)
+
+        return errors
+
+
+class _Fold:
+    """Ridge regression without the rows `held`, by subtracting their scatter matrix from that of all the rows."""
+
+    def __init__(self, inputs: _InputSVD, held: np.ndarray) -> None:
+        self.held = held
+        self.s = inputs.s
+        self.n_train = len(inputs.u) - len(held)
+        self.scores = inputs.u[held] * inputs.s
+        self.mean = -self.scores.sum(axis=0) / self.n_train  # Of the other rows, since all the scores sum to zero.
+        scatter = np.diag(inputs.s**2) - self.scores.T @ self.scores - self.n_train * np.outer(self.mean, self.mean)
+        self.values, self.vectors = np.linalg.eigh(scatter)
+
+    def errors(self, centred: np.ndarray, projected: np.ndarray) -> _Errors:
+        """Predict the held rows that are among the tuning rows. `projected` is `u.T @ centred`."""
+        held_targets = fill(centred[self.held], 0.0)
+        target_mean = -held_targets.sum(axis=0) / self.n_train
+        cross = self.s[:, None] * projected - self.scores.T @ held_targets
+        cross -= self.n_train * np.outer(self.mean, target_mean)
+        scored = self.held < _TUNING_ROWS
+        rotated_inputs = (self.scores[scored] - self.mean) @ self.vectors
+        rotated_cross = self.vectors.T @ cross
+        truth = centred[self.held[scored]] - target_mean
+        return lambda penalty: truth - rotated_inputs / (self.values + penalty) @ rotated_cross

@@ -1,19 +1,23 @@
-"""How well a candidate start predicts rows that it did not see.
+"""Choose the factor mixture's regularisation and its numbers of factors by cross-validation.
 
-Choose the start's smoothing and sizes by cross-validation.
+A `Fold` scores a candidate by how well it predicts held-out rows. A `Search` first tunes the regularisation (a
+`Smoothing`) with a covariance of full rank, and then takes the fewest shared and private factors that predict as
+well. Throughout, `tables` holds one standardised array (rows, columns) for each view, with NaN for missing values.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
 from mvh._folds import Grouping
-from mvh.zoo.factor_mixture.components import column_weights, inverse, principal_components
+from mvh.zoo._linalg import inverse
+from mvh.zoo._search import tune
+from mvh.zoo.factor_mixture.components import column_weights, principal_components
 from mvh.zoo.factor_mixture.estimate import (
     Mixture,
     Prototypes,
@@ -26,123 +30,57 @@ from mvh.zoo.factor_mixture.estimate import (
     smoothed_mixture,
 )
 
-
-class Fold:
-    """One split of standardised tables, whose gaps are NaN."""
-
-    def __init__(self, tables: Sequence[np.ndarray], held: np.ndarray, max_prototypes: int) -> None:
-        seen = [np.nan_to_num(table[~held]) for table in tables]
-        means = [table.mean(axis=0) for table in seen]
-        self.components = principal_components([table - mean for table, mean in zip(seen, means, strict=True)])
-        unseen = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
-        self.scores = self.components.project(unseen).astype(np.float32)
-        self.present = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
-        self.unreachable = [
-            np.maximum(np.sum(table**2, axis=1) - np.sum(self.scores[:, span] ** 2, axis=1), 0)
-            for table, span in zip(unseen, self.components.spans, strict=True)
-        ]
-        self.n_prototypes = min(len(seen[0]), max_prototypes)
-        self._prototypes: dict[tuple[int, int], Prototypes] = {}
-
-    def mixture(self, smoothing: Smoothing) -> Mixture:
-        """The mixture that the rows outside the fold give."""
-        near = smoothing.neighbours, smoothing.dimensions
-        if smoothing.neighbours and near not in self._prototypes:
-            self._prototypes[near] = find_prototypes(self.components, self.n_prototypes, *near)
-        return smoothed_mixture(self.components, smoothing, self._prototypes.get(near))
-
-    def errors_of_the_mean(self) -> np.ndarray:
-        """Each view's mean squared error when it is predicted by its mean."""
-        return np.array([self._error(view, self.scores[:, span]) for view, span in enumerate(self.components.spans)])
-
-    def squared_errors(self, mixture: Mixture, smoothing: Smoothing) -> np.ndarray:
-        """Mean squared errors (3, views): from all other views, from each other view alone, from all other entries."""
-        spans, x, centres = self.components.spans, self.scores, mixture.centres.astype(np.float32)
-        exact, log_weights = inverse(mixture.within), np.log(mixture.weights).astype(np.float32)
-        precision = exact.astype(np.float32)
-        fields, centre_fields = x @ precision, centres @ precision
-        logits = log_weights + fields @ centres.T - 0.5 * np.sum(centre_fields * centres, axis=1)
-        surprise = fields - row_softmax(logits) @ centre_fields
-        errors = np.zeros((3, len(spans)))
-        for view, span in enumerate(spans):
-            spread = inverse(exact[span, span]).astype(np.float32)
-            shifts = centre_fields[:, span] @ spread
-            unseen = logits - fields[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_fields[:, span], axis=1)
-            errors[0, view] = self._error(view, fields[:, span] @ spread - row_softmax(unseen) @ shifts)
-
-            columns, count = self.components.axes[view].shape
-            beyond = (columns - count) / outside_variance(self.components, smoothing, view) if columns > count else 0.0
-            diagonal = (np.trace(precision[span, span]) + (columns - count) * beyond) / columns
-            errors[2, view] = self._error(view, surprise[:, span] / diagonal, beyond / diagonal)
-        errors[1] = self._from_single_views(mixture) if len(spans) > 2 else errors[0]
-        return errors
-
-    def _from_single_views(self, mixture: Mixture) -> np.ndarray:
-        spans, x, centres = self.components.spans, self.scores, mixture.centres.astype(np.float32)
-        log_weights = np.log(mixture.weights).astype(np.float32)
-        errors = np.zeros(len(spans))
-        for given, span in enumerate(spans):
-            precision = inverse(mixture.within[span, span]).astype(np.float32)
-            fields = centres[:, span] @ precision
-            logits = log_weights + x[:, span] @ fields.T - 0.5 * np.sum(fields * centres[:, span], axis=1)
-            residual = x - row_softmax(logits) @ centres
-            residual -= residual[:, span] @ precision @ mixture.within[span].astype(np.float32)
-            errors += [0 if view == given else self._error(view, residual[:, s]) for view, s in enumerate(spans)]
-        return errors / (len(spans) - 1)
-
-    def _error(self, view: int, residual: np.ndarray, beyond: float = 1.0) -> float:
-        per_row = np.sum(residual**2, axis=1) + beyond**2 * self.unreachable[view]
-        present = self.present[view]
-        return present @ per_row / max(present @ present, 1e-9) / len(self.components.axes[view])
-
-
-def row_softmax(logits: np.ndarray) -> np.ndarray:
-    """Over each row. The floor keeps out subnormal numbers, which make a matrix product many times slower."""
-    weights = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
-    return weights / weights.sum(axis=1, keepdims=True)
-
-
-def combined_error(squared_errors: Sequence[np.ndarray], entries: float = 0.1) -> float:
-    """One figure from several folds' errors: root mean squares, averaged over views and weighted over tasks.
-
-    Predicting a view from the others comes first. `entries` is the weight of predicting single entries beside it.
-    """
-    errors = np.sqrt(np.mean(squared_errors, axis=0))
-    return float(errors.mean(axis=1) @ [1.0, 0.5, entries] if errors.shape[1] > 1 else errors[2, 0])
-
-
-T = TypeVar("T")
-
+# The grids of the fields of `Smoothing`, and of the numbers of factors.
 SHRINKAGES = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 DAMPINGS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0)
-TRUSTS = (0.1, 0.3, 0.55, 0.8, 1.0)
+CROSS_VIEW_WEIGHTS = (0.1, 0.3, 0.55, 0.8, 1.0)
 NEIGHBOURS = (4, 8, 16, 32, 64)
 DIMENSIONS = (4, 10, 64)
 RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-MOST_VIEWS_TO_WEIGH = 12
+
+MAX_VIEWS_TO_WEIGHT = 12
+"""With more views than this, their cross-view weights are not tuned."""
 TOLERANCE = 0.0005
-"""A simpler start is preferred unless the other is better by this share of the error."""
+"""The simpler of two candidates is preferred unless the other's error is lower by this fraction."""
 
 
 class Choice(NamedTuple):
-    """What the search settled on."""
+    """The result of a search.
+
+    Attributes:
+        smoothing: the regularisation.
+        n_shared: the number of shared factors.
+        n_private: the number of private factors of each view.
+        score: the held-out R squared of each view given the others, averaged over views. With one view, it is that of
+            each entry given the other entries.
+        scores: that R squared for each view, if it was measured. It is NaN for a view that doesn't vary.
+    """
 
     smoothing: Smoothing
     n_shared: int
     n_private: int
     score: float
-    """The share of held-out variance that it predicts, view from views (or with one view, entry from entries)."""
     scores: Sequence[float] = ()
-    """That share for each view, if it was measured; NaN for one that doesn't vary."""
 
 
 def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, n_shared: int | None) -> Choice:
-    """Smoothing and sizes for standardised tables, whose gaps are NaN. `n_shared` is kept if it is given."""
+    """Cross-validate the factor mixture on one or more views.
+
+    Args:
+        tables: the views.
+        grouping: which rows must be held out together.
+        max_prototypes: the most mixture components. With 0, only a single Gaussian is tried.
+        n_shared: the number of shared factors, or None to choose it.
+
+    Returns:
+        The chosen hyperparameters, and their held-out score.
+    """
     if len(tables) > 1:
         return Search(tables, grouping, max_prototypes).choose(n_shared)
-    # An entry would help to pick its own prototype, so those are judged by predicting half of the columns.
+    # When single entries are predicted, each helps to pick its own mixture component, which flatters a mixture. So
+    # with one view, a mixture is judged by predicting one half of the columns from the other.
     choice = Search(tables, grouping, 0).choose(n_shared)
-    columns = _in_standard_order(_kurtosis(tables[0]), grouping)
+    columns = _canonical_order(_kurtosis(tables[0]), grouping)
     halves = [tables[0][:, columns[::2]], tables[0][:, columns[1::2]]]
     if max_prototypes and halves[1].size:
         between = Search(halves, grouping, max_prototypes).choose(n_shared)
@@ -152,150 +90,294 @@ def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int
     return choice
 
 
-def _kurtosis(table: np.ndarray) -> np.ndarray:
-    """The fourth moment of each standardised column."""
-    return np.mean(np.square(np.nan_to_num(table) ** 2), axis=0)
+class Fold:
+    """One split into training and held-out rows, both in the training rows' principal components.
+
+    Args:
+        tables: the views.
+        held: (rows,), a mask of the held-out rows.
+        max_prototypes: the most mixture components.
+
+    Attributes:
+        components: the principal components of the training rows.
+        scores: (held-out rows, all components).
+        observed_fraction: for each view, the fraction of its entries that each held-out row has.
+        outside_squares: for each view, each held-out row's squared length outside the principal components.
+        n_prototypes: the number of mixture components.
+    """
+
+    def __init__(self, tables: Sequence[np.ndarray], held: np.ndarray, max_prototypes: int) -> None:
+        train = [np.nan_to_num(table[~held]) for table in tables]
+        means = [table.mean(axis=0) for table in train]
+        test = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
+        self.components = principal_components([table - mean for table, mean in zip(train, means, strict=True)])
+        self.scores = self.components.project(test).astype(np.float32)
+        self.observed_fraction = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
+        self.outside_squares = [
+            np.maximum(np.sum(table**2, axis=1) - np.sum(self.scores[:, span] ** 2, axis=1), 0)
+            for table, span in zip(test, self.components.spans, strict=True)
+        ]
+        self.n_prototypes = min(len(train[0]), max_prototypes)
+        self._prototypes: dict[tuple[int, int], Prototypes] = {}
+
+    def mixture(self, smoothing: Smoothing) -> Mixture:
+        """Estimate a Gaussian mixture, with a tied covariance of full rank, from the training rows."""
+        key = (smoothing.neighbours, smoothing.dimensions)
+        if smoothing.neighbours and key not in self._prototypes:
+            self._prototypes[key] = find_prototypes(self.components, self.n_prototypes, *key)
+        return smoothed_mixture(self.components, smoothing, self._prototypes.get(key))
+
+    def errors_of_the_mean(self) -> np.ndarray:
+        """Return each view's held-out mean squared error when it is predicted by its training mean."""
+        spans = self.components.spans
+        return np.array([self._mean_square(view, self.scores[:, span]) for view, span in enumerate(spans)])
+
+    def squared_errors(self, mixture: Mixture, smoothing: Smoothing) -> np.ndarray:
+        """Compute a mixture's mean squared errors on the held-out rows, for three tasks.
+
+        Returns:
+            (3, views). Row 0 is for predicting the view from all other views; row 1 from one other view, averaged
+            over those; and row 2 for predicting each entry from all other entries.
+        """
+        spans = self.components.spans
+        centres = mixture.centres.astype(np.float32)
+        log_weights = np.log(mixture.weights).astype(np.float32)
+        precision64 = inverse(mixture.within)
+        precision = precision64.astype(np.float32)
+        information = self.scores @ precision
+        centre_information = centres @ precision
+        logits = log_weights + information @ centres.T - 0.5 * np.sum(centre_information * centres, axis=1)
+        # This is minus the gradient of the log density. Over the precision's diagonal, it is an entry's residual.
+        gradient = information - row_softmax(logits) @ centre_information
+        errors = np.zeros((3, len(spans)))
+        for view, span in enumerate(spans):
+            # Integrate the view out of the logits, by the Schur complement of its block of the precision.
+            covariance = inverse(precision64[span, span]).astype(np.float32)
+            shifts = centre_information[:, span] @ covariance
+            marginal_logits = (
+                logits - information[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_information[:, span], axis=1)
+            )
+            residual = information[:, span] @ covariance - row_softmax(marginal_logits) @ shifts
+            errors[0, view] = self._mean_square(view, residual)
+
+            # The diagonal of the precision, in the view's own columns, is approximated by its mean.
+            n_columns, n_components = self.components.axes[view].shape
+            n_outside = n_columns - n_components
+            outside_precision = n_outside / outside_variance(self.components, smoothing, view) if n_outside else 0.0
+            diagonal = (np.trace(precision[span, span]) + n_outside * outside_precision) / n_columns
+            errors[2, view] = self._mean_square(view, gradient[:, span] / diagonal, outside_precision / diagonal)
+        errors[1] = self._errors_from_single_views(mixture) if len(spans) > 2 else errors[0]
+        return errors
+
+    def _errors_from_single_views(self, mixture: Mixture) -> np.ndarray:
+        """Return each view's mean squared error given one other view, averaged over the other views."""
+        spans = self.components.spans
+        centres = mixture.centres.astype(np.float32)
+        log_weights = np.log(mixture.weights).astype(np.float32)
+        errors = np.zeros(len(spans))
+        for given, span in enumerate(spans):
+            precision = inverse(mixture.within[span, span]).astype(np.float32)
+            information = centres[:, span] @ precision
+            offsets = 0.5 * np.sum(information * centres[:, span], axis=1)
+            logits = log_weights + self.scores[:, span] @ information.T - offsets
+            residual = self.scores - row_softmax(logits) @ centres
+            residual -= residual[:, span] @ precision @ mixture.within[span].astype(np.float32)
+            errors += [0 if view == given else self._mean_square(view, residual[:, s]) for view, s in enumerate(spans)]
+        return errors / (len(spans) - 1)
+
+    def _mean_square(self, view: int, residual: np.ndarray, outside_scale: float = 1.0) -> float:
+        """Return a view's squared error per observed entry.
+
+        `residual` is in the view's principal components. The residual outside them is the rows' own part there, times
+        `outside_scale`. Rows are weighted by the fraction of the view that they have.
+        """
+        per_row = np.sum(residual**2, axis=1) + outside_scale**2 * self.outside_squares[view]
+        observed = self.observed_fraction[view]
+        return observed @ per_row / max(observed @ observed, 1e-9) / len(self.components.axes[view])
 
 
-def _in_standard_order(statistics: ArrayLike, grouping: Grouping) -> np.ndarray:
-    """The positions of some columns or views, sorted by a statistic so that the caller's order has no effect."""
-    return np.arange(np.size(statistics)) if grouping.legacy else np.argsort(statistics, kind="stable")
+def row_softmax(logits: np.ndarray) -> np.ndarray:
+    """Apply softmax to each row. A floor keeps out subnormal numbers, which make matrix products many times slower."""
+    weights = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def combined_error(squared_errors: Sequence[np.ndarray], entries: float = 0.1) -> float:
+    """Reduce several folds' errors to one number: root mean squares, averaged over views and summed over tasks.
+
+    Args:
+        squared_errors: for each fold, the result of `Fold.squared_errors`.
+        entries: the weight of predicting single entries. Predicting a view from all the others has weight 1, and
+            from one other 0.5. With a single view, only entries count.
+    """
+    errors = np.sqrt(np.mean(squared_errors, axis=0))
+    return float(errors.mean(axis=1) @ [1.0, 0.5, entries] if errors.shape[1] > 1 else errors[2, 0])
 
 
 class Search:
-    """Cross-validation of starts on standardised tables, whose gaps are NaN."""
+    """A cross-validated search for the hyperparameters that predict held-out views best.
+
+    A subclass searches for another objective by overriding the methods from `_fold` to `_score`. What `_errors`
+    returns for each fold is read only by `_combined`, `_scores` and `_score`, so it may be of any type.
+
+    Args:
+        tables: the views.
+        grouping: which rows must be held out together.
+        max_prototypes: the most mixture components. With 0, only a single Gaussian is tried.
+    """
 
     held_out = 300
     """About how many rows to hold out, over all folds."""
     judged: slice | list[int] = slice(None)
-    """The views that the score is about."""
+    """The positions of the views whose R squared makes up the score."""
 
     def __init__(self, tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int) -> None:
-        n = self.rows = len(tables[0])
-        self.independent_rows = n if grouping.labels is None else grouping.n_units
+        self.n_rows = len(tables[0])
+        self.n_views = len(tables)
+        self.n_columns = sum(table.shape[1] for table in tables)
+        self.n_independent_rows = self.n_rows if grouping.labels is None else grouping.n_units
+        self.n_prototypes = min(max_prototypes, max(400, self.n_rows // 4))
         self.breaks_ties = not grouping.legacy
-        self.view_order = _in_standard_order([_kurtosis(table).sum() for table in tables], grouping).tolist()
-        tables = [table * w for table, w in zip(tables, column_weights(tables), strict=True)]
-        self.n_prototypes = min(max_prototypes, max(400, n // 4))
-        self.folds = [self._fold(tables, held) for held in grouping.held_out(self.held_out)] if n > 2 else []
-        self.views, self.columns = len(tables), sum(table.shape[1] for table in tables)
+        self.view_order = _canonical_order([_kurtosis(table).sum() for table in tables], grouping).tolist()
+        weighted = [table * weights for table, weights in zip(tables, column_weights(tables), strict=True)]
+        masks = grouping.held_out(self.held_out) if self.n_rows > 2 else []
+        self.folds = [self._fold(weighted, held) for held in masks]
 
     def choose(self, n_shared: int | None) -> Choice:
-        """Smoothing and sizes. `n_shared` is kept if it is given."""
+        """Run the search. The number of shared factors is chosen only if `n_shared` is None."""
         if not self.folds:
-            return Choice(Smoothing(trust=(1.0,) * self.views, shrinkage=0.5), n_shared or 1, 1, np.nan)
-        smoothing = self._smoothing()
+            return Choice(Smoothing(trust=(1.0,) * self.n_views, shrinkage=0.5), n_shared or 1, 1, np.nan)
+        smoothing = self._tuned_smoothing()
 
         @functools.cache
-        def reduced(s: Smoothing, most: int) -> list[tuple[Mixture, tuple[np.ndarray, ...]]]:
-            pairs = [(fold, fold.mixture(s)) for fold in self.folds]
+        def full_rank(s: Smoothing) -> list[tuple[Mixture, tuple[np.ndarray, ...]]]:
+            """Return each fold's mixture with its shared directions, whose leading ones serve any smaller rank."""
+            mixtures = [fold.mixture(s) for fold in self.folds]
             return [
-                (mixture, shared_directions(fold.components, mixture, most, s.shrinkage / 2)) for fold, mixture in pairs
+                (mixture, shared_directions(fold.components, mixture, n_shared or RANKS[-1], s.shrinkage / 2))
+                for fold, mixture in zip(self.folds, mixtures, strict=True)
             ]
 
         @functools.cache
         def errors(s: Smoothing, shared: int, private: int) -> list[Any]:
-            parts = zip(self.folds, reduced(s, n_shared or RANKS[-1]), strict=True)
-            return [self._errors(fold, _cut_down(fold, *part, s, shared, private), s) for fold, part in parts]
+            return [
+                self._errors(fold, _low_rank(fold, mixture, directions, s, shared, private), s)
+                for fold, (mixture, directions) in zip(self.folds, full_rank(s), strict=True)
+            ]
 
-        shared = n_shared or _fewest(lambda rank: self._combined(errors(smoothing, rank, RANKS[-1])))
+        shared = n_shared or _smallest_rank(lambda rank: self._combined(errors(smoothing, rank, RANKS[-1])))
         # Private factors show mostly in how well a view's entries predict each other.
-        private = _fewest(lambda rank: self._combined(errors(smoothing, shared, rank), entries=0.5))
-        if shared <= self.rows / 4 and shared < 64:  # Having few factors does some of the work of shrinkage.
-            smoothing = _tune(lambda s: self._combined(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
+        private = _smallest_rank(lambda rank: self._combined(errors(smoothing, shared, rank), entries=0.5))
+        if shared <= self.n_rows / 4 and shared < 64:  # A low rank does some of the work of shrinkage.
+            smoothing = tune(lambda s: self._combined(errors(s, shared, private)), smoothing, "shrinkage", SHRINKAGES)
         score = self._score(errors(smoothing, shared, private))
-        # In pure noise, the best of so many candidates seems to explain up to about this much.
-        if score < min(1 + 40 / self.columns, 4) / self.independent_rows and self.views > 1:
+        # On pure noise, the best of so many candidates reaches up to about this R squared by luck.
+        noise_level = min(1 + 40 / self.n_columns, 4) / self.n_independent_rows
+        if score < noise_level and self.n_views > 1:
             smoothing = self._uncoupled(smoothing)
             score = self._score(errors(smoothing, shared, private))
         return Choice(smoothing, shared, private, score, self._scores(errors(smoothing, shared, private)))
 
+    def _tuned_smoothing(self) -> Smoothing:
+        """Find the best regularisation for a covariance of full rank, by coordinate descent."""
+        error = functools.cache(self._full_rank_error)
+
+        def tune_shrinkage(s: Smoothing) -> Smoothing:
+            return tune(error, tune(error, s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
+
+        best = tune_shrinkage(tune_shrinkage(Smoothing(trust=(1.0,) * self.n_views)))
+
+        if self.n_prototypes > 1 and self.n_rows >= 4 * NEIGHBOURS[0]:
+            rows_per_component = self.n_rows / self.n_prototypes
+            grid = [k for k in NEIGHBOURS if rows_per_component <= 1.5 * k and 4 * k <= self.n_rows] or [64]
+            mixed = tune(error, dataclasses.replace(best, neighbours=grid[len(grid) // 2]), "neighbours", grid)
+            # Finding neighbours in fewer dimensions helps where most are noise. It loses detail, so must win clearly.
+            coarser = tune(error, mixed, "dimensions", DIMENSIONS)
+            mixed = tune_shrinkage(coarser if error(coarser) < (1 - 20 * TOLERANCE) * error(mixed) else mixed)
+            if error(mixed) < (1 - 4 * TOLERANCE) * error(best):
+                best = mixed
+
+        if 1 < self.n_views <= MAX_VIEWS_TO_WEIGHT:
+            for view in self.view_order:
+                weights = [(*best.trust[:view], weight, *best.trust[view + 1 :]) for weight in CROSS_VIEW_WEIGHTS]
+                best = tune(error, best, "trust", weights)
+        best = tune_shrinkage(best)
+        if self.n_views == 1 or self.judged != slice(None) or not self.breaks_ties:
+            return best
+
+        # Errors on whole views often can't tell one shrinkage from the next, where errors on single entries can.
+        tied = [dataclasses.replace(best, shrinkage=value) for value in SHRINKAGES if value <= best.shrinkage][-2:]
+        tied = [s for s in tied if error(s) <= (1 + 10 * TOLERANCE) * error(best)]
+        return min(tied, key=lambda s: self._combined(self._full_rank_errors(s), entries=0.5))
+
+    def _full_rank_errors(self, s: Smoothing) -> list[Any]:
+        """Return each fold's errors with a covariance of full rank."""
+        return [self._errors(fold, fold.mixture(s), s) for fold in self.folds]
+
     def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> Any:
+        """Make the `Fold` that holds out the masked rows."""
         return Fold(tables, held, self.n_prototypes)
 
     def _errors(self, fold: Any, mixture: Mixture, s: Smoothing) -> Any:
+        """Evaluate a candidate on one fold."""
         return fold.squared_errors(mixture, s)
 
     def _combined(self, errors: list[Any], entries: float = 0.1) -> float:
+        """Reduce all folds' `_errors` to the number to minimise. `entries` is as in `combined_error`."""
         return combined_error(errors, entries)
 
     def _full_rank_error(self, s: Smoothing) -> float:
-        return self._combined([self._errors(fold, fold.mixture(s), s) for fold in self.folds])
+        """Return the number to minimise while the regularisation is tuned."""
+        return self._combined(self._full_rank_errors(s))
 
     def _uncoupled(self, s: Smoothing) -> Smoothing:
-        weak = np.array(s.trust)
-        weak[self.judged] = TRUSTS[0]
-        return dataclasses.replace(s, trust=tuple(weak.tolist()), neighbours=0)
+        """Make the scored views nearly independent of the others, for data in which no dependence was found."""
+        weights = np.array(s.trust)
+        weights[self.judged] = CROSS_VIEW_WEIGHTS[0]
+        return dataclasses.replace(s, trust=tuple(weights.tolist()), neighbours=0)
 
     def _scores(self, errors: list[Any]) -> list[float]:
-        ours = np.sum(errors, axis=0)[0 if self.views > 1 else 2]
+        """Return each view's held-out R squared."""
+        of_model = np.sum(errors, axis=0)[0 if self.n_views > 1 else 2]
         of_mean = np.sum([fold.errors_of_the_mean() for fold in self.folds], axis=0)
-        return (1 - ours / np.where(of_mean > 0, of_mean, np.nan)).tolist()
+        return (1 - of_model / np.where(of_mean > 0, of_mean, np.nan)).tolist()
 
     def _score(self, errors: list[Any]) -> float:
+        """Return the mean held-out R squared of the scored views."""
         scores = np.array(self._scores(errors))[self.judged]
         return np.nan if np.isnan(scores).all() else float(np.nanmean(scores))
 
-    def _smoothing(self) -> Smoothing:
-        """The best for a covariance of full rank, found one setting at a time."""
-        error = functools.cache(self._full_rank_error)
 
-        def shrink(s: Smoothing) -> Smoothing:
-            return _tune(error, _tune(error, s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
-
-        best = shrink(shrink(Smoothing(trust=(1.0,) * self.views)))
-        if self.n_prototypes > 1 and self.rows >= 4 * NEIGHBOURS[0]:
-            grid = [k for k in NEIGHBOURS if self.rows / self.n_prototypes <= 1.5 * k and 4 * k <= self.rows] or [64]
-            mixed = _tune(error, dataclasses.replace(best, neighbours=grid[len(grid) // 2]), "neighbours", grid)
-            # Fewer dimensions help where most are noise. They lose detail, so they must win clearly.
-            plainer = _tune(error, mixed, "dimensions", DIMENSIONS)
-            mixed = shrink(plainer if error(plainer) < (1 - 20 * TOLERANCE) * error(mixed) else mixed)
-            best = mixed if error(mixed) < (1 - 4 * TOLERANCE) * error(best) else best
-        for view in self.view_order if 1 < self.views <= MOST_VIEWS_TO_WEIGH else ():
-            best = _tune(error, best, "trust", [(*best.trust[:view], t, *best.trust[view + 1 :]) for t in TRUSTS])
-        best = shrink(best)
-        if self.views == 1 or self.judged != slice(None) or not self.breaks_ties:
-            return best
-        # Whole views often can't tell one shrinkage from the next, where single entries clearly can.
-        close = [dataclasses.replace(best, shrinkage=x) for x in SHRINKAGES if x <= best.shrinkage][-2:]
-        close = [s for s in close if error(s) <= (1 + 10 * TOLERANCE) * error(best)]
-        return min(close, key=lambda s: self._combined([self._errors(f, f.mixture(s), s) for f in self.folds], 0.5))
-
-
-def _cut_down(
-    fold: Fold, mixture: Mixture, directions: tuple[np.ndarray, ...], s: Smoothing, shared: int, private: int
+def _low_rank(
+    fold: Fold, mixture: Mixture, directions: tuple[np.ndarray, ...], s: Smoothing, n_shared: int, n_private: int
 ) -> Mixture:
-    """The mixture with only so many factors."""
-    components, blocks = fold.components, []
-    factors = shared_factors(components, mixture, *(d[:, :shared] for d in directions))
-    for view, rest in enumerate(factors.rest):
+    """Approximate a mixture by one with so many shared and private factors, and isotropic noise in each view."""
+    components = fold.components
+    factors = shared_factors(components, mixture, *(matrix[:, :n_shared] for matrix in directions))
+    blocks = []
+    for view, residual in enumerate(factors.rest):
         outside = outside_variance(components, s, view)
-        own, noise = private_factors(rest, private, len(components.axes[view]), outside, s.shrinkage / 2)
-        blocks.append(own @ own.T + noise * np.eye(len(rest)))
+        private, noise = private_factors(residual, n_private, len(components.axes[view]), outside, s.shrinkage / 2)
+        blocks.append(private @ private.T + noise * np.eye(len(residual)))
     within = factors.loadings @ factors.within @ factors.loadings.T + linalg.block_diag(*blocks)
-    centres = factors.centres @ factors.loadings.T
-    return dataclasses.replace(mixture, centres=centres, within=within)
+    return dataclasses.replace(mixture, centres=factors.centres @ factors.loadings.T, within=within)
 
 
-def _tune(error: Callable[[Smoothing], float], s: Smoothing, name: str, grid: Sequence[Any]) -> Smoothing:
-    """Walk one setting along its grid for as long as the error falls."""
-    options = [dataclasses.replace(s, **{name: value}) for value in grid]
-    return walk(error, options, options.index(s), 1e-4)
-
-
-def walk(error: Callable[[T], float], options: Sequence[T], at: int, tolerance: float) -> T:
-    """Go along the options from one of them, up and then down, while each step lowers the error by this share."""
-    for step in (1, -1):
-        while 0 <= at + step < len(options) and error(options[at + step]) < (1 - tolerance) * error(options[at]):
-            at += step
-    return options[at]
-
-
-def _fewest(error: Callable[[int], float]) -> int:
-    """The smallest rank within tolerance of the best. Once the error has clearly turned up, it stops looking."""
+def _smallest_rank(error: Callable[[int], float]) -> int:
+    """Find the smallest rank within `TOLERANCE` of the best, going down until the error has clearly risen."""
     errors: dict[int, float] = {}
     for rank in reversed(RANKS):
         errors[rank] = error(rank)
         if errors[rank] > (1 + 16 * TOLERANCE) * min(errors.values()):
             break
     return min(rank for rank, value in errors.items() if value <= (1 + TOLERANCE) * min(errors.values()))
+
+
+def _kurtosis(table: np.ndarray) -> np.ndarray:
+    """Return the fourth moment of each standardised column."""
+    return np.mean(np.square(np.nan_to_num(table) ** 2), axis=0)
+
+
+def _canonical_order(statistics: ArrayLike, grouping: Grouping) -> np.ndarray:
+    """Order some columns or views by a statistic of each, so that the order they were given in has no effect."""
+    return np.arange(np.size(statistics)) if grouping.legacy else np.argsort(statistics, kind="stable")

@@ -27,9 +27,9 @@ def rows(views, which):
     return {name: values[which] for name, values in views.items()}
 
 
-def with_gaps(views, share, seed=0):
+def with_missing(views, fraction, seed=0):
     rng = np.random.default_rng(seed)
-    return {name: np.where(rng.random(values.shape) < share, np.nan, values) for name, values in views.items()}
+    return {name: np.where(rng.random(values.shape) < fraction, np.nan, values) for name, values in views.items()}
 
 
 def rmse(a, b):

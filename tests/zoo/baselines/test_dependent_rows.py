@@ -62,7 +62,7 @@ def test_a_tiled_or_resampled_table_answers_as_its_distinct_rows(cls):
 @pytest.mark.parametrize("cls", VALIDATED)
 @pytest.mark.parametrize("kind", ["groups", "time"])
 def test_repeated_measurements_and_series_get_honest_intervals(cls, kind):
-    """Both tables have the law of the test rows, and about 50 independent rows' worth of information."""
+    """Both tables have the distribution of the test rows, and about 50 independent rows' worth of information."""
     if kind == "groups":
         groups = np.repeat(np.arange(50), 6)
         train, dependence = {v: 0.95 * x[groups] + 0.31 * x[100:400] for v, x in VIEWS.items()}, {"groups": groups}

@@ -8,7 +8,7 @@ from sklearn.base import clone
 
 import mvh
 from mvh import zoo
-from tests.zoo.baselines.helpers import linear_views, rmse, rows, with_gaps
+from tests.zoo.baselines.helpers import linear_views, rmse, rows, with_missing
 
 UNINFORMED = [zoo.MeanBaseline(), zoo.RandomBaseline()]
 MODELS = [
@@ -28,7 +28,7 @@ def data():
     views, z = linear_views(160)
     views = {"a": np.c_[views["a"] + 20, np.full(160, 3.0)], "b": 100 * (views["b"] + 20)}
     truth = views | {"tags": 1.0 * (z[:, :2] > 0.5), "kind": np.where(z[:, 0] > 0, "up", "down").astype(object)}
-    untidy = truth | with_gaps({name: truth[name] for name in ("a", "b", "tags")}, 0.1)
+    untidy = truth | with_missing({name: truth[name] for name in ("a", "b", "tags")}, 0.1)
     untidy["b"][::7] = np.nan
     untidy["kind"] = np.where(np.arange(160) % 3 == 0, None, truth["kind"])
     return rows(untidy, slice(120)), rows(untidy, slice(120, None)), rows(truth, slice(120, None))
@@ -90,7 +90,7 @@ def test_saved_and_pickled_models_answer_alike(model, data, tmp_path):
 def test_tiny_tables_with_numbered_views_work(blank, n):
     rng = np.random.default_rng(n)
     views = {0: rng.random((n, 1)), 1: rng.random((n, 30))}
-    filled = clone(blank).fit(views).impute(with_gaps(views, 0.4))
+    filled = clone(blank).fit(views).impute(with_missing(views, 0.4))
     assert all(np.isfinite(values).all() for values in filled.values())
 
 

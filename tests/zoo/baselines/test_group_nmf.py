@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mvh import zoo
-from tests.zoo.baselines.helpers import rmse, with_gaps
+from tests.zoo.baselines.helpers import rmse, with_missing
 
 
 def parts(n=300):
@@ -16,16 +16,16 @@ def parts(n=300):
     return {name: codes[:, [0, 1, 2 + i]] @ bases[i] + 0.05 * rng.random((n, 20)) for i, name in enumerate("ab")}, codes
 
 
-@pytest.mark.parametrize(("share", "scale"), [(0, True), (0, False), (0.3, False)])
-def test_planted_factors_are_recovered_in_the_right_roles(share, scale):
+@pytest.mark.parametrize(("fraction", "scale"), [(0, True), (0, False), (0.3, False)])
+def test_planted_factors_are_recovered_in_the_right_roles(fraction, scale):
     views, codes = parts()
-    gappy = with_gaps(views, share)
-    model = zoo.GroupNMF(2, 1, scale=scale, random_state=0).fit(gappy)
+    incomplete = with_missing(views, fraction)
+    model = zoo.GroupNMF(2, 1, scale=scale, random_state=0).fit(incomplete)
     features = model.transform(views)
     match = np.corrcoef(features.T, codes.T)[:4, 4:]
     assert features.min() >= 0
     assert min(*match[:2, :2].max(axis=0), match[2, 2], match[3, 3]) > 0.97
-    assert rmse(model.impute(with_gaps(views, 0.2, seed=1))["b"], views["b"]) < 0.1
+    assert rmse(model.impute(with_missing(views, 0.2, seed=1))["b"], views["b"]) < 0.1
     assert model.predict({"a": views["a"]}, "b").min() > -1e-5
 
 

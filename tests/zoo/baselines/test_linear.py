@@ -13,7 +13,7 @@ from scipy.stats import multivariate_normal
 import mvh
 from mvh import zoo
 from mvh.zoo.baselines.bayesian import site_values
-from tests.zoo.baselines.helpers import linear_views, rmse, rows, with_gaps
+from tests.zoo.baselines.helpers import linear_views, rmse, rows, with_missing
 
 
 def covariance_of(model):
@@ -56,7 +56,7 @@ def test_more_components_than_the_narrowest_view_has_columns(model):
 
 @pytest.mark.parametrize("cls", [zoo.CCA, zoo.LinearGaussian])
 def test_likelihood_matches_scipy_and_numpyro(cls):
-    views = with_gaps(linear_views(30)[0], 0.15)
+    views = with_missing(linear_views(30)[0], 0.15)
     model = cls(2, regularization=0.05, scale=False, random_state=0).fit(views)
     mean, covariance = model._draws[0].mean, covariance_of(model)
     expected = []
@@ -73,8 +73,8 @@ def test_likelihood_matches_scipy_and_numpyro(cls):
     np.testing.assert_allclose(numpyro_density(site_values(model._draws[0], model._layout)), expected, atol=2e-3)
 
 
-def test_em_finds_the_mode_of_the_numpyro_model_despite_gaps():
-    views = with_gaps(linear_views(60, noise=1.0)[0], 0.15)
+def test_em_finds_the_mode_of_the_numpyro_model_despite_missing_values():
+    views = with_missing(linear_views(60, noise=1.0)[0], 0.15)
     views["b"][:10] = np.nan
     model = zoo.LinearGaussian(1, 1, regularization=0.05).fit(views)
     slope = jax.jit(jax.grad(lambda values: log_density(model.numpyro_model, (views,), {}, values)[0]))
@@ -99,11 +99,11 @@ def test_default_cca_predicts_as_well_as_one_of_the_true_size():
 
 
 @pytest.mark.parametrize("cls", [zoo.CCA, zoo.LinearGaussian])
-def test_gaps_in_training_do_not_shrink_the_covariance(cls):
+def test_missing_values_in_training_do_not_shrink_the_covariance(cls):
     views, _ = linear_views(1500)
-    gappy = with_gaps(views, 0.3)
-    gappy["b"][:500] = np.nan
-    model = cls(2, regularization=1e-3, scale=False, random_state=0).fit(gappy)
+    incomplete = with_missing(views, 0.3)
+    incomplete["b"][:500] = np.nan
+    model = cls(2, regularization=1e-3, scale=False, random_state=0).fit(incomplete)
     truth = np.cov(np.hstack([*views.values()]).T)
     assert np.linalg.norm(covariance_of(model) - truth) < 0.08 * np.linalg.norm(truth)
 

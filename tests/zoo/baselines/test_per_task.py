@@ -7,9 +7,9 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 
 from mvh import Bernoulli, zoo
+from mvh.zoo._search import descend
 from mvh.zoo.baselines.columns import valid_mean
-from mvh.zoo.baselines.search import descend
-from tests.zoo.baselines.helpers import curved_views, linear_views, rmse, rows, with_gaps
+from tests.zoo.baselines.helpers import curved_views, linear_views, rmse, rows, with_missing
 
 REGRESSIONS = [zoo.RidgeBaseline, zoo.NeighborsBaseline, zoo.KernelRidgeBaseline]
 
@@ -38,7 +38,7 @@ def test_ridge_matches_leave_one_out_ridge(width):
 
 def test_ridge_fits_each_target_column_on_its_observed_rows():
     train, test = split()
-    train |= with_gaps({"b": train["b"]}, 0.3)
+    train |= with_missing({"b": train["b"]}, 0.3)
     mean, _, predictor = tuned(zoo.RidgeBaseline, train, test)
     for column, guess in zip(train["b"].T, mean.T, strict=True):
         seen = ~np.isnan(column)
@@ -50,11 +50,11 @@ def test_ridge_fits_each_target_column_on_its_observed_rows():
 def test_ridge_fills_entries_by_regression_on_the_others(width):
     train, test = split((width, 5))
     model = zoo.RidgeBaseline(scale=False).fit({"a": train["a"]})
-    given = with_gaps({"a": test["a"][:4]}, 0.45, seed=1)["a"]
+    given = with_missing({"a": test["a"][:4]}, 0.45, seed=1)["a"]
     for row, filled in zip(given, model.impute({"a": given})["a"], strict=True):
-        gaps = np.isnan(row)
-        reference = Ridge(model._cache[("a",), 0].penalty).fit(train["a"][:, ~gaps], train["a"][:, gaps])
-        np.testing.assert_allclose(filled[gaps], reference.predict(row[None, ~gaps]).ravel(), atol=1e-5)
+        missing = np.isnan(row)
+        reference = Ridge(model._cache[("a",), 0].penalty).fit(train["a"][:, ~missing], train["a"][:, missing])
+        np.testing.assert_allclose(filled[missing], reference.predict(row[None, ~missing]).ravel(), atol=1e-5)
 
 
 def test_kernel_ridge_matches_scikit_learn_and_brute_force_leave_one_out():
@@ -109,7 +109,7 @@ def test_subsampling_is_stated_and_keeps_the_rows_that_show_a_rare_target():
 
 
 def test_mean_baseline_gives_the_observed_means_and_deviations():
-    views = with_gaps(linear_views(40)[0], 0.2)
+    views = with_missing(linear_views(40)[0], 0.2)
     mean, std = zoo.MeanBaseline().fit(views).predict({"a": views["a"][:1]}, "b", return_std=True)
     np.testing.assert_allclose([mean[0], std[0]], [np.nanmean(views["b"], 0), np.nanstd(views["b"], 0)], atol=1e-5)
 
