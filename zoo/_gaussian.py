@@ -20,25 +20,27 @@ def conditional_means(root: np.ndarray, x: np.ndarray) -> np.ndarray:
 
     Args:
         root: (columns, rank), with singular values below 1.
-        x: (rows, columns).
+        x: (rows, columns), or (tables, rows, columns) for several tables in which the same entries are missing.
 
     Returns:
         A copy of `x` with each missing value replaced by its mean given the row's observed entries.
     """
-    missing = np.isnan(x)
-    filled = fill(x, 0.0)
+    tables = x if x.ndim == 3 else x[None]
+    missing = np.isnan(tables[0])
+    filled = fill(tables, 0.0)
     projected = filled @ root
     rank = root.shape[1]
     for rows in group_by_mask(missing):
         columns = np.flatnonzero(missing[rows[0]])
         part = root[columns]
+        stacked = np.concatenate(projected[:, rows]).T
         # The two forms are equal, by the push-through identity. Solve the smaller system.
         if len(columns) < rank:
-            means = np.linalg.solve(np.eye(len(columns)) - part @ part.T, part @ projected[rows].T)
+            means = np.linalg.solve(np.eye(len(columns)) - part @ part.T, part @ stacked)
         else:
-            means = part @ np.linalg.solve(np.eye(rank) - part.T @ part, projected[rows].T)
-        filled[np.ix_(rows, columns)] = means.T
-    return filled
+            means = part @ np.linalg.solve(np.eye(rank) - part.T @ part, stacked)
+        filled[:, rows[:, None], columns] = means.T.reshape(len(tables), len(rows), len(columns))
+    return filled.reshape(x.shape)
 
 
 class FactorPosterior(NamedTuple):

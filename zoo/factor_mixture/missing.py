@@ -92,7 +92,7 @@ def _means_and_errors(
     # Matheron's rule: a draw from the model, less its own prediction from the same entries, is a draw of the error.
     draws = rng.normal(size=(len(x), n_factors)) @ whitened.T + rng.normal(size=x.shape)
     masked_draws = np.where(np.isnan(x), np.nan, draws)
-    means, predicted_draws = np.split(conditional_means(root, np.vstack([x / scale, masked_draws])), 2)
+    means, predicted_draws = conditional_means(root, np.stack([x / scale, masked_draws]))
     return means * scale, (draws - predicted_draws) * scale
 
 
