@@ -91,7 +91,7 @@ class CalibratedBaseline(Estimator):
         columns = Columns(self.schema_.blocks)
         for held in sample.grouping.held_out(_HELD_OUT_ROWS)[: self._max_refits]:
             model = copy.copy(self)
-            vars(model).update(self._refit_settings(), notes_=[], progress=False)
+            model.__dict__.update(self._refit_settings(), notes_=[], progress=False)
             model._fit_uncalibrated(sample.take(~held))
             truth = sample.take(np.flatnonzero(held)[evenly_spaced(int(held.sum()), _MAX_ROWS_PER_FOLD)])
             for hidden in self._columns_to_hide(blocks):
