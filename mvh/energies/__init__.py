@@ -1,1 +1,1 @@
-"""Declaring an energy, and what follows from its structure."""
+"""Declaring an energy, and deriving its structure, its conditionals and its marginals."""

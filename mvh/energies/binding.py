@@ -1,6 +1,7 @@
-"""An energy at fixed parameters, as a function of the state, and the conditionals' parameters by autodiff.
+"""Fixing an energy's parameters, or its inputs, so that it is a function of the state alone.
 
-An energy at fixed inputs, which is an energy without any.
+Inference evaluates an energy many times at the same parameters. `bind` evaluates what depends only on them once, and
+the `BoundEnergy` that it returns finds each conditional's natural parameters by automatic differentiation.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,9 +25,18 @@ from mvh.families.base import Natural
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BoundEnergy:
-    """The energy of one example. It closes over the parameters, so make and use it inside one `jit` or `grad`.
+    """The energy of one example, at fixed parameters.
 
-    The state that it is called on holds the `inputs` beside the blocks, unless they have been `given`.
+    It closes over the parameters, so make and use it inside one `jit` or `grad`. The state that it is called on holds
+    the inputs beside the blocks, unless they have been fixed by `given`.
+
+    Attributes:
+        function: block -> `shape` values of one example, to the scalar energy.
+        visible: the visible blocks.
+        hidden: the hidden blocks.
+        structure: what is proved about the conditionals.
+        inputs: the input blocks that are not yet fixed.
+        bind: makes `function` for fixed inputs, if there is a cheaper way than to add them to every state.
     """
 
     function: Callable[[State], Array]
@@ -34,7 +45,6 @@ class BoundEnergy:
     structure: Structure
     inputs: Blocks = dataclasses.field(default_factory=lambda: Blocks({}))
     bind: Callable[[State], Callable[[State], Array]] | None = None
-    """Makes `function` for fixed inputs, if there is a better way than to add them to each state."""
 
     @property
     def blocks(self) -> Blocks:
@@ -45,11 +55,18 @@ class BoundEnergy:
         return self.function(state)
 
     def with_function(self, function: Callable[[State], Array]) -> "BoundEnergy":
-        """Another energy, for which the caller vouches that this structure holds."""
+        """The same blocks with another energy function. The caller must know that `structure` still holds for it."""
         return dataclasses.replace(self, function=function, bind=None)
 
     def given(self, example: Mapping[str, Array]) -> "BoundEnergy":
-        """The energy at one example's inputs, which then has none. What depends on them alone is evaluated once."""
+        """Fix the inputs, and evaluate once what depends on them alone.
+
+        Args:
+            example: one example of each input. Other entries are ignored.
+
+        Returns:
+            An energy that has no inputs.
+        """
         if not self.inputs:
             return self
         inputs = {name: example[name] for name in self.inputs}
@@ -57,18 +74,33 @@ class BoundEnergy:
         return dataclasses.replace(self, function=function, inputs=Blocks({}), bind=None)
 
     def natural(self, name: str, state: Mapping[str, Array]) -> Natural:
-        """The natural parameters of an "independent" block, given one example of the other blocks."""
-        family, form = self.blocks[name], self.structure.form[name]
+        """The natural parameters of a block whose conditional has the form "independent".
+
+        Args:
+            name: the block.
+            state: one example of every other block and input. The block's own values, if present, give only its total.
+
+        Returns:
+            Parameters in the block's `shape`.
+        """
+        family = self.blocks[name]
+        form = self.structure.form[name]
         if form.kind != "independent":
             raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
-        natural = family._read(jax.grad(lambda x: -self({**state, name: x})))
+        natural = family._natural_from_gradient(jax.grad(lambda x: -self({**state, name: x})))
         return family._given(natural, state[name]) if name in state else natural
 
     def quadratic(self, names: Sequence[str], state: Mapping[str, Array]) -> tuple[Array, Array]:
-        """The field (d,) and precision (d, d) of blocks in which the energy is jointly quadratic, for one example.
+        """The information form of blocks in which the energy is jointly quadratic.
 
-        The blocks are flattened and concatenated. Under `vmap`, a precision that is the same for every example is
-        computed once.
+        Under `vmap`, a precision that is the same for every example is computed once.
+
+        Args:
+            names: the blocks. They are flattened and concatenated into d elements.
+            state: one example of every other block and input.
+
+        Returns:
+            The field `(d,)` and the precision `(d, d)`.
         """
         if self.structure.degree(names) > 2:
             raise ValueError(f"The energy is not jointly quadratic in {list(names)}.")
@@ -78,74 +110,103 @@ class BoundEnergy:
         def gradient(flat: Array) -> Array:
             parts = zip(names, families, jnp.split(flat, ends[:-1]), strict=True)
             point = {name: part.reshape(family.shape) for name, family, part in parts}
-            slopes = jax.grad(lambda point: self({**state, **point}))(point)
-            return jnp.concatenate([slopes[name].ravel() for name in names])
+            gradients = jax.grad(lambda point: self({**state, **point}))(point)
+            return jnp.concatenate([gradients[name].ravel() for name in names])
 
-        slope, curvature = jax.linearize(gradient, jnp.zeros(ends[-1]))
-        return -slope, jax.vmap(curvature)(jnp.eye(ends[-1]))
+        at_zero, hessian_product = jax.linearize(gradient, jnp.zeros(ends[-1]))
+        return -at_zero, jax.vmap(hessian_product)(jnp.eye(ends[-1]))
 
 
 def bind(energy: Energy) -> BoundEnergy:
-    """Evaluate, once, all that depends on the parameters alone. The matmul precision in force now is kept."""
+    """Fix an energy's parameters, and evaluate once all that depends on them alone.
+
+    Args:
+        energy: the model. The result keeps the matmul precision that is in force at this call.
+
+    Returns:
+        The energy of one example, as a function of the state.
+    """
     program = trace(energy)
     blocks = program.visible | program.hidden
-    early, late = _split(program.steps, program.slots.values())
-    fixed = run(early, program.constants | dict(zip(program.leaves, jax.tree.leaves(energy), strict=True)))
-    network, late = _split(late, (program.slots[name] for name in blocks))
+    parameter_steps, other_steps = _split_by_dependence(program.steps, program.slots.values())
+    input_steps, state_steps = _split_by_dependence(other_steps, (program.slots[name] for name in blocks))
+    parameters = dict(zip(program.leaves, jax.tree.leaves(energy), strict=True))
+    fixed = run(parameter_steps, program.constants | parameters)
 
-    def finish(known: dict[int, Any], state: State) -> Array:
-        return jnp.asarray(run(late, known | _placed(program, blocks, state))[program.output])
+    def evaluate(known: dict[int, Any], state: State) -> Array:
+        return jnp.asarray(run(state_steps, known | _slot_values(program, blocks, state))[program.output])
 
-    def bind(inputs: State) -> Callable[[State], Array]:
-        return functools.partial(finish, run(network, fixed | _placed(program, program.inputs, inputs)))
+    def bind_inputs(inputs: State) -> Callable[[State], Array]:
+        return functools.partial(evaluate, run(input_steps, fixed | _slot_values(program, program.inputs, inputs)))
 
     def function(state: State) -> Array:
-        return bind(state)(state)
+        return bind_inputs(state)(state)
 
-    return BoundEnergy(function, program.visible, program.hidden, analyse(program), program.inputs, bind)
+    return BoundEnergy(function, program.visible, program.hidden, analyse(program), program.inputs, bind_inputs)
 
 
-def _split(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:
+def _split_by_dependence(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:
     """The steps that don't depend on these slots, and those that do."""
-    varying, early, late = set(slots), [], []
+    varying = set(slots)
+    independent = []
+    dependent = []
     for step in steps:
         if varying.isdisjoint(step.inputs):
-            early.append(step)
+            independent.append(step)
         else:
-            late.append(step)
+            dependent.append(step)
             varying.update(step.outputs)
-    return early, late
+    return independent, dependent
 
 
-def _placed(program: FlatJaxpr, names: Iterable[str], state: State) -> dict[int, Array]:
+def _slot_values(program: FlatJaxpr, names: Iterable[str], state: State) -> dict[int, Array]:
     """Slot -> value, for these blocks of one example."""
     values = {}
     for name in names:
         slot = program.slots[name]
-        values[slot] = x = jnp.asarray(state[name], float)
-        if x.shape != program.shapes[slot]:
-            raise ValueError(f"One example of {name!r} has shape {program.shapes[slot]}; got {x.shape}.")
+        x = jnp.asarray(state[name], float)
+        shape = program.shapes[slot]
+        require_shape(x, shape, f"One example of {name!r} has shape {shape}; got {x.shape}.")
+        values[slot] = x
     return values
 
 
 class Given(Energy):
-    """`model` at one example of its inputs. They are arrays of the module, so other values compile nothing."""
+    """A model conditioned on one example of its inputs, as an energy that has none.
+
+    The example is held in the module's arrays, so that another example compiles nothing new.
+
+    Args:
+        model: the energy.
+        example: one example of each input, and of any multinomial view whose total is to be conditioned on.
+    """
 
     def __init__(self, model: Energy, example: Mapping[str, ArrayLike]) -> None:
-        self.model, self.visible, self.hidden = model, model.visible, model.hidden
+        self.model = model
+        self.visible = model.visible
+        self.hidden = model.hidden
         self.example = nnx.Dict({name: nnx.Variable(jnp.asarray(example[name])) for name in inputs_of(model)})
         self.totals = nnx.Dict(
             {name: nnx.Variable(jnp.asarray(example[name])) for name in self.visible if name in example}
         )
-        """Of the multinomial views."""
+        """One example of each multinomial view, of which only the total matters."""
 
     def energy(self, s: State) -> Array:
         return self.model.energy({**s, **{name: x[...] for name, x in self.example.items()}})
 
 
 def input_rows(energy: Energy, inputs: Mapping[str, ArrayLike] | None) -> tuple[dict[str, np.ndarray], bool]:
-    """A caller's `inputs` as a checked batch, and whether they were one example with no batch axis."""
-    blocks, title = inputs_of(energy), type(energy).__name__
+    """Check the `inputs` argument of a public function.
+
+    Args:
+        energy: the model, which must have input blocks.
+        inputs: name -> one example `shape`, or a batch `(rows, *shape)`, for every input block.
+
+    Returns:
+        The inputs as a batch, and whether they were given as one example.
+    """
+    blocks = inputs_of(energy)
+    title = type(energy).__name__
     if not blocks:
         raise ValueError(f"{title} has no input blocks. Leave `inputs` out.")
     if not isinstance(inputs, Mapping) or set(inputs) != set(blocks):
@@ -157,12 +218,34 @@ def input_rows(energy: Energy, inputs: Mapping[str, ArrayLike] | None) -> tuple[
     rows = {name: np.asarray(inputs[name], jnp.result_type(float)) for name in blocks}
     single = all(rows[name].shape == family.shape for name, family in blocks.items())
     rows = {name: x[None] if single else x for name, x in rows.items()}
-    n = next(iter(rows.values())).shape[:1]
+    batch_shape = next(iter(rows.values())).shape[:1]  # Empty if that input is a scalar, which is then refused.
     for name, family in blocks.items():
-        if rows[name].shape != (*n, *family.shape) or not rows[name].size:
-            raise ValueError(
-                f"inputs[{name!r}] has shape {rows[name].shape}. Give every input as one example (here {family.shape}),"
-                " or every input as a batch with the same number of rows, at least one."
-            )
+        message = (
+            f"inputs[{name!r}] has shape {rows[name].shape}. Give every input as one example (here {family.shape}),"
+            " or every input as a batch with the same number of rows, at least one."
+        )
+        require_shape(rows[name], (*batch_shape, *family.shape), message)
+        if not rows[name].size:
+            raise ValueError(message)
         require_known(rows[name], f"inputs[{name!r}]")
     return rows, single
+
+
+def require_shape(x: Array | np.ndarray, shape: Sequence[int | None], message: str) -> None:
+    """`chex.assert_shape`, with a ValueError and a message in place of its own. None stands for any length."""
+    try:
+        chex.assert_shape(x, tuple(shape))
+    except AssertionError:
+        raise ValueError(message) from None
+
+
+def assert_batch(energy: Energy, state: State) -> None:
+    """Assert that each entry of `state` is `(rows, *shape)` for its block or input, with the same number of rows.
+
+    It guards the compiled functions that map over rows, and costs nothing once they are traced. Public functions first
+    call `checked_state`, whose errors are meant for users.
+    """
+    for name, family in (inputs_of(energy) | energy.blocks).items():
+        if name in state:
+            chex.assert_shape(state[name], (None, *family.shape))
+    chex.assert_equal_shape_prefix(list(state.values()), 1)

@@ -1,9 +1,7 @@
-"""Summing blocks out of an energy exactly.
-
-Mapping over many rows or states in bounded memory.
-"""
+"""Exact marginalisation: summing blocks out of an energy, in closed form or by enumeration, in bounded memory."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from mvh.energies.base import Blocks, Energy, State, checked_state, inputs_of, require_proper
-from mvh.energies.binding import BoundEnergy, bind
+from mvh.energies.binding import BoundEnergy, assert_batch, bind
 from mvh.energies.conditionals import SpikeSlabConditional
 from mvh.energies.structure import Structure, structure
 from mvh.families import Gaussian
@@ -29,42 +27,43 @@ ROWS = 128
 """The batch size to budget for in a function of one example, which will itself be mapped over rows."""
 
 
-def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
-    """`vmap(function)(items)`, in chunks if need be. One item's temporaries hold about `elements` numbers."""
-    n = jax.tree.leaves(items)[0].shape[0]
-    if not isinstance(n, int):  # Exported for any number of rows.
-        return jax.vmap(function)(items)
-    chunks = -(-n // max(1, MOST_ELEMENTS // elements))
-    if chunks <= 1:
-        return jax.vmap(function)(items)
-    # Items are dealt to the chunks in turn, so that if they are sharded over devices, each chunk is too.
-    size = -(-n // chunks)
-    if jax.device_count() > 1:  # Up to a quarter more, to divide evenly among them.
-        size += -size % (1 << max(size.bit_length() - 3, 0))
-
-    def dealt(x: Any) -> Any:
-        # Repeating the last item to fill the chunks spares a second compilation of the function.
-        x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size * chunks - n, *x.shape[1:]))])
-        return x.reshape(size, chunks, *x.shape[1:]).swapaxes(0, 1)
-
-    results = jax.lax.map(jax.vmap(function), jax.tree.map(dealt, items))
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:n], results)
-
-
 MOST_STATES = 2**16
-"""How many joint states of hidden blocks `free_energy` will list."""
+"""How many joint states of hidden blocks `free_energy` will enumerate."""
 
 
 def free_energy(energy: Energy, visible: Mapping[str, ArrayLike]) -> Array:
-    """Minus the log of each row's unnormalised probability, `(rows,)`: the log-likelihood is `-free_energy - log Z`.
+    """The free energy of each row: minus the log of its unnormalised marginal probability.
 
-    The hidden blocks are summed out exactly, and the visible families' base measures are included. Hidden blocks may
-    interact if they are jointly Gaussian, or spikes and their slabs, or if listing up to 65,536 states of discrete
-    ones leaves such a case. If the energy has inputs, `visible` holds them too, and log Z is that of each row's.
+    The log-likelihood is `-free_energy - log Z`. The hidden blocks are summed out exactly, and the visible families'
+    base measures are included. Hidden blocks may interact if they are jointly Gaussian, or spikes and their slabs, or
+    if enumerating up to 65,536 states of discrete ones leaves such a case.
 
-    Raises `ValueError` for other hidden blocks, and `DivergenceError` if the sum is infinite (NaN inside `jit`).
+    Args:
+        energy: the model.
+        visible: every visible block, `(rows, *shape)`. If the energy has inputs it holds them too, and log Z is then
+            that of each row's inputs.
+
+    Returns:
+        `(rows,)`.
+
+    Raises:
+        ValueError: if the hidden blocks can't be summed out exactly, or `visible` lacks a block or has a wrong shape.
+        DivergenceError: if the sum is infinite. Inside `jit` the result is NaN instead.
+
+    Examples:
+        >>> import mvh
+        >>> class Tiny(mvh.Energy):
+        ...     def __init__(self):
+        ...         self.visible = {"x": mvh.Bernoulli(2)}
+        ...         self.hidden = {"h": mvh.Bernoulli(1)}
+        ...
+        ...     def energy(self, s):
+        ...         return -s["x"].sum() * s["h"].sum()
+        >>> values = mvh.free_energy(Tiny(), {"x": jnp.array([[0, 0], [1, 1]])})
+        >>> [round(float(value), 3) for value in values]  # -log(1 + exp(x.sum()))
+        [-0.693, -2.127]
     """
-    _blocks_to_list(structure(energy), Blocks(energy.hidden))
+    _blocks_to_enumerate(structure(energy), Blocks(energy.hidden))  # Raises if there is no exact way.
     if not energy.visible:
         raise ValueError(f"{type(energy).__name__} has no visible blocks, so it has no free energy.")
     inputs = inputs_of(energy)
@@ -73,125 +72,200 @@ def free_energy(energy: Energy, visible: Mapping[str, ArrayLike]) -> Array:
     return values
 
 
-def summed_out(staged: BoundEnergy, names: Collection[str], state: Mapping[str, Array]) -> Array:
-    """One example's energy with these blocks summed out, or NaN if the sum is infinite.
+def summed_out(bound: BoundEnergy, names: Collection[str], state: Mapping[str, Array]) -> Array:
+    """One example's energy with some blocks summed out in closed form.
 
-    Each must be "independent" and adjacent to none of the others, or belong to a jointly Gaussian set. `state` holds
-    the remaining blocks, whose base measures are not included.
+    Args:
+        bound: the energy.
+        names: the blocks to sum out. Each connected component of them must be one block of independent units, a
+            spike-and-slab pair, or jointly Gaussian.
+        state: one example of the remaining blocks. Their base measures are not included.
+
+    Returns:
+        A scalar, which is NaN if the sum is infinite.
     """
-    if obstacle := _obstacle(staged.structure, staged.blocks, names):
+    if obstacle := _obstacle(bound.structure, bound.blocks, names):
         raise ValueError(f"{list(names)} can't be summed out in closed form: {obstacle}.")
-    origin = {**state, **{name: staged.blocks[name]._anchor() for name in names}}
-    total = staged(origin)
-    for part in _connected(staged.structure, names):
-        if _is_independent(staged.structure, part):
-            family, natural = staged.blocks[part[0]], staged.natural(part[0], origin)
-            gain = family._log_gain(natural, origin[part[0]]).sum()
-            total -= jnp.where(family._proper(natural).all(), gain, jnp.nan)
-        elif pair := _as_pair(staged.structure, part):
-            total -= SpikeSlabConditional(staged, pair, origin).log_sum()
+    reference = {**state, **{name: bound.blocks[name]._anchor() for name in names}}
+    total = bound(reference)
+    for component in _components(bound.structure, names):
+        if _is_independent(bound.structure, component):
+            family = bound.blocks[component[0]]
+            natural = bound.natural(component[0], reference)
+            log_sum = family._log_gain(natural, reference[component[0]]).sum()
+            total -= jnp.where(family._proper(natural).all(), log_sum, jnp.nan)
+        elif pair := _as_pair(bound.structure, component):
+            total -= SpikeSlabConditional(bound, pair, reference).log_sum()
         else:
-            total -= log_gaussian_integral(*staged.quadratic(part, origin))
+            total -= log_gaussian_integral(*bound.quadratic(component, reference))
     return total
 
 
 def log_gaussian_integral(field: Array, precision: Array) -> Array:
-    """The log of the integral of `exp(field @ x - x @ precision @ x / 2)`, or NaN if that is infinite."""
-    root = jnp.linalg.cholesky(precision)
-    whitened = solve_triangular(root, field, lower=True)
-    return 0.5 * whitened @ whitened + len(field) * LOG_SQRT_2PI - jnp.log(root.diagonal()).sum()
+    """The log of the integral of `exp(field @ x - x @ precision @ x / 2)`, or NaN if that is infinite.
+
+    Args:
+        field: `(d,)`.
+        precision: `(d, d)`.
+    """
+    cholesky = jnp.linalg.cholesky(precision)
+    whitened = solve_triangular(cholesky, field, lower=True)
+    return 0.5 * whitened @ whitened + len(field) * LOG_SQRT_2PI - jnp.log(cholesky.diagonal()).sum()
 
 
 def joint_states(blocks: Blocks, names: Iterable[str], index: Array) -> State:
-    """The joint states of these finite blocks that a vector of numbers picks. The numbering wraps round."""
-    found, place = {}, 1
+    """Enumerate joint states of several finite blocks.
+
+    Args:
+        blocks: the families, by name.
+        names: the blocks to enumerate. The first varies fastest.
+        index: `(n,)` numbers of states. A number beyond the last state wraps round.
+
+    Returns:
+        Block -> `(n, *shape)`.
+    """
+    found = {}
+    place_value = 1
     for name in names:
         count = n_states(blocks[name]) or 1
-        found[name], place = states(blocks[name], index // place % count), place * count
+        found[name] = states(blocks[name], index // place_value % count)
+        place_value *= count
     return found
 
 
 @jax.jit
 def _free_energy(energy: Energy, visible: State) -> Array:
+    """`free_energy` of checked rows, with NaN where the sum is infinite."""
+    assert_batch(energy, visible)
     with jax.default_matmul_precision("highest"):
-        staged = bind(energy)
-        listed = _blocks_to_list(staged.structure, staged.hidden)
-        rest = [name for name in staged.hidden if name not in listed]
-        width = sum(family.size for family in (staged.inputs | staged.blocks).values())
-        for part in _connected(staged.structure, rest):
-            by_unit = _is_independent(staged.structure, part) or _as_pair(staged.structure, part)
-            if not by_unit and not staged.structure.constant_curvature(part):
-                width *= sum(staged.blocks[name].size for name in part)  # Each row has a Hessian of its own.
+        bound = bind(energy)
+        enumerated = _blocks_to_enumerate(bound.structure, bound.hidden)
+        n_joint_states = math.prod(enumerated.values())
+        rest = [name for name in bound.hidden if name not in enumerated]
+        elements = _elements_per_state(bound, rest)
 
-        def closed(given: BoundEnergy, state: State) -> Array:
-            bases = (staged.blocks[name].log_base(x).sum() for name, x in state.items() if name not in staged.inputs)
+        def closed_form(given: BoundEnergy, state: State) -> Array:
+            bases = (bound.blocks[name].log_base(x).sum() for name, x in state.items() if name not in bound.inputs)
             return summed_out(given, rest, state) - sum(bases)
 
-        def enumerated(example: State) -> Array:
-            given = staged.given(example)
+        def by_enumeration(example: State) -> Array:
+            given = bound.given(example)
 
             def at(index: Array) -> Array:
-                chosen = joint_states(staged.blocks, listed, index[None])
-                return closed(given, example | {name: x[0] for name, x in chosen.items()})
+                chosen = joint_states(bound.blocks, enumerated, index[None])
+                return closed_form(given, example | {name: x[0] for name, x in chosen.items()})
 
-            every = jnp.arange(math.prod(listed.values()))
-            return -jax.nn.logsumexp(-bounded_map(at, every, elements=ROWS * width))
+            return -jax.nn.logsumexp(-bounded_map(at, jnp.arange(n_joint_states), elements=ROWS * elements))
 
-        if listed:
-            per_row = max(width, min(width * math.prod(listed.values()), MOST_ELEMENTS // ROWS))
-            values = bounded_map(enumerated, visible, elements=per_row)
+        if enumerated:
+            per_row = max(elements, min(elements * n_joint_states, MOST_ELEMENTS // ROWS))
+            values = bounded_map(by_enumeration, visible, elements=per_row)
         else:
-            values = bounded_map(lambda example: closed(staged.given(example), example), visible, elements=width)
+            values = bounded_map(lambda example: closed_form(bound.given(example), example), visible, elements=elements)
     return jnp.where(values == -jnp.inf, jnp.nan, values)
 
 
+def _elements_per_state(bound: BoundEnergy, names: Collection[str]) -> int:
+    """About how many numbers the temporaries hold when these blocks are summed out for one example."""
+    elements = sum(family.size for family in (bound.inputs | bound.blocks).values())
+    for component in _components(bound.structure, names):
+        by_unit = _is_independent(bound.structure, component) or _as_pair(bound.structure, component)
+        if not by_unit and not bound.structure.constant_curvature(component):
+            elements *= sum(bound.blocks[name].size for name in component)  # Each row has a Hessian of its own.
+    return elements
+
+
 @functools.lru_cache(maxsize=256)
-def _blocks_to_list(structure: Structure, hidden: Blocks) -> Mapping[str, int]:
-    """Block -> number of states, for the cheapest discrete blocks whose listing leaves the rest in closed form."""
-    awkward = [name for part in _connected(structure, hidden) if _obstacle(structure, hidden, part) for name in part]
-    counts = [(name, count) for name in awkward if (count := n_states(hidden[name]))]
-    for listed in sorted(_choices(counts, MOST_STATES), key=lambda listed: math.prod(listed.values())):
-        if not _obstacle(structure, hidden, [name for name in hidden if name not in listed]):
-            return listed
+def _blocks_to_enumerate(structure: Structure, hidden: Blocks) -> Mapping[str, int]:
+    """The discrete blocks with the fewest joint states whose enumeration leaves the rest in closed form.
+
+    Returns:
+        Block -> its number of states. It is empty if nothing need be enumerated.
+    """
+    intractable = [
+        name
+        for component in _components(structure, hidden)
+        if _obstacle(structure, hidden, component)
+        for name in component
+    ]
+    counts = [(name, count) for name in intractable if (count := n_states(hidden[name]))]
+    for subset in sorted(_subsets(counts, MOST_STATES), key=lambda subset: math.prod(subset.values())):
+        if not _obstacle(structure, hidden, [name for name in hidden if name not in subset]):
+            return subset
     raise ValueError(
         f"The hidden blocks can't be summed out exactly: {_obstacle(structure, hidden, hidden)}, and listing up to "
         f"{MOST_STATES:,} discrete states doesn't get round that. mvh.gibbs can still sample them."
     )
 
 
-def _choices(counts: Sequence[tuple[str, int]], budget: int) -> Iterator[dict[str, int]]:
+def _subsets(counts: Sequence[tuple[str, int]], budget: int) -> Iterator[dict[str, int]]:
     """Every subset of the blocks with at most `budget` joint states."""
     yield {}
     for i, (name, count) in enumerate(counts):
         if count <= budget:
-            yield from ({name: count} | others for others in _choices(counts[i + 1 :], budget // count))
+            yield from ({name: count} | others for others in _subsets(counts[i + 1 :], budget // count))
 
 
 def _obstacle(structure: Structure, blocks: Blocks, names: Collection[str]) -> str | None:
-    """Why these blocks can't be summed out in closed form, if they can't."""
+    """Why these blocks can't be summed out in closed form, or None if they can."""
     for name in names:
         if structure.form[name].kind == "generic":
             return f"{name!r} has no closed-form conditional ({structure.form[name].reason})"
-    for part in _connected(structure, names):
-        if _as_pair(structure, part):
+    for component in _components(structure, names):
+        if _as_pair(structure, component):
             continue
-        if len(part) > 1 and (structure.degree(part) > 2 or not all(isinstance(blocks[n], Gaussian) for n in part)):
-            return f"{list(part)} interact and are not jointly Gaussian"
+        gaussian = all(isinstance(blocks[name], Gaussian) for name in component)
+        if len(component) > 1 and (structure.degree(component) > 2 or not gaussian):
+            return f"{list(component)} interact and are not jointly Gaussian"
     return None
 
 
-def _is_independent(structure: Structure, part: Sequence[str]) -> bool:
-    return len(part) == 1 and structure.form[part[0]].kind == "independent"
+def _is_independent(structure: Structure, component: Sequence[str]) -> bool:
+    """Whether a component is one block of conditionally independent units."""
+    return len(component) == 1 and structure.form[component[0]].kind == "independent"
 
 
-def _as_pair(structure: Structure, part: Sequence[str]) -> tuple[str, str] | None:
-    return next((pair for pair in structure.pairs if set(pair) == set(part)), None)
+def _as_pair(structure: Structure, component: Sequence[str]) -> tuple[str, str] | None:
+    """The component as (spike, slab), if it is such a pair."""
+    return next((pair for pair in structure.pairs if set(pair) == set(component)), None)
 
 
-def _connected(structure: Structure, names: Collection[str]) -> list[tuple[str, ...]]:
-    """The connected parts of the interaction graph on these blocks."""
-    parts: list[tuple[str, ...]] = []
+def _components(structure: Structure, names: Collection[str]) -> list[tuple[str, ...]]:
+    """The connected components of the interaction graph on these blocks."""
+    components: list[tuple[str, ...]] = []
     for name in names:
-        joined = [part for part in parts if not structure.neighbours[name].isdisjoint(part)]
-        parts = [part for part in parts if part not in joined] + [(*(n for part in joined for n in part), name)]
-    return parts
+        joined = [component for component in components if not structure.neighbours[name].isdisjoint(component)]
+        components = [component for component in components if component not in joined]
+        components.append((*itertools.chain(*joined), name))
+    return components
+
+
+def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
+    """`jax.vmap(function)(items)`, evaluated in chunks if its temporaries would exceed `MOST_ELEMENTS`.
+
+    Args:
+        function: a function of one item.
+        items: a pytree of arrays that share a leading axis.
+        elements: about how many numbers the temporaries of one item hold.
+
+    Returns:
+        The function's results, with that leading axis.
+    """
+    n = jax.tree.leaves(items)[0].shape[0]
+    if not isinstance(n, int):  # The length is symbolic, as when exporting for any number of rows.
+        return jax.vmap(function)(items)
+    chunks = -(-n // max(1, MOST_ELEMENTS // elements))
+    if chunks <= 1:
+        return jax.vmap(function)(items)
+    # Items go to the chunks round-robin, so that if they are sharded over devices, each chunk is too.
+    size = -(-n // chunks)
+    if jax.device_count() > 1:  # Round up by at most a quarter, so that a chunk divides evenly among devices.
+        size += -size % (1 << max(size.bit_length() - 3, 0))
+
+    def chunked(x: Array) -> Array:
+        # Repeating the last item to fill the chunks spares a second compilation of the function.
+        x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size * chunks - n, *x.shape[1:]))])
+        return x.reshape(size, chunks, *x.shape[1:]).swapaxes(0, 1)
+
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(chunked, items))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:n], results)

@@ -1,6 +1,6 @@
-"""What an energy's formula proves about its conditionals, whatever the values of its parameters.
+"""The structure of an energy: what its formula proves about each conditional, for any values of its parameters.
 
-A readable account of what was derived from an energy.
+`structure` gives it to the engine, and `describe` shows it to the model's author.
 """
 
 import dataclasses
@@ -11,37 +11,49 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from mvh.energies import analysis as degrees
-from mvh.energies.analysis import as_quadratic, straightened, tangling_step
+from mvh.energies.analysis import Terms, as_quadratic, first_cross_term, propagate, without_kinks
 from mvh.energies.base import Energy, inputs_of
 from mvh.energies.tracing import FlatJaxpr, Step, trace
-from mvh.families import Bernoulli, Gaussian, NoisyReLU
+from mvh.families import Bernoulli, Gaussian
 from mvh.families.base import Family
 
 
 class Form(NamedTuple):
-    """A block's conditional given all the others, and why it is no simpler."""
+    """The form of a block's conditional distribution given all the other blocks.
+
+    Attributes:
+        kind: "independent" if each unit follows the block's family, "gaussian" for a Gaussian with full covariance,
+            and "generic" if there is no closed form.
+        reason: why the form is no simpler, as a clause. It is empty for "independent".
+    """
 
     kind: Literal["independent", "gaussian", "generic"]
-    """The family's own law for each unit; a Gaussian with full covariance; or no closed form."""
     reason: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """Each block's form, the interaction graph and the update order. It errs only towards more dependence.
+    """The form of each block's conditional, the interaction graph, and the order of updates.
 
-    Inputs are no part of the graph: like parameters, they are constants in every conditional.
+    It is conservative: it may report a dependence that isn't there, but never misses one. Inputs are no part of the
+    graph. Like parameters, they are constants in every conditional.
+
+    Attributes:
+        names: the blocks, visible and then hidden.
+        forms: the form of each, in that order.
+        terms: the monomials that bound the energy, with an exponent for each of `names`.
+        hidden: the names of the hidden blocks.
+        driven: each input's name, with the monomials whose coefficient depends on it.
+        pairs: (spike, slab) names of a Bernoulli and a Gaussian hidden block in which unit i of one interacts with no
+            unit of the other but unit i.
     """
 
     names: tuple[str, ...]
     forms: tuple[Form, ...]
-    terms: degrees.Terms
+    terms: Terms
     hidden: frozenset[str]
-    driven: tuple[tuple[str, degrees.Terms], ...] = ()
-    """Each input, and those of the terms whose coefficient depends on it."""
+    driven: tuple[tuple[str, Terms], ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()
-    """Spikes and their slabs: a binary and a Gaussian hidden block whose units meet only their opposite numbers."""
 
     @functools.cached_property
     def form(self) -> Mapping[str, Form]:
@@ -50,7 +62,7 @@ class Structure:
 
     @functools.cached_property
     def neighbours(self) -> Mapping[str, frozenset[str]]:
-        """Block -> the blocks that its conditional depends on."""
+        """Block -> the blocks that its conditional depends on: its Markov blanket."""
         cliques = [{name for name, exponent in zip(self.names, term, strict=True) if exponent} for term in self.terms]
         near = {name: frozenset[str]().union(*(c for c in cliques if name in c)) - {name} for name in self.names}
         return MappingProxyType(near)
@@ -66,7 +78,7 @@ class Structure:
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
-        """The update order: groups of hidden blocks, then of visible ones. A group's members don't interact."""
+        """The order of updates: groups of hidden blocks, then of visible ones. Blocks in a group don't interact."""
         hidden = [name for name in self.names if name in self.hidden]
         return self._colour(hidden) + self._colour(name for name in self.names if name not in self.hidden)
 
@@ -76,20 +88,25 @@ class Structure:
         return max(sum(term[i] for i in positions) for term in self.terms)
 
     def constant_curvature(self, names: Iterable[str], *, given_inputs: bool = False) -> bool:
-        """Whether the energy is at most quadratic in these blocks, with a Hessian that depends on no other block.
+        """Whether the energy is at most quadratic in these blocks, with a Hessian that depends on no block.
 
-        Unless `given_inputs`, it must not depend on the inputs either, and so is the same in every row.
+        Args:
+            names: the blocks.
+            given_inputs: whether the Hessian may depend on the inputs. If not, it is the same in every row.
         """
         positions = self._positions(names)
         driven = () if given_inputs else (term for _, terms in self.driven for term in terms)
         if any(sum(term[i] for i in positions) >= 2 for term in driven):
             return False
-        return all((own := sum(term[i] for i in positions)) < 2 or own == sum(term) == 2 for term in self.terms)
+        # A monomial of degree 2 or more in these blocks must have degree 2 in all the blocks together.
+        return all(sum(term) == 2 for term in self.terms if sum(term[i] for i in positions) >= 2)
 
     def _positions(self, names: Iterable[str]) -> set[int]:
+        """The index in each monomial of these blocks, or of this one."""
         return {self.names.index(name) for name in ([names] if isinstance(names, str) else names)}
 
     def _colour(self, names: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+        """Partition blocks into groups with no neighbours inside a group, by greedy graph colouring."""
         groups: list[list[str]] = []
         for name in names:
             group = next((group for group in groups if self.neighbours[name].isdisjoint(group)), None)
@@ -101,7 +118,14 @@ class Structure:
 
 
 def structure(energy: Energy) -> Structure:
-    """The energy's structure. It is cached, and may be asked for while tracing."""
+    """Derive an energy's structure from its jaxpr.
+
+    Args:
+        energy: the model. Only the shapes of its arrays are read, so they may be tracers.
+
+    Returns:
+        The structure, which is cached.
+    """
     return analyse(trace(energy))
 
 
@@ -109,62 +133,86 @@ def structure(energy: Energy) -> Structure:
 def analyse(program: FlatJaxpr) -> Structure:
     """The structure of a traced energy."""
     blocks = program.visible | program.hidden
-    every = (*blocks, *program.inputs)
-    constant = frozenset({(0,) * len(every)})
-    bounds: dict[int, degrees.Terms] = {}
+    n_blocks = len(blocks)
+    terms, nonpolynomial = _degree_bound(program)
+    forms = [
+        Form("generic", f"it passes through {_operation_name(nonpolynomial[name])}")
+        if name in nonpolynomial
+        else _polynomial_form(program, name, family, max(term[i] for term in terms))
+        for i, (name, family) in enumerate(blocks.items())
+    ]
+    smooth = without_kinks(program)
+    if smooth is not None:
+        piecewise = [i for i, family in enumerate(blocks.values()) if family._is_piecewise_quadratic]
+        for i in piecewise:
+            forms[i] = analyse(smooth).forms[i]
+        terms = as_quadratic(terms, [i for i in piecewise if forms[i].kind == "independent"], n_blocks)
+    driven = tuple(
+        (name, frozenset(term[:n_blocks] for term in terms if term[i]))
+        for i, name in enumerate(program.inputs, n_blocks)
+    )
+    derived = Structure(
+        names=tuple(blocks),
+        forms=tuple(forms),
+        terms=frozenset(term[:n_blocks] for term in terms),
+        hidden=frozenset(program.hidden),
+        driven=driven,
+    )
+    return dataclasses.replace(derived, pairs=_spike_slab_pairs(program, derived))
+
+
+def _degree_bound(program: FlatJaxpr) -> tuple[Terms, dict[str, Step]]:
+    """Bound the energy's degrees.
+
+    Returns:
+        The monomials, with an exponent for each block and then for each input. Also, for each block in which the
+        energy is not a polynomial, the first operation that is not one.
+    """
+    blocks = program.visible | program.hidden
+    variables = (*blocks, *program.inputs)
+    constant = frozenset({(0,) * len(variables)})
+    bounds: dict[int, Terms] = {}
     for name, slot in program.slots.items():
         degree = 1 if name in blocks else math.inf  # All that matters of an input is which terms it enters.
-        bounds[slot] = frozenset({tuple(degree if other == name else 0 for other in every)})
-    obstacles: dict[str, Step] = {}
+        bounds[slot] = frozenset({tuple(degree if other == name else 0 for other in variables)})
+    nonpolynomial: dict[str, Step] = {}
     for step in program.steps:
         if any(slot in bounds for slot in step.inputs):
-            bound = degrees.propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
+            bound = propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
             bounds.update(dict.fromkeys(step.outputs, bound))
             for name, exponents in zip(blocks, zip(*bound, strict=True), strict=False):
                 if math.inf in exponents:
-                    obstacles.setdefault(name, step)
-    terms = bounds.get(program.output, constant)
-    forms = tuple(
-        Form("generic", f"it passes through {_title(obstacles[name])}")
-        if name in obstacles
-        else _polynomial_form(program, name, family, max(term[i] for term in terms))
-        for i, (name, family) in enumerate(blocks.items())
-    )
-    n = len(blocks)
-    if straight := straightened(program):
-        kinked = {
-            i: analyse(straight).forms[i] for i, family in enumerate(blocks.values()) if family._is_piecewise_quadratic
-        }
-        forms = tuple(kinked.get(i, form) for i, form in enumerate(forms))
-        terms = as_quadratic(terms, [i for i, form in kinked.items() if form.kind == "independent"], n)
-    driven = tuple((name, frozenset(t[:n] for t in terms if t[i])) for i, name in enumerate(program.inputs, n))
-    found = Structure(tuple(blocks), forms, frozenset(t[:n] for t in terms), frozenset(program.hidden), driven)
-    return dataclasses.replace(found, pairs=_pairs(program, found))
+                    nonpolynomial.setdefault(name, step)
+    return bounds.get(program.output, constant), nonpolynomial
 
 
-def _pairs(program: FlatJaxpr, found: Structure) -> tuple[tuple[str, str], ...]:
-    closed = {name: family for name, family in program.hidden.items() if found.form[name].kind == "independent"}
+def _spike_slab_pairs(program: FlatJaxpr, derived: Structure) -> tuple[tuple[str, str], ...]:
+    """The Bernoulli and Gaussian hidden blocks that interact only unit by unit. A block joins at most one pair."""
+    closed = {name: family for name, family in program.hidden.items() if derived.form[name].kind == "independent"}
     pairs: dict[str, str] = {}
     for (spike, first), (slab, second) in itertools.permutations(closed.items(), 2):
-        kinds = isinstance(first, Bernoulli) and isinstance(second, Gaussian) and first.shape == second.shape
-        single = spike not in pairs and slab not in pairs.values()
-        if kinds and single and slab in found.neighbours[spike] and not tangling_step(program, spike, slab):
+        suitable = isinstance(first, Bernoulli) and isinstance(second, Gaussian) and first.shape == second.shape
+        unpaired = spike not in pairs and slab not in pairs.values()
+        if suitable and unpaired and slab in derived.neighbours[spike] and not first_cross_term(program, spike, slab):
             pairs[spike] = slab
     return tuple(pairs.items())
 
 
 def _polynomial_form(program: FlatJaxpr, name: str, family: Family, degree: float) -> Form:
+    """The form of a block in which the energy is a polynomial of at most this degree."""
     if degree <= 1:
         return Form("independent")
-    if degree == 2 and (step := tangling_step(program, name)):
+    step = first_cross_term(program, name) if degree == 2 else None
+    if step is not None:
         kind: Literal["gaussian", "generic"] = "gaussian" if isinstance(family, Gaussian) else "generic"
-        return Form(kind, f"its elements multiply each other in {_title(step)}")
+        return Form(kind, f"its elements multiply each other in {_operation_name(step)}")
     if degree == 2 and (family.quadratic or family._midpoint is not None):  # On two values, x^2 is linear.
         return Form("independent")
     return Form("generic", f"the energy has degree {degree} in it")
 
 
-def _title(step: Step) -> str:
+def _operation_name(step: Step) -> str:
+    """An operation's name, as it is shown to the model's author."""
     name = step.primitive.name
     if name.startswith(("custom_jvp", "custom_vjp")):
         function = step.params["call_jaxpr"]
@@ -173,29 +221,55 @@ def _title(step: Step) -> str:
 
 
 class Table(str):
-    """Text that shows as itself at a prompt or in a notebook."""
+    """Text that is shown without quotes or escapes at a prompt or in a notebook."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def describe(energy: Energy) -> str:
-    """A table of each block's derived conditional, neighbours and update group, with notes on the awkward ones."""
+    """Show what mvh derives from an energy.
+
+    Args:
+        energy: the model.
+
+    Returns:
+        A table of each block's conditional, neighbours and update group. Notes below it say why a block has no
+        simpler conditional.
+
+    Examples:
+        >>> import mvh
+        >>> class Tiny(mvh.Energy):
+        ...     def __init__(self):
+        ...         self.visible = {"x": mvh.Bernoulli(2)}
+        ...         self.hidden = {"h": mvh.Bernoulli(1)}
+        ...
+        ...     def energy(self, s):
+        ...         return -s["x"].sum() * s["h"].sum()
+        >>> mvh.describe(Tiny())
+        block  role     units         conditional            neighbours  group
+        x      visible  Bernoulli(2)  independent Bernoulli  h           2
+        h      hidden   Bernoulli(1)  independent Bernoulli  x           1
+    """
     derived = structure(energy)
     group = {name: str(number) for number, names in enumerate(derived.groups, 1) for name in names}
-    rows, notes = [("block", "role", "units", "conditional", "neighbours", "group")], []
+    rows = [("block", "role", "units", "conditional", "neighbours", "group")]
+    notes = []
     for name, family in inputs_of(energy).items():
         readers = ", ".join(other for other in derived.names if name in derived.reads[other]) or "-"
         rows.append((name, "input", repr(family), "always given", readers, "-"))
     for name, family in energy.blocks.items():
-        form, role = derived.form[name], "hidden" if name in energy.hidden else "visible"
+        form = derived.form[name]
+        role = "hidden" if name in energy.hidden else "visible"
         near = [*derived.reads[name], *(other for other in derived.names if other in derived.neighbours[name])]
-        rows.append((name, role, repr(family), _conditional(family, form), ", ".join(near) or "-", group[name]))
+        rows.append(
+            (name, role, repr(family), _describe_conditional(family, form), ", ".join(near) or "-", group[name])
+        )
         if form.reason:
             notes.append(f"{name}: {form.reason}.")
-        if isinstance(family, NoisyReLU):
+        if not family.has_energy:
             notes.append(
-                f"{name}: NoisyReLU is a sampling heuristic that approximates TruncatedGaussian"
+                f"{name}: {type(family).__name__} is a sampling heuristic that approximates {family._approximates}"
                 + ("; the generic kernel samples the latter." if form.kind == "generic" else ".")
             )
     notes += [f"{a}, {b}: they meet unit by unit, so {a} is drawn with {b} summed out." for a, b in derived.pairs]
@@ -204,7 +278,8 @@ def describe(energy: Energy) -> str:
     return Table("\n".join([*lines, "", *notes] if notes else lines))
 
 
-def _conditional(family: Family, form: Form) -> str:
+def _describe_conditional(family: Family, form: Form) -> str:
+    """The table's entry for a block: its conditional distribution, or else the kernel that samples it."""
     if form.kind == "independent":
         return "Multinomial given its total" if family._has_fixed_total else f"independent {type(family).__name__}"
     if form.kind == "gaussian":

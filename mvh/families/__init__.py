@@ -1,4 +1,4 @@
-"""Unit types: their supports, log-partitions, moments and samplers."""
+"""Unit types: exponential families, with their supports, log-partition functions, moments and samplers."""
 
 from mvh.families.base import Family, Natural
 from mvh.families.bernoulli import Bernoulli

@@ -6,12 +6,20 @@ from jax import Array
 from jax.scipy.special import logit
 from numpyro.distributions import BernoulliLogits, Distribution
 
-from mvh.families.base import MIN_SHARE, Family, Natural, keep_nan
+from mvh.families.base import MIN_MARGIN, Family, Natural, keep_nan
 
 
 @jax.tree_util.register_static
 class Bernoulli(Family):
-    """`n` units (a number or a shape) that are 0 or 1. The field is the log-odds of 1."""
+    """Units that are 0 or 1. The field is the log-odds of 1.
+
+    Args:
+        n: the number of units, or their shape.
+
+    Examples:
+        >>> Bernoulli(2).mean(Natural(jnp.zeros(2))).tolist()
+        [0.5, 0.5]
+    """
 
     discrete = True
 
@@ -39,4 +47,4 @@ class Bernoulli(Family):
         return BernoulliLogits(natural.field)
 
     def match(self, mean: Array, variance: Array) -> Natural:
-        return Natural(logit(jnp.clip(mean, MIN_SHARE, 1 - MIN_SHARE)))
+        return Natural(logit(jnp.clip(mean, MIN_MARGIN, 1 - MIN_MARGIN)))

@@ -10,14 +10,23 @@ from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import BinomialLogits, Distribution
 
-from mvh.families.base import MIN_SHARE, Family, Natural, keep_nan, positive_integer
+from mvh.families.base import MIN_MARGIN, Family, Natural, keep_nan, positive_integer
 from mvh.families.poisson import log_poisson
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Binomial(Family):
-    """`n` counts (a number or a shape) of successes in `trials` trials. The field is the log-odds of a success."""
+    """Counts of successes in a fixed number of trials. The field is the log-odds of a success.
+
+    Args:
+        n: the number of units, or their shape.
+        trials: the number of trials, which is the largest count.
+
+    Examples:
+        >>> Binomial(1, trials=6).mean(Natural(jnp.zeros(1))).tolist()
+        [3.0]
+    """
 
     trials: int
 
@@ -36,8 +45,9 @@ class Binomial(Family):
         return jnp.where((x < 0) | (x > self.trials), -jnp.inf, log_choose)
 
     def log_prob(self, natural: Natural, x: Array) -> Array:
-        # Two Poisson counts given their total: unlike the textbook form, no term is large where the result is small.
-        n, log_n = self.trials, math.log(self.trials)
+        # Written as two Poisson counts conditioned on their sum. The textbook form has large terms that cancel.
+        n = self.trials
+        log_n = math.log(n)
         successes = log_poisson(log_n + jax.nn.log_sigmoid(natural.field), x)
         failures = log_poisson(log_n + jax.nn.log_sigmoid(-natural.field), n - x)
         return successes + failures - (n * log_n - n - math.lgamma(n + 1))
@@ -53,13 +63,15 @@ class Binomial(Family):
 
     def sample(self, key: Array, natural: Natural) -> Array:
         field = jax.lax.stop_gradient(natural.field)
-        chance = jnp.fmax(jax.nn.sigmoid(-jnp.abs(field)), 1e-30)  # of the rarer outcome, which keeps its digits
-        rare = jax.random.binomial(key, self.trials, chance, dtype=field.dtype)
+        # Count the rarer outcome, because a probability near 1 would lose its precision.
+        probability = jnp.fmax(jax.nn.sigmoid(-jnp.abs(field)), 1e-30)
+        rare = jax.random.binomial(key, self.trials, probability, dtype=field.dtype)
         return keep_nan(jnp.where(field > 0, self.trials - rare, rare), field)
 
     def distribution(self, natural: Natural) -> Distribution:
         return BinomialLogits(natural.field, self.trials)
 
     def match(self, mean: Array, variance: Array) -> Natural:
-        successes, failures = jnp.maximum(mean, MIN_SHARE), jnp.maximum(self.trials - mean, MIN_SHARE)
+        successes = jnp.maximum(mean, MIN_MARGIN)
+        failures = jnp.maximum(self.trials - mean, MIN_MARGIN)
         return Natural(jnp.log(successes) - jnp.log(failures))

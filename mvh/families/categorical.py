@@ -8,13 +8,23 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution, constraints
 
-from mvh.families.base import MIN_SHARE, Family, FamilyDistribution, Natural, keep_nan, positive_integer
+from mvh.families.base import MIN_MARGIN, Family, FamilyDistribution, Natural, keep_nan, positive_integer
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Categorical(Family):
-    """`n` units (a number or a shape), each a one-hot row of length `classes`. The field holds the logits."""
+    """Units that each take one of several classes, as a one-hot row. The field holds the logits.
+
+    Args:
+        n: the number of units, or their shape.
+        classes: the number of classes, which is the length of the values' last axis.
+
+    Examples:
+        >>> family = Categorical(2, classes=3)
+        >>> family.unit_shape, family.shape
+        ((2,), (2, 3))
+    """
 
     classes: int
 
@@ -55,14 +65,14 @@ class Categorical(Family):
         return mean * (1 - mean)
 
     def sample(self, key: Array, natural: Natural) -> Array:
-        logits = jax.nn.log_softmax(natural.field)  # NaN throughout a unit that has one
+        logits = jax.nn.log_softmax(natural.field)  # One NaN in a unit's field makes all of its logits NaN.
         return keep_nan(jax.nn.one_hot(jax.random.categorical(key, logits), self.classes), logits)
 
     def distribution(self, natural: Natural) -> Distribution:
         return OneHotCategorical(self, natural)
 
     def match(self, mean: Array, variance: Array) -> Natural:
-        return Natural(jnp.log(jnp.maximum(mean, MIN_SHARE)))
+        return Natural(jnp.log(jnp.maximum(mean, MIN_MARGIN)))
 
 
 class OneHotCategorical(FamilyDistribution):

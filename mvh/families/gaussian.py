@@ -16,7 +16,7 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class QuadraticFamily(Family):
-    """Continuous units with a precision beside their field."""
+    """The base of continuous families whose natural parameters are a field and a precision."""
 
     learn_variance: bool
 
@@ -28,7 +28,7 @@ class QuadraticFamily(Family):
         object.__setattr__(self, "learn_variance", bool(learn_variance))
 
     def _precision(self, natural: Natural) -> Array:
-        """The precision, and NaN where it gives no distribution."""
+        """The precision, with NaN where it is not positive and so defines no distribution."""
         if natural.precision is None:
             raise ValueError(f"{type(self).__name__} units need a precision beside their field.")
         return jnp.where(natural.precision > 0, natural.precision, jnp.nan)
@@ -36,9 +36,16 @@ class QuadraticFamily(Family):
 
 @jax.tree_util.register_static
 class Gaussian(QuadraticFamily):
-    """`n` real units (a number or a shape), with mean field / precision.
+    """Real units with mean field / precision and variance 1 / precision.
 
-    With `learn_variance=False` the block's own precision stays at 1.
+    Args:
+        n: the number of units, or their shape.
+        learn_variance: whether the block's own `Unary` term learns a precision. Otherwise that stays at 1.
+
+    Examples:
+        >>> natural = Natural(field=jnp.array([2.0]), precision=jnp.array([4.0]))
+        >>> Gaussian(1).mean(natural).tolist(), Gaussian(1).variance(natural).tolist()
+        ([0.5], [0.25])
     """
 
     def log_prob(self, natural: Natural, x: Array) -> Array:

@@ -30,7 +30,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def name_of(family: Family) -> str:
-    """The family's key in `FAMILIES`."""
+    """The key of a built-in family in `FAMILIES`. Raises ValueError for any other family."""
     for name, kind in FAMILIES.items():
         if type(family) is kind:
             return name
@@ -38,12 +38,12 @@ def name_of(family: Family) -> str:
 
 
 def to_json(family: Family) -> dict[str, Any]:
-    """Plain values from which `from_json` rebuilds the family."""
+    """A built-in family as JSON values, from which `from_json` rebuilds it."""
     return {"family": name_of(family), "shape": list(family.unit_shape), **family.options}
 
 
 def from_json(obj: Mapping[str, Any]) -> Family:
-    """The inverse of `to_json`."""
+    """The family that `to_json` described. Raises ValueError if `obj` describes none."""
     try:
         options = dict(obj)
         return FAMILIES[options.pop("family")](options.pop("shape"), **options)

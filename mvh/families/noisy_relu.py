@@ -1,7 +1,4 @@
-"""The noisy rectified linear unit of Nair and Hinton (2010).
-
-The mean of max(0, a normal draw), to five digits, with one exponential and no branch: training takes it often.
-"""
+"""The noisy rectified linear unit of Nair and Hinton (2010)."""
 
 import math
 from collections.abc import Sequence
@@ -16,40 +13,25 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 from scipy.special import erfcx
 
-from mvh.families import truncated_gaussian as normal_tail
+from mvh.families import normal_tail
 from mvh.families.base import FamilyDistribution, Natural
 from mvh.families.truncated_gaussian import TruncatedGaussian
-
-_STRETCH, _DEGREE, _FARTHEST = 0.3, 9, 40.0
-
-
-def _divisor(t: np.ndarray) -> np.ndarray:
-    """exp(-a^2 / 2) t^2 over the mean at a cut a = (1 / t - 1) / _STRETCH. It is smooth, and bounded as a grows."""
-    a = (1 / t - 1) / _STRETCH
-    return t**2 / (1 / math.sqrt(2 * math.pi) - 0.5 * a * erfcx(a / math.sqrt(2)))
-
-
-_FIT = np.polynomial.Chebyshev.interpolate(_divisor, _DEGREE, (1 / (1 + _STRETCH * _FARTHEST), 1))
-_POWERS = _FIT.convert(kind=np.polynomial.Polynomial).coef.tolist()
-
-
-def rectified_mean(cut: Array) -> Array:
-    """The mean of max(0, z - cut) for a standard normal z. That at -a is a more than that at a."""
-    below = cut < 0
-    a = jnp.minimum(jnp.where(below, -cut, cut), _FARTHEST)
-    t, divisor = 1 / (1 + _STRETCH * a), _POWERS[-1]
-    for coefficient in _POWERS[-2::-1]:
-        divisor = divisor * t + coefficient
-    return jnp.where(below, -cut, 0) + jnp.exp(-0.5 * a**2) * t**2 / divisor
 
 
 @jax.tree_util.register_static
 class NoisyReLU(TruncatedGaussian):
-    """`n` units (a number or a shape) drawn as max(0, field + N(0, 1)).
+    """Units that are drawn as max(0, field + N(0, 1)).
 
-    This is a sampling rule with no energy of its own. Draws, means and variances follow the rule; `log_partition` and
-    `log_prob`, and so every free energy and likelihood, are those of the `TruncatedGaussian` that it approximates.
+    This is a sampling rule with no energy of its own, so `has_energy` is False. Draws, means and variances follow the
+    rule. `log_partition` and `log_prob`, and so every free energy and likelihood, are those of the `TruncatedGaussian`
+    that it approximates.
+
+    Args:
+        n: the number of units, or their shape.
     """
+
+    has_energy = False
+    _approximates = "TruncatedGaussian"
 
     def __init__(self, n: int | Sequence[int]) -> None:
         super().__init__(n, learn_variance=False)
@@ -64,8 +46,9 @@ class NoisyReLU(TruncatedGaussian):
 
     def variance(self, natural: Natural) -> Array:
         cut, _ = self._standardise(natural)
-        on, off = normal_tail.mass(cut), normal_tail.mass(-cut)
-        return on * (super().variance(natural) + off * super().mean(natural) ** 2)
+        p_positive = normal_tail.mass(cut)
+        p_zero = normal_tail.mass(-cut)
+        return p_positive * (super().variance(natural) + p_zero * super().mean(natural) ** 2)
 
     def sample(self, key: Array, natural: Natural) -> Array:
         cut, scale = self._standardise(natural)
@@ -76,7 +59,7 @@ class NoisyReLU(TruncatedGaussian):
 
 
 class RectifiedNormal(FamilyDistribution):
-    """max(0, a normal draw). `log_prob` is the log of a probability at zero, and of a density above it."""
+    """The distribution of max(0, a normal draw). `log_prob` is a log probability at 0, and a log density above it."""
 
     support = constraints.nonnegative
     family: NoisyReLU
@@ -86,3 +69,37 @@ class RectifiedNormal(FamilyDistribution):
         cut, scale = self.family._standardise(self.natural)
         positive = norm.logpdf(value / scale + cut) - jnp.log(scale)
         return jnp.where(value < 0, -jnp.inf, jnp.where(value == 0, norm.logcdf(cut), positive))
+
+
+# `rectified_mean` uses a polynomial of degree _DEGREE in t = 1 / (1 + _STRETCH |cut|), for |cut| up to _FARTHEST.
+_STRETCH = 0.3
+_DEGREE = 9
+_FARTHEST = 40.0
+
+
+def _divisor(t: np.ndarray) -> np.ndarray:
+    """The function that the polynomial approximates: exp(-a^2 / 2) t^2 / rectified_mean(a), for a cut a >= 0.
+
+    It is smooth in t = 1 / (1 + _STRETCH a), and stays bounded as a grows.
+    """
+    a = (1 / t - 1) / _STRETCH
+    return t**2 / (1 / math.sqrt(2 * math.pi) - 0.5 * a * erfcx(a / math.sqrt(2)))
+
+
+_FIT = np.polynomial.Chebyshev.interpolate(_divisor, _DEGREE, (1 / (1 + _STRETCH * _FARTHEST), 1))
+_COEFFICIENTS = _FIT.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def rectified_mean(cut: Array) -> Array:
+    """The mean of max(0, z - cut) for a standard normal z, to five digits.
+
+    Training evaluates it often, so it takes one exponential and no branch. Negative cuts use the identity
+    `rectified_mean(-a) = a + rectified_mean(a)`.
+    """
+    below = cut < 0
+    a = jnp.minimum(jnp.where(below, -cut, cut), _FARTHEST)
+    t = 1 / (1 + _STRETCH * a)
+    divisor = _COEFFICIENTS[-1]
+    for coefficient in _COEFFICIENTS[-2::-1]:
+        divisor = divisor * t + coefficient
+    return jnp.where(below, -cut, 0) + jnp.exp(-0.5 * a**2) * t**2 / divisor

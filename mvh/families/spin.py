@@ -4,13 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvh.families.base import MIN_SHARE, Family, Natural
+from mvh.families.base import MIN_MARGIN, Family, Natural
 from mvh.families.bernoulli import Bernoulli
 
 
 @jax.tree_util.register_static
 class Spin(Family):
-    """`n` units (a number or a shape) that are -1 or +1, with mean tanh(field)."""
+    """Units that are -1 or +1, with mean tanh(field).
+
+    Args:
+        n: the number of units, or their shape.
+    """
 
     discrete = True
 
@@ -37,4 +41,4 @@ class Spin(Family):
         return 2 * Bernoulli(self.shape).sample(key, Natural(2 * natural.field)) - 1
 
     def match(self, mean: Array, variance: Array) -> Natural:
-        return Natural(jnp.arctanh(jnp.clip(mean, 2 * MIN_SHARE - 1, 1 - 2 * MIN_SHARE)))
+        return Natural(jnp.arctanh(jnp.clip(mean, 2 * MIN_MARGIN - 1, 1 - 2 * MIN_MARGIN)))

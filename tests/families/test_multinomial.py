@@ -8,7 +8,7 @@ from scipy import special, stats
 import mvh
 from mvh import zoo
 from mvh.families import Multinomial, Natural
-from mvh.families import multinomial as tokens
+from mvh.families.multinomial_sampler import poisson_quantile
 from mvh.inference import posterior
 from mvh.inference.fixed_totals import SHORT, following
 from mvh.inference.kernels import exchange
@@ -71,7 +71,7 @@ def test_a_nan_field_gives_nan_draws():
 def test_the_poisson_series_meets_its_levels():
     levels = (np.arange(2**17, dtype=np.float32) + 0.5) / 2**17
     for rate in (15.0, 21.3, 1e6):
-        x = np.sort(jax.jit(tokens.quantile)(levels, rate))
+        x = np.sort(jax.jit(poisson_quantile)(levels, rate))
         assert np.abs(np.searchsorted(x, x, "right") / len(x) - stats.poisson.cdf(x, rate)).max() < 3e-5
 
 

@@ -157,3 +157,24 @@ def test_an_unbounded_view_is_never_given_gaussian_hidden_units():
     assert zoo.Harmonium(1, families=Wait, epochs=0).fit(x).options_["hidden_family"] == "bernoulli"
     with pytest.raises(ValueError, match="Wait view 'x' can't be coupled to unbounded hidden units"):
         zoo.Harmonium.Energy({"x": Wait(2)}, rngs=None, hidden_family="gaussian")
+
+
+@pytest.mark.parametrize(
+    ("capability", "usual", "exception"),
+    [
+        ("has_energy", True, mvh.NoisyReLU),
+        ("_has_fixed_total", False, mvh.Multinomial),
+        ("_is_piecewise_quadratic", False, mvh.DoubleReLU),
+    ],
+)
+def test_a_capability_has_a_default_and_leaves_its_name_free(capability, usual, exception):
+    assert getattr(Vote(2), capability) is usual
+    assert getattr(mvh.TruncatedGaussian(2), capability) is usual
+    assert getattr(exception(2), capability) is not usual
+
+    class Own(Vote):
+        def __init__(self, n):
+            super().__init__(n)
+            setattr(self, capability, "mine")
+
+    assert getattr(Own(2), capability) == "mine"
