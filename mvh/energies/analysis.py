@@ -131,7 +131,7 @@ SUM = 2**62
 """The label of a sum of terms that each read one element of the block."""
 
 CROSS_TERM = 2**62 + 1
-"""The label of arbitrary else: it may contain a product of different elements."""
+"""The label of anything else: it may contain a product of different elements."""
 
 _MOST_LABELS = 2**24
 """A larger array of labels is replaced by one label that is safe for every element."""
@@ -257,7 +257,7 @@ def _sum(labels: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: jax.lax.DotDimensionNumbers) -> np.ndarray:
     """The labels of a `dot_general`.
 
-    Both operands are laid out as (batch, free in a, free in b, contracted) and multiplied, and the last group is summed.
+    The operands are laid out as (batch, free in a, free in b, contracted) and multiplied. The last group is summed.
     """
     (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
     free_a = [axis for axis in range(a.ndim) if axis not in (*summed_a, *batch_a)]

@@ -1,4 +1,4 @@
-"""The conformance checks that the zoo passes, for your own energies, families and estimators."""
+"""The conformance checks that the zoo passes, to run on your own energies, families and estimators."""
 
 from mvh._lazy import lazy_getattr
 

@@ -1,164 +1,189 @@
-"""Checks of what is derived from an energy against the energy itself."""
+"""Checks that what mvh derives from an energy agrees with direct evaluation of that energy."""
 
 import functools
 import itertools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mvh.energies import conditionals as closed_forms
 from mvh.energies import marginals
 from mvh.energies.base import Energy, State
+from mvh.energies.conditionals import conditional
 from mvh.errors import DivergenceError
-from mvh.families import NoisyReLU
 from mvh.testing.checklist import Inconclusive, require
-from mvh.testing.reference import EnergyCase, Grid, Rows, Unit, length, pick, units_of
+from mvh.testing.reference import EnergyCase, Grid, Rows, Unit, n_nodes, take_rows, units_of
 
-_ROWS, _SWEEPS, _MOST_DENSE = 8, 4, 2048
+_ROWS = 8
+_SWEEPS = 4
+_MOST_DENSE = 2048
+"""The size of the largest block whose full-covariance conditional is checked."""
 _REMEDY = (
     "If it reads a global or an attribute that has changed since its first use, keep that in an nnx.Variable. Otherwise"
     " this is a fault in mvh: please report it."
 )
 
 
-def conditionals(s: EnergyCase) -> None:
+def conditionals(case: EnergyCase) -> None:
     """Between two values of a block, a closed-form conditional's log density changes as the energy does."""
-    state, before, after = _log_densities(s)
+    state, before, after = _log_densities(case)
     if not before:
         raise Inconclusive
     for name in before:
-        ends = s.log_mass(state), s.log_mass(_swapped(state, [name]))
+        ends = case.log_mass(state), case.log_mass(_swapped(state, [name]))
         _compare(
             f"the change in log p({name} | the rest)", after[name] - before[name], ends[1] - ends[0], _rounding(*ends)
         )
 
 
-def update_groups(s: EnergyCase) -> None:
+def update_groups(case: EnergyCase) -> None:
     """Blocks that are updated together don't interact."""
-    state = s.allowed(s.typical, _ROWS)
-    pairs = [pair for group in s.structure.groups for pair in itertools.combinations(group, 2)]
+    state = case.finite_rows(case.typical, _ROWS)
+    pairs = [pair for group in case.structure.groups for pair in itertools.combinations(group, 2)]
     if not pairs:
         raise Inconclusive
     for a, b in pairs[:64]:
-        neither, first, second, both = ends = [s.energies(_swapped(state, names)) for names in ([], [a], [b], [a, b])]
-        if (known := np.isfinite(ends).all(axis=0)).any():
+        ends = [case.energies(_swapped(state, names)) for names in ([], [a], [b], [a, b])]
+        neither, first, second, both = ends
+        known = np.isfinite(ends).all(axis=0)
+        if known.any():
             change = (both - second)[known], (first - neither)[known]
             _compare(f"after a change of {b!r}, the effect of {a!r}", *change, _rounding(*ends))
 
 
-def free_energy(s: EnergyCase) -> None:
-    """`mvh.free_energy` is the sum over the hidden blocks: directly if they are small, or by Bayes' rule."""
-    state, densities, _ = _log_densities(s)
+def free_energy(case: EnergyCase) -> None:
+    """`mvh.free_energy` agrees with Bayes' rule, and with a direct sum over the hidden blocks if they are small."""
+    state, densities, _ = _log_densities(case)
     try:
-        found = np.asarray(marginals.free_energy(s.energy, {n: state[n] for n in s.inputs | s.energy.visible}), float)
-    except (ValueError, DivergenceError):  # The latter can come of the noise that was added to the parameters.
+        found = np.asarray(
+            marginals.free_energy(case.energy, {n: state[n] for n in case.inputs | case.energy.visible}), float
+        )
+    except (ValueError, DivergenceError):  # Perturbed parameters may diverge, which is no fault of the energy.
         raise Inconclusive from None
-    hidden, log_mass = list(s.energy.hidden), s.log_mass(state)
-    apart = all(s.structure.neighbours[name].isdisjoint(hidden) and name in densities for name in hidden)
-    if apart := apart and not _has_heuristic(s):
+    hidden = list(case.energy.hidden)
+    log_mass = case.log_mass(state)
+    # If the posterior factorises over the hidden blocks, then p(visible) = p(visible, hidden) / p(hidden | visible).
+    factorises = all(case.structure.neighbours[name].isdisjoint(hidden) and name in densities for name in hidden)
+    by_bayes = factorises and _has_energy(case)
+    if by_bayes:
         _compare("the free energy", found, sum(densities[name] for name in hidden) - log_mass, _rounding(log_mass))
     try:
-        grid = Grid(s, units_of(s, hidden), pick(state, slice(1))) if hidden else None
+        grid = Grid(case, units_of(case, hidden), take_rows(state, slice(1))) if hidden else None
     except Inconclusive:
-        if not apart:
+        if not by_bayes:
             raise
     else:
         truth = -log_mass[:1] if grid is None else np.array([-grid.log_sum])
         _compare("the free energy", found[:1], truth, 5e-3 + _rounding(log_mass))
 
 
-def log_partition(s: EnergyCase) -> None:
+def log_partition(case: EnergyCase) -> None:
     """If every unit fits on one grid, an exact `mvh.log_partition` is the grid's sum."""
-    if len(_window(s)) < len(units_of(s, list(s.blocks))):
+    if len(_units_for_grid(case)) < len(units_of(case, list(case.blocks))):
         raise Inconclusive
-    grid = _joint(s)
-    if (found := s.exact_log_partition(grid.base)) is None:
+    grid = _joint_grid(case)
+    found = case.exact_log_partition(grid.base)
+    if found is None:
         raise Inconclusive
-    _compare("log Z", np.array([found]), np.array([grid.log_sum]), 5e-3 + _rounding(s.log_mass(grid.base)))
+    _compare("log Z", np.array([found]), np.array([grid.log_sum]), 5e-3 + _rounding(case.log_mass(grid.base)))
 
 
-def sampler(s: EnergyCase) -> None:
-    """`mvh.gibbs` leaves the law of the free units as it is, and the clamped ones alone."""
-    if _has_heuristic(s):
+def sampler(case: EnergyCase) -> None:
+    """`mvh.gibbs` leaves the distribution of the free units invariant, and doesn't move the clamped ones."""
+    if not _has_energy(case):
         raise Inconclusive
-    grid = _joint(s)
-    start = grid.states(np.random.default_rng(s.seed).choice(len(grid.shares), s.chains, p=grid.shares))
-    final = s.sweep(start, _SWEEPS, grid.free)
+    grid = _joint_grid(case)
+    start = grid.states(
+        np.random.default_rng(case.seed).choice(len(grid.probabilities), case.chains, p=grid.probabilities)
+    )
+    final = case.sweep(start, _SWEEPS, grid.free)
     for name, free in grid.free.items():
         require(
             np.array_equal(final[name][:, ~free], start[name][:, ~free]), f"clamped units of {name!r} move", _REMEDY
         )
     statistics = grid.statistics(final)
-    # Bernstein's bound on the mean of bounded terms, at odds of exp(-20) for each statistic.
-    bound = np.sqrt(40 * (grid.squares - grid.moments**2).clip(0) / s.chains) + 27 / s.chains + 3 * grid.error
+    # Bernstein's inequality for a mean of bounded terms, at a false-alarm rate of about exp(-20) for each moment.
+    bound = np.sqrt(40 * (grid.squares - grid.moments**2).clip(0) / case.chains) + 27 / case.chains + 3 * grid.error
     _compare(
-        "a moment of the chains", (statistics.T @ statistics / s.chains).ravel(), grid.moments.ravel(), bound.ravel()
+        "a moment of the chains", (statistics.T @ statistics / case.chains).ravel(), grid.moments.ravel(), bound.ravel()
     )
 
 
-def _window(s: EnergyCase) -> list[Unit]:
-    """As many units as fit on a grid, taken from the blocks in turn."""
-    rng, points = np.random.default_rng(s.seed), 1
+def _units_for_grid(case: EnergyCase) -> list[Unit]:
+    """As many units as fit on a grid, chosen at random from each block in turn."""
+    rng = np.random.default_rng(case.seed)
+    points = 1
     chosen: list[Unit] = []
-    blocks = [units_of(s, [name]) for name in s.blocks]
-    for unit in itertools.chain(
-        *itertools.zip_longest(*([b[i] for i in rng.permutation(len(b))[:20]] for b in blocks))
-    ):
-        if unit is not None and points * length(s, unit) <= s.points // 4 and len(chosen) < 24:
+    blocks = [units_of(case, [name]) for name in case.blocks]
+    shuffled = [[units[i] for i in rng.permutation(len(units))[:20]] for units in blocks]
+    for unit in itertools.chain(*itertools.zip_longest(*shuffled)):
+        if unit is not None and points * n_nodes(case, unit) <= case.points // 4 and len(chosen) < 24:
             chosen.append(unit)
-            points *= length(s, unit)
+            points *= n_nodes(case, unit)
     return chosen
 
 
 @functools.lru_cache(maxsize=1)
-def _joint(s: EnergyCase) -> Grid:
-    if not (units := _window(s)):
+def _joint_grid(case: EnergyCase) -> Grid:
+    """The distribution of those units, given a typical state of the others."""
+    units = _units_for_grid(case)
+    if not units:
         raise Inconclusive
-    return Grid(s, units, s.allowed(s.typical, 1))
+    return Grid(case, units, case.finite_rows(case.typical, 1))
 
 
 @functools.lru_cache(maxsize=1)
-def _log_densities(s: EnergyCase) -> tuple[Rows, Rows, Rows]:
-    """Some states; and each closed-form block's conditional log density there, at its own value and at another's."""
-    state = s.allowed(s.typical, _ROWS)
-    for name, family in s.blocks.items():
-        if isinstance(family, NoisyReLU):  # Off its atom at 0, its density has the energy's shape.
+def _log_densities(case: EnergyCase) -> tuple[Rows, Rows, Rows]:
+    """Evaluate the closed-form conditionals at some typical states.
+
+    Returns:
+        The states; block -> its conditional log density at its own value, `(rows,)`; and the same at the value that
+        the block has in the previous row.
+    """
+    state = case.finite_rows(case.typical, _ROWS)
+    for name, family in case.blocks.items():
+        if not family.has_energy and not family.discrete:
+            # A noisy ReLU has an atom at 0. Above that, its density is proportional to the energy's.
             state[name] = state[name] + 0.1
-    kinds = {name: s.structure.form[name].kind for name in s.blocks}
+    kinds = {name: case.structure.form[name].kind for name in case.blocks}
     names = [
         n
         for n, kind in kinds.items()
-        if kind == "independent" or (kind == "gaussian" and s.blocks[n].size <= _MOST_DENSE)
+        if kind == "independent" or (kind == "gaussian" and case.blocks[n].size <= _MOST_DENSE)
     ]
-    found = jax.device_get(_conditionals(s.energy, state, {name: _swapped(state, [name])[name] for name in names}))
+    found = jax.device_get(_conditionals(case.energy, state, {name: _swapped(state, [name])[name] for name in names}))
     return state, {name: x[0].astype(float) for name, x in found.items()}, {name: x[1] for name, x in found.items()}
 
 
 @jax.jit
 def _conditionals(energy: Energy, state: State, others: State) -> State:
+    """Block -> `(2, rows)`: its conditional log density given `state`, at its value there and at that in `others`."""
     found = {}
     for name, other in others.items():
-        law = closed_forms.conditional(energy, name, state)
-        both = jax.numpy.stack([state[name], other]).reshape(2, len(other), *law.shape()[1:])
-        found[name] = law.log_prob(both).reshape(2, len(other), -1).sum(axis=-1)
+        distribution = conditional(energy, name, state)
+        both = jnp.stack([state[name], other]).reshape(2, len(other), *distribution.shape()[1:])
+        found[name] = distribution.log_prob(both).reshape(2, len(other), -1).sum(axis=-1)
     return found
 
 
 def _swapped(state: Rows, names: list[str]) -> Rows:
-    """With each row's values of these blocks taken from the row before."""
+    """The state with each row's values of these blocks taken from the previous row."""
     return state | {name: np.roll(state[name], 1, axis=0) for name in names}
 
 
-def _has_heuristic(s: EnergyCase) -> bool:
-    return any(isinstance(family, NoisyReLU) for family in s.blocks.values())
+def _has_energy(case: EnergyCase) -> bool:
+    """Whether every block's sampler follows the energy."""
+    return all(family.has_energy for family in case.blocks.values())
 
 
 def _rounding(*energies: np.ndarray) -> float:
+    """The float32 rounding error to allow in a difference of these energies."""
     return 2e-3 + 1e-4 * float(np.abs(np.nan_to_num(energies, posinf=0, neginf=0)).max())
 
 
 def _compare(what: str, found: np.ndarray, truth: np.ndarray, tolerance: float | np.ndarray) -> None:
+    """Require a derived quantity to agree with the reference wherever that is finite."""
     wrong = np.isfinite(truth) & ~(np.abs(found - truth) <= tolerance)
     at = np.argmax(wrong)
     remedy = "Keep both branches of any jnp.where finite." if math.isnan(found[at]) else _REMEDY

@@ -1,8 +1,6 @@
-"""Checks on an energy as a piece of code.
+"""`check_energy`: whether an energy defines a distribution, and whether what mvh derives from it is right.
 
-An instance of somebody's energy class, for views that suit it.
-
-Whether an energy defines a distribution, and whether what mvh derives from it is right.
+The checks of the energy as a piece of code are here. The numerical ones are in `soundness` and `agreement`.
 """
 
 import functools
@@ -15,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mvh.energies.base import Blocks, Energy
+from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.structure import structure
 from mvh.energies.tracing import trace
 from mvh.families import Bernoulli, Family, Gaussian, Poisson
@@ -23,116 +21,8 @@ from mvh.families.names import FAMILIES
 from mvh.testing import agreement, soundness
 from mvh.testing.checklist import IMAGE, Checklist, Fault, Inconclusive, attempts, require, summary, view_names
 from mvh.testing.family import check_family
-from mvh.testing.reference import EnergyCase, pick, values
+from mvh.testing.reference import EnergyCase, energies_and_bases, take_rows
 from mvh.training.loop import refuse_shared_parameters
-
-
-def purity(s: EnergyCase) -> None:
-    """The energy is a function of the module's arrays and the state, and of nothing else."""
-    state, remedy = pick(s.draws, slice(8)), "It is traced once and compiled, so its Python side runs only then."
-
-    def watched(energy: Any, state: Any) -> jax.Array:
-        before: object
-        before, found = jax.tree.structure(energy), values(energy, state)
-        require(before == jax.tree.structure(energy), "it sets an attribute of its module", f"Don't. {remedy}")
-        return found
-
-    traces = [jax.jit(functools.partial(watched)).trace(s.energy, state) for _ in range(2)]
-    constants = [
-        [np.asarray(x).tobytes() for x in t.jaxpr.consts if isinstance(x, np.ndarray | jax.Array)] for t in traces
-    ]
-    if str(traces[0].jaxpr) == str(traces[1].jaxpr) and constants[0] == constants[1]:
-        first, second = s.energies(state), s.energies(state)  # A callback may still differ.
-    else:
-        first, second = (np.asarray(t.lower().compile()(s.energy, state))[:, 0] for t in traces)
-    remedy = f"Take out its random numbers, counters and changing globals. {remedy}"
-    require(np.array_equal(first, second, equal_nan=True), "the same state gives two different energies", remedy)
-
-
-def blocks_used(s: EnergyCase) -> None:
-    """The energy reads every block and input, and every hidden block has some bearing on a view."""
-    unread = unread_blocks(s.energy)
-    require(not unread, f"it never reads the blocks {unread}", "Add their terms, or take the blocks out.")
-    reached = set(s.energy.visible)
-    for _ in s.blocks:
-        reached = reached.union(*(s.structure.neighbours[name] for name in reached))
-    adrift = [name for name in s.energy.hidden if s.energy.visible and name not in reached]
-    require(not adrift, f"no term links the hidden blocks {adrift} to a view", "Add a coupling, or take them out.")
-
-
-def parameters_used(s: EnergyCase) -> None:
-    """The energy reads every parameter. A layer of mvh's or Flax's counts as read if any of its parameters is."""
-    program, graph = trace(s.energy), jax.tree.structure(s.energy)
-    read = _read_slots(s.energy)
-    flags = jax.tree.unflatten(graph, [slot in read or 0 in program.shapes[slot] for slot in program.leaves])
-    unread = list(_unread(flags, ()))
-    remedy = "They would never be trained. Add their terms, or take them out."
-    require(not unread, f"it never reads the parameters {unread}", remedy)
-
-
-def unread_blocks(energy: Any) -> list[str]:
-    """The blocks and inputs that play no part in the energy's value."""
-    read = _read_slots(energy)
-    return [name for name, slot in trace(energy).slots.items() if slot not in read]
-
-
-def _read_slots(energy: Any) -> set[int]:
-    program = trace(energy)
-    return {program.output, *(slot for step in program.steps for slot in step.inputs)}
-
-
-def _unread(node: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """The paths of the unread parameters and layers, in a module whose leaves say whether they are read."""
-    is_layer = isinstance(node, nnx.Module) and type(node).__module__.startswith(("mvh.energies.", "flax.nnx.nn."))
-    if isinstance(node, nnx.Param) or is_layer:
-        params = [x for x in jax.tree.leaves(node, lambda x: isinstance(x, nnx.Param)) if isinstance(x, nnx.Param)]
-        if params and not any(jax.tree.leaves(params)) and jax.tree.leaves(params):
-            yield ".".join(path)
-        return
-    for keys, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
-        if keys:
-            yield from _unread(child, (*path, jax.tree_util.keystr(keys, simple=True)))
-
-
-_VIEWS = [
-    (Gaussian(2), Bernoulli(2)),
-    (Gaussian(2), Gaussian(2)),
-    (Bernoulli(3), Bernoulli(3)),
-    (Gaussian(IMAGE), Gaussian(IMAGE)),
-    (Bernoulli(IMAGE), Bernoulli(IMAGE)),
-    (Poisson(2), Poisson(2)),
-]
-
-
-def build(cls: Any, seed: int) -> Energy:
-    """An instance for the first views that suit the class or, failing that, the first that it accepts."""
-    if (arguments := list(inspect.signature(cls.__init__).parameters)[1:]) in ([], ["rngs"]):
-        return cls(**dict.fromkeys(arguments, nnx.Rngs(seed)))
-    errors: list[Exception] = []
-    accepted = []
-    for views in attempts(_views, errors):
-        try:
-            energy = cls(Blocks(views), rngs=nnx.Rngs(seed))
-            found = structure(energy)
-        except Exception as error:
-            errors.append(error)
-            continue
-        accepted.append(energy)
-        # A class with no quadratic term for a view is meant for discrete ones.
-        linear = any(f.quadratic and found.degree([name]) < 2 for name, f in energy.visible.items())
-        if not linear and views.keys().isdisjoint(unread_blocks(energy)):
-            return energy
-    if not accepted:
-        raise Fault(
-            f"{cls.__name__}(views, rngs=rngs) failed for every set of views that was tried, first with"
-            f" {summary(errors[0])} If it needs other arguments or particular views, pass an instance."
-        ) from errors[0]
-    return accepted[0]
-
-
-def _views(wanted: list[str]) -> Iterator[dict[str, Family]]:
-    for (first, other), names in itertools.product(_VIEWS, view_names(wanted)):
-        yield dict.fromkeys(names, other) | {names[0]: first}
 
 
 def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> None:
@@ -154,85 +44,223 @@ def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> Non
 
 
 class Examination:
-    """An energy as it was given, as a fit would start it, and at parameters that make its terms count."""
+    """The settings of an energy's parameters at which the checks run.
+
+    Attributes:
+        energy: the energy under test. If it is a class, the first check replaces it with an instance.
+        seed: seeds every random choice.
+    """
 
     def __init__(self, energy: Any, seed: int) -> None:
-        self.energy, self.seed = energy, seed
+        self.energy = energy
+        self.seed = seed
 
     @functools.cached_property
     def given(self) -> EnergyCase:
+        """The energy as the caller passed it."""
         return EnergyCase(self.energy, self.seed)
 
     @functools.cached_property
     def constrained(self) -> EnergyCase:
+        """The energy after its `constrain` hook, as a fit would start it."""
         return self.constrain(self.given)
 
     @functools.cached_property
     def shaken(self) -> EnergyCase:
-        """New weights are near 0, where a wrong conditional would look right. These are the largest that are sound."""
-        trials = (self.constrain(self.constrained.shaken(scale)) for scale in (0.6, 0.2, 0.05))
-        return next((s for s in trials if not soundness.fault_of(s)), self.constrained)
+        """The energy with as much noise added to its parameters as leaves it normalisable.
 
-    def constrain(self, s: EnergyCase) -> EnergyCase:
-        return s if type(s.energy).constrain is Energy.constrain else _after("constrain", s, _constrained(s.energy))
+        Initial weights are near 0, where a wrong conditional would look right.
+        """
+        candidates = (self.constrain(self.constrained.shaken(scale)) for scale in (0.6, 0.2, 0.05))
+        return next((case for case in candidates if not soundness.fault_of(case)), self.constrained)
+
+    def constrain(self, case: EnergyCase) -> EnergyCase:
+        """The case after the energy's `constrain` hook, or the same case if it has none."""
+        if type(case.energy).constrain is Energy.constrain:
+            return case
+        return _case_after_hook("constrain", case, _constrained(case.energy))
 
 
-def declaration(e: Examination) -> None:
+def declaration(variants: Examination) -> None:
     """An energy declares its blocks, holds each parameter once, and gives one example's energy as a real scalar."""
-    if isinstance(e.energy, type):
-        e.energy = build(e.energy, e.seed)
+    if isinstance(variants.energy, type):
+        variants.energy = _instantiate(variants.energy, variants.seed)
     try:
-        structure(e.energy)
-        refuse_shared_parameters(e.energy)
+        structure(variants.energy)
+        refuse_shared_parameters(variants.energy)
     except ValueError as error:
         raise Fault(str(error)) from error
 
 
-def families(e: Examination) -> None:
+def families(variants: Examination) -> None:
     """Its families pass `check_family`."""
-    for family in dict.fromkeys(f for f in e.energy.blocks.values() if type(f) not in FAMILIES.values()):
+    for family in dict.fromkeys(f for f in variants.energy.blocks.values() if type(f) not in FAMILIES.values()):
         try:
-            check_family(family, random_state=e.seed)
+            check_family(family, random_state=variants.seed)
         except AssertionError as error:
             raise Fault(str(error)) from error
 
 
-def constrain(e: Examination) -> None:
-    """`constrain` compiles, so it has no `if` on an array. It changes only values, and keeps the energy sound."""
-    if (
-        e.constrained is not e.given
-        and (fault := soundness.fault_of(e.constrained))
-        and not soundness.fault_of(e.given)
-    ):
+def purity(case: EnergyCase) -> None:
+    """The energy is a function of the module's arrays and the state, and of nothing else."""
+    state = take_rows(case.draws, slice(8))
+    remedy = "It is traced once and compiled, so its Python side runs only then."
+
+    def evaluate(energy: Energy, state: State) -> jax.Array:
+        before: object = jax.tree.structure(energy)
+        found = energies_and_bases(energy, state)
+        require(before == jax.tree.structure(energy), "it sets an attribute of its module", f"Don't. {remedy}")
+        return found
+
+    # Each `partial` is a new function, so the energy's Python code runs twice.
+    traces = [jax.jit(functools.partial(evaluate)).trace(case.energy, state) for _ in range(2)]
+    constants = [
+        [np.asarray(x).tobytes() for x in t.jaxpr.consts if isinstance(x, np.ndarray | jax.Array)] for t in traces
+    ]
+    if str(traces[0].jaxpr) == str(traces[1].jaxpr) and constants[0] == constants[1]:
+        # The programs are equal, but a host callback may still differ between calls.
+        first = case.energies(state)
+        second = case.energies(state)
+    else:
+        first, second = (np.asarray(t.lower().compile()(case.energy, state))[:, 0] for t in traces)
+    remedy = f"Take out its random numbers, counters and changing globals. {remedy}"
+    require(np.array_equal(first, second, equal_nan=True), "the same state gives two different energies", remedy)
+
+
+def blocks_used(case: EnergyCase) -> None:
+    """The energy reads every block and input, and every hidden block is connected to a view."""
+    unread = _unread_blocks(case.energy)
+    require(not unread, f"it never reads the blocks {unread}", "Add their terms, or take the blocks out.")
+    reached = set(case.energy.visible)
+    for _ in case.blocks:
+        reached = reached.union(*(case.structure.neighbours[name] for name in reached))
+    unlinked = [name for name in case.energy.hidden if case.energy.visible and name not in reached]
+    require(not unlinked, f"no term links the hidden blocks {unlinked} to a view", "Add a coupling, or take them out.")
+
+
+def parameters_used(case: EnergyCase) -> None:
+    """The energy reads every parameter. A layer of mvh's or Flax's counts as read if any of its parameters is."""
+    program = trace(case.energy)
+    graph = jax.tree.structure(case.energy)
+    read = _read_slots(case.energy)
+    # A copy of the module with a flag in place of each array. An empty array counts as read.
+    flags = jax.tree.unflatten(graph, [slot in read or 0 in program.shapes[slot] for slot in program.leaves])
+    unread = list(_unread_parameters(flags, ()))
+    remedy = "They would never be trained. Add their terms, or take them out."
+    require(not unread, f"it never reads the parameters {unread}", remedy)
+
+
+def constrain(variants: Examination) -> None:
+    """`constrain` compiles, so it has no `if` on an array. It changes only values, and keeps a valid distribution."""
+    if variants.constrained is variants.given:
+        return
+    fault = soundness.fault_of(variants.constrained)
+    if fault and not soundness.fault_of(variants.given):
         raise Fault(f"after constrain(), {fault}")
 
 
-def initialize(e: Examination) -> None:
-    """`initialize` takes name -> (rows, *shape) NumPy arrays, changes only values, and leaves the energy sound."""
-    if type(e.energy).initialize is Energy.initialize:
+def initialize(variants: Examination) -> None:
+    """`initialize` takes name -> (rows, *shape) NumPy arrays, changes only values, and leaves a valid distribution."""
+    if type(variants.energy).initialize is Energy.initialize:
         raise Inconclusive
-    s, started = e.given, nnx.clone(e.energy)
-    started.initialize({name: s.draws[name][:256].copy() for name in s.inputs | s.energy.visible})
-    if fault := soundness.fault_of(e.constrain(_after("initialize", s, started))):
+    case = variants.given
+    initialised = nnx.clone(variants.energy)
+    initialised.initialize({name: case.draws[name][:256].copy() for name in case.inputs | case.energy.visible})
+    fault = soundness.fault_of(variants.constrain(_case_after_hook("initialize", case, initialised)))
+    if fault:
         raise Fault(f"after initialize(), {fault}")
 
 
-def _after(hook: str, s: EnergyCase, energy: Energy) -> EnergyCase:
-    old, new = ((jax.tree.structure(module), *map(np.shape, jax.tree.leaves(module))) for module in (s.energy, energy))
+# The family of the first view, and that of the others, in the order in which they are offered to an energy class.
+_VIEWS = [
+    (Gaussian(2), Bernoulli(2)),
+    (Gaussian(2), Gaussian(2)),
+    (Bernoulli(3), Bernoulli(3)),
+    (Gaussian(IMAGE), Gaussian(IMAGE)),
+    (Bernoulli(IMAGE), Bernoulli(IMAGE)),
+    (Poisson(2), Poisson(2)),
+]
+
+
+def _instantiate(cls: Any, seed: int) -> Energy:
+    """An instance of an energy class, for the first views that suit it or, failing that, the first that it accepts."""
+    arguments = list(inspect.signature(cls.__init__).parameters)[1:]
+    if arguments in ([], ["rngs"]):
+        return cls(**dict.fromkeys(arguments, nnx.Rngs(seed)))
+    errors: list[Exception] = []
+    accepted = []
+    for views in attempts(_candidate_views, errors):
+        try:
+            energy = cls(Blocks(views), rngs=nnx.Rngs(seed))
+            found = structure(energy)
+        except Exception as error:
+            errors.append(error)
+            continue
+        accepted.append(energy)
+        # A class with no quadratic term for a view is meant for discrete ones.
+        linear = any(f.quadratic and found.degree([name]) < 2 for name, f in energy.visible.items())
+        if not linear and views.keys().isdisjoint(_unread_blocks(energy)):
+            return energy
+    if not accepted:
+        raise Fault(
+            f"{cls.__name__}(views, rngs=rngs) failed for every set of views that was tried, first with"
+            f" {summary(errors[0])} If it needs other arguments or particular views, pass an instance."
+        ) from errors[0]
+    return accepted[0]
+
+
+def _candidate_views(wanted: list[str]) -> Iterator[dict[str, Family]]:
+    """Small sets of views to build an energy class for. `wanted` are names that it has asked for."""
+    for (first, other), names in itertools.product(_VIEWS, view_names(wanted)):
+        yield dict.fromkeys(names, other) | {names[0]: first}
+
+
+def _unread_blocks(energy: Energy) -> list[str]:
+    """The blocks and inputs that play no part in the energy's value."""
+    read = _read_slots(energy)
+    return [name for name, slot in trace(energy).slots.items() if slot not in read]
+
+
+def _read_slots(energy: Energy) -> set[int]:
+    """The slots of the traced energy that its value depends on."""
+    program = trace(energy)
+    return {program.output, *(slot for step in program.steps for slot in step.inputs)}
+
+
+def _unread_parameters(node: Any, path: tuple[str, ...]) -> Iterator[str]:
+    """The paths of the unread parameters and layers, in a module whose leaves say whether they are read."""
+    is_layer = isinstance(node, nnx.Module) and type(node).__module__.startswith(("mvh.energies.", "flax.nnx.nn."))
+    if isinstance(node, nnx.Param) or is_layer:
+        params = [x for x in jax.tree.leaves(node, lambda x: isinstance(x, nnx.Param)) if isinstance(x, nnx.Param)]
+        if params and not any(jax.tree.leaves(params)) and jax.tree.leaves(params):
+            yield ".".join(path)
+        return
+    for keys, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
+        if keys:
+            yield from _unread_parameters(child, (*path, jax.tree_util.keystr(keys, simple=True)))
+
+
+def _case_after_hook(hook: str, case: EnergyCase, energy: Energy) -> EnergyCase:
+    """A case for `energy`, which a hook has changed. The hook must have kept the module's structure and shapes."""
+    old, new = (
+        (jax.tree.structure(module), *map(np.shape, jax.tree.leaves(module))) for module in (case.energy, energy)
+    )
     remedy = "Assign into the arrays that exist, as in self.weight[...] = value: a saved model keeps only those."
     require(old == new, f"{hook}() changes the module's attributes, or an array's shape", remedy)
-    return s.like(energy)
+    return case.with_parameters(energy)
 
 
 @jax.jit
 def _constrained(energy: Energy) -> Energy:
+    """A copy of the energy after its `constrain` hook, which is compiled here as it is in training."""
     energy = nnx.clone(energy)
     energy.constrain()
     return energy
 
 
 def _on(which: str, check: Callable[[EnergyCase], None]) -> Callable[[Examination], None]:
-    return functools.wraps(check)(lambda e: check(getattr(e, which)))
+    """Adapt a check of one `EnergyCase` to run on the variant of this name."""
+    return functools.wraps(check)(lambda variants: check(getattr(variants, which)))
 
 
 CHECKS = Checklist(

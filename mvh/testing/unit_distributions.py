@@ -1,4 +1,7 @@
-"""A family's law by enumeration or quadrature in float64, from its support and its base measure alone."""
+"""The reference distribution of a family's units, by enumeration or quadrature in float64.
+
+It is computed from the support and the base measure alone, so it is independent of the formulas that are under test.
+"""
 
 import functools
 import itertools
@@ -6,27 +9,45 @@ import math
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from mvh.families import Family, Natural
 from mvh.testing.checklist import Inconclusive
 
-_NODES, _MOST_VALUES = 2**13, 2**18
+_NODES = 2**13
+_MOST_VALUES = 2**18
+
 FAR = np.array([1e9, 1e12])
+"""Two points far out in a tail."""
 LEAST_FALL = 0.9 * math.log(FAR[1] / FAR[0])
-"""A density that falls by less between these two points is no steeper than 1 / x, and has no finite integral."""
+"""A log density that falls by less than this between them decays no faster than 1 / x, so its integral is infinite."""
 
 
-class UnitLaws:
-    """Each unit's law at some natural parameters. Arrays are (parameters, units, ...), and a unit has some elements.
+class UnitDistributions:
+    """Each unit's distribution, at several settings of the natural parameters.
 
-    A block with a fixed total is one unit.
+    A unit has one element, or several if it is one-hot. A block with a fixed total counts as one unit.
+
+    Args:
+        family: gives the support and the base measure.
+        natural: `(settings, *family.shape)`.
+
+    Attributes:
+        values: the quadrature nodes, `(nodes, elements)`.
+        log_widths: the log of each node's quadrature weight, `(nodes,)`.
+        log_weights: the unnormalised log density, `(settings, units, nodes)`.
+        masses: each node's probability, `(settings, units, nodes)`.
+        log_partition: `(settings, units)`.
+        mean: `(settings, units, elements)`.
+        variance: `(settings, units, elements)`.
     """
 
     def __init__(self, family: Family, natural: Natural) -> None:
-        self.family, self.natural = family, natural
-        self.n_units = 1 if family._has_fixed_total else math.prod(family.unit_shape)
-        self.values, self.log_widths = nodes(family)
+        self.family = family
+        self.natural = natural
+        self.n_units = family._n_independent_units()
+        self.values, self.log_widths = quadrature_nodes(family)
         self.log_weights = self._log_weights(self.values)
         log_masses = np.nan_to_num(self.log_weights + self.log_widths, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
         self.log_partition = special.logsumexp(log_masses, axis=-1)
@@ -34,19 +55,19 @@ class UnitLaws:
         self.mean = self.masses @ self.values
         self.variance = np.einsum("puk,puke->pue", self.masses, (self.values - self.mean[:, :, None]) ** 2)
 
-    def by_unit(self, x: object) -> np.ndarray:
-        """(..., *shape) -> (..., units, elements)."""
+    def by_unit(self, x: ArrayLike) -> np.ndarray:
+        """Group elements by unit: `(..., *shape)` -> `(..., units, elements)`."""
         x = np.asarray(x, float)
         return x.reshape(*x.shape[: -len(self.family.shape)], self.n_units, -1)
 
-    def total(self, per_unit: object) -> np.ndarray:
-        """(..., *unit_shape) -> (..., units)."""
+    def total(self, per_unit: ArrayLike) -> np.ndarray:
+        """Flatten a per-unit logarithm, and sum it if the block is one unit: `(..., *unit_shape)` -> `(..., units)`."""
         x = np.asarray(per_unit, float)
         return x.reshape(*x.shape[: -len(self.family.unit_shape)], self.n_units, -1).sum(axis=-1)
 
     @functools.cached_property
     def infinite(self) -> np.ndarray:
-        """Where the weights are seen not to fall."""
+        """`(settings, units)`: whether a tail falls too slowly for the normaliser to be finite."""
         sides = [sign for sign, end in zip((-1, 1), self.family.bounds, strict=True) if math.isinf(end)]
         if not sides or self.family._has_fixed_total:
             return np.zeros(self.log_partition.shape, bool)
@@ -55,24 +76,29 @@ class UnitLaws:
 
     @functools.cached_property
     def resolved(self) -> np.ndarray:
-        """Where the sums can be trusted, the variance's included."""
+        """`(settings, units)`: whether the quadrature is accurate, up to the variance.
+
+        The outermost nodes must add almost nothing to the variance, and for a continuous unit every second node must
+        hold half of the mass.
+        """
         if self.family.n_values or self.family._has_fixed_total:
             return np.isfinite(self.log_partition)
-        spread = self.masses * (self.values[:, 0] - self.mean) ** 2
-        sound = ~self.infinite & (spread[..., -20:].sum(axis=-1) < 1e-6 * self.variance[..., 0])
+        squares = self.masses * (self.values[:, 0] - self.mean) ** 2
+        accurate = ~self.infinite & (squares[..., -20:].sum(axis=-1) < 1e-6 * self.variance[..., 0])
         if self.family.discrete:
-            return sound
-        sound &= spread[..., :20].sum(axis=-1) < 1e-6 * self.variance[..., 0]
-        return sound & (np.abs(self.masses[..., ::2].sum(axis=-1) - 0.5) < 2e-4)
+            return accurate
+        accurate &= squares[..., :20].sum(axis=-1) < 1e-6 * self.variance[..., 0]
+        return accurate & (np.abs(self.masses[..., ::2].sum(axis=-1) - 0.5) < 2e-4)
 
     def typical(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Values at `n` quantiles, (n, parameters, *shape), and their log densities, (n, parameters, units)."""
-        shares = np.linspace(0.02, 0.98, n).reshape(n, 1, 1, 1)
-        index = np.argmax(self.masses.cumsum(axis=-1) >= shares, axis=-1)
+        """The values at `n` quantiles, `(n, settings, *shape)`, and their log densities, `(n, settings, units)`."""
+        levels = np.linspace(0.02, 0.98, n).reshape(n, 1, 1, 1)
+        index = np.argmax(self.masses.cumsum(axis=-1) >= levels, axis=-1)
         log_weights = np.take_along_axis(self.log_weights[None], index[..., None], axis=-1)[..., 0]
         return self.values[index].reshape(n, -1, *self.family.shape), log_weights - self.log_partition
 
     def _log_weights(self, values: np.ndarray) -> np.ndarray:
+        """The unnormalised log density at `(n, elements)` values, as `(settings, units, n)`."""
         every = np.tile(values, self.n_units).reshape(len(values), *self.family.shape)
         with jax.enable_x64(True):
             base = self.total(jax.jit(self.family.log_base)(every)).T
@@ -82,11 +108,11 @@ class UnitLaws:
         return found
 
 
-def nodes(family: Family) -> tuple[np.ndarray, np.ndarray]:
-    """One unit's values, (values, elements), and the log of the length that each stands for."""
+def quadrature_nodes(family: Family) -> tuple[np.ndarray, np.ndarray]:
+    """One unit's nodes, `(nodes, elements)`, and the log of their weights, which are 1 for a discrete unit."""
     low, high = family.bounds
     if family._has_fixed_total:
-        values = shares_of(getattr(family, "total", None) or family.size, family.size, _MOST_VALUES)
+        values = compositions(family._default_total(), family.size, _MOST_VALUES)
     elif family.n_values:
         if family.n_values > _MOST_VALUES:
             raise Inconclusive
@@ -94,21 +120,30 @@ def nodes(family: Family) -> tuple[np.ndarray, np.ndarray]:
     elif family.discrete:
         values = np.arange(low, min(high + 1, low + _NODES), dtype=float)[:, None]
     else:
-        # Even steps in a variable that crowds the nodes at the ends: a pole there or a slow tail does no harm.
+        # The trapezoid rule after a change of variable that crowds the nodes at finite ends and spreads them far along
+        # infinite ones, so that it copes with a pole at an end and with a heavy tail.
         u, step = np.linspace(-30, 30, _NODES, retstep=True)
         if math.isfinite(high - low):
-            x, slope = low + (high - low) * special.expit(u), (high - low) * special.expit(u) * special.expit(-u)
+            x = low + (high - low) * special.expit(u)
+            jacobian = (high - low) * special.expit(u) * special.expit(-u)
         elif math.isinf(low) and math.isinf(high):
-            x, slope = np.sinh(u / 2), np.cosh(u / 2) / 2
+            x = np.sinh(u / 2)
+            jacobian = np.cosh(u / 2) / 2
+        elif math.isinf(high):
+            jacobian = np.exp(u)
+            x = low + jacobian
         else:
-            x, slope = low + np.exp(u) if math.isinf(high) else high - np.exp(-u), np.exp(u if math.isinf(high) else -u)
-        return x[:, None], np.log(step * slope)
+            jacobian = np.exp(-u)
+            x = high - jacobian
+        return x[:, None], np.log(step * jacobian)
     return values, np.zeros(len(values))
 
 
-def shares_of(total: int, kinds: int, most: int) -> np.ndarray:
-    """Every way to deal `total` tokens among some kinds, if there are not too many."""
-    if math.comb(total + kinds - 1, kinds - 1) * kinds > most:
+def compositions(total: int, columns: int, most: int) -> np.ndarray:
+    """Every vector of `columns` counts that sum to `total`. Inconclusive if they hold more than `most` numbers."""
+    if math.comb(total + columns - 1, columns - 1) * columns > most:
         raise Inconclusive
-    cuts = [(-1, *cuts, total + kinds - 1) for cuts in itertools.combinations(range(total + kinds - 1), kinds - 1)]
+    cuts = [
+        (-1, *cuts, total + columns - 1) for cuts in itertools.combinations(range(total + columns - 1), columns - 1)
+    ]
     return np.diff(np.array(cuts, float), axis=1) - 1

@@ -73,14 +73,14 @@ def test_a_planted_fault_is_caught(check, members):
 
 
 @pytest.fixture(scope="module")
-def specimen():
+def case():
     return EnergyCase(Small(), 0)
 
 
 @pytest.mark.parametrize("check", ["conditionals", "free_energy", "log_partition", "sampler"])
-def test_a_wrong_derivation_is_caught(check, specimen):
+def test_a_wrong_derivation_is_caught(check, case):
     """The engine is given other parameters than the energy that it is compared with."""
-    misled, truth = specimen.like(specimen.energy), specimen.shaken(4.0)
+    misled, truth = case.with_parameters(case.energy), case.shaken(4.0)
     misled._evaluate = truth._evaluate
     getattr(agreement, check)(truth)
     with pytest.raises(Exception, match="but the energy itself gives"):
@@ -124,9 +124,9 @@ class Binary(mvh.Energy):
     ],
 )
 def test_a_sound_class_is_given_views_that_suit_it(cls, views, untried):
-    examination = Examination(cls, 0)
-    assert set(CHECKS) - set(CHECKS.run(examination, "It")) == untried
-    assert examination.energy.visible == views
+    variants = Examination(cls, 0)
+    assert set(CHECKS) - set(CHECKS.run(variants, "It")) == untried
+    assert variants.energy.visible == views
 
 
 def test_an_instance_is_left_as_it_was():

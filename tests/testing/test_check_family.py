@@ -19,7 +19,7 @@ class Coin(mvh.Family):
 
 
 class Gamma(mvh.Family):
-    """It has a pole at 0, and no law at a field of 1 or more."""
+    """It has a pole at 0, and no distribution at a field of 1 or more."""
 
     discrete, bounds = False, (0, math.inf)
 
