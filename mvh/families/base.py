@@ -110,13 +110,13 @@ class Family(_Shaped):
     energy's distribution invariant, so the methods and checks that rely on that pass them over.
     """
 
-    has_fixed_total: ClassVar[bool] = False
+    _has_fixed_total: ClassVar[bool] = False
     """Whether the block is conditioned on the sum of its values, as a `Multinomial` is.
 
     No update changes that sum, so the units are not independent of each other.
     """
 
-    is_piecewise_quadratic: ClassVar[bool] = False
+    _is_piecewise_quadratic: ClassVar[bool] = False
     """Whether each side of zero has a field and a precision of its own, as for a `DoubleReLU`."""
 
     _approximates: ClassVar[str] = "the distribution of its log_prob"
