@@ -1,4 +1,4 @@
-"""Small energies with inputs, and their laws by enumeration."""
+"""Small energies with inputs, and their distributions by enumeration."""
 
 import itertools
 

@@ -46,7 +46,7 @@ def test_a_lone_matrix_shaped_block_gives_a_flat_multivariate_normal():
     np.testing.assert_allclose(law.covariance_matrix.reshape(-1, 4, 4)[0], np.linalg.inv(np.eye(4) + 1), atol=1e-5)
 
 
-def test_noisy_relu_gets_its_own_law():
+def test_noisy_relu_gets_its_own_distribution():
     energy = Formula(lambda p, x, h: half(h) - 50 * x @ h, {"x": B}, {"h": NoisyReLU(2)})
     np.testing.assert_allclose(conditional(energy, "h", {"x": [[1, 1]]}).mean, 50, rtol=1e-4)
 

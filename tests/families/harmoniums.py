@@ -1,4 +1,4 @@
-"""A small harmonium of any two families, and its joint law by brute force."""
+"""A small harmonium of any two families, and its joint distribution by brute force."""
 
 import itertools
 
@@ -55,9 +55,9 @@ def bags(n, total):
     return x, special.gammaln(total + 1) - special.gammaln(x.astype(float) + 1).sum(1)
 
 
-def assert_follows(draws, states, chances):
+def assert_follows(draws, states, probabilities):
     counts = (np.asarray(draws)[:, None] == states).all(-1).sum(0)
     assert counts.sum() == len(draws)
-    common = chances * len(draws) >= 5
-    observed, expected = (np.append(a[common], a[~common].sum() + 1e-9) for a in (counts, chances * len(draws)))
+    common = probabilities * len(draws) >= 5
+    observed, expected = (np.append(a[common], a[~common].sum() + 1e-9) for a in (counts, probabilities * len(draws)))
     assert stats.chisquare(observed, expected).pvalue > 1e-4

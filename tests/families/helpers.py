@@ -1,4 +1,4 @@
-"""The one table of families that feeds every generic test, with SciPy's version of each law."""
+"""The one table of families that feeds every generic test, with SciPy's version of each distribution."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,8 @@ def normal(field):
     return stats.norm(field / PRECISION, PRECISION**-0.5)
 
 
-# family, fields to test at, field -> SciPy's law (for NoisyReLU, before rectifying; for Categorical, of each element)
+# family, fields to test at, field -> SciPy's distribution
+# (for NoisyReLU, before rectifying; for Categorical, that of each element)
 TABLE = [
     (Bernoulli(N), SPREAD, lambda f: stats.bernoulli(special.expit(f))),
     (Gaussian(N), TAILS, normal),

@@ -35,7 +35,7 @@ def evaluate(parameters):
 
 
 @pytest.mark.parametrize("unit", range(len(CASES)), ids=map(str, CASES))
-def test_the_law_agrees_with_quadrature(unit):
+def test_the_distribution_agrees_with_quadrature(unit):
     found = jax.tree.map(lambda a: np.asarray(a, float)[..., unit], evaluate(np.array(CASES, np.float32).T))
     (draws, log_prob, mean, variance, log_z, slopes), (a, b, c, d) = found, CASES[unit]
 

@@ -34,7 +34,7 @@ def law_at(total, field=FIELD, free=(True,) * 4):
 
 
 @pytest.mark.parametrize("total", [1, 40, 70, 3000, 10**7])
-def test_the_law_at_any_depth_from_one_compilation(total):
+def test_the_distribution_at_any_total_from_one_compilation(total):
     draws, log_prob, mean, variance, log_z, off_total = law_at(total)
     shares = special.softmax(FIELD.astype(float))
     assert np.all(draws.sum(1) == total)
@@ -126,7 +126,7 @@ def test_exchanges_leave_a_nonlinear_conditional_invariant():
     assert_follows(draws, x[x[:, 3] == 1], special.softmax((log_base - energy(x))[x[:, 3] == 1]))
 
 
-def test_gaps_take_the_depth_of_their_row_and_a_missing_view_the_mean_depth():
+def test_missing_values_take_the_total_of_their_row_and_a_missing_view_the_mean_total():
     energy, depth = pair(Multinomial(4), mvh.Spin(2), scale=0.2), 1000
     columns = log_joint(energy, np.eye(4, dtype="f"), SPINS) - (
         prior := log_joint(energy, np.zeros((4, 4), "f"), SPINS)[0]
@@ -154,7 +154,7 @@ def test_persistent_chains_take_the_totals_of_the_batch_by_rank():
     np.testing.assert_allclose(moved["x"], [[18, 2], [1, 1], [3, 3]])
 
 
-def test_the_default_harmonium_of_counts_whose_depths_run_from_zero_to_millions(tmp_path):
+def test_the_default_harmonium_of_counts_whose_totals_run_from_zero_to_millions(tmp_path):
     rng = np.random.default_rng(0)
     kind, shares = np.arange(90) % 2, np.array([[0.6, 0.3, 0.1, 0], [0.1, 0.3, 0.6, 0]])
     x = rng.multinomial(np.r_[0, 3, np.geomspace(30, 3e6, 88).astype(int)], shares[kind]).astype(float)
@@ -169,8 +169,8 @@ def test_the_default_harmonium_of_counts_whose_depths_run_from_zero_to_millions(
     np.testing.assert_allclose(model.predict(typical, "x"), predicted * x.sum(1).mean(), rtol=1e-3)
     assert model.score({"x": x, "y": y}) > 0.7
     every = np.vstack([bags(4, 2)[0], bags(4, 3)[0]])
-    chances = np.exp(model.score_samples({"x": every}))
-    np.testing.assert_allclose(np.bincount(every.sum(1).astype(int), chances)[2:], 1, rtol=1e-4)
+    probabilities = np.exp(model.score_samples({"x": every}))
+    np.testing.assert_allclose(np.bincount(every.sum(1).astype(int), probabilities)[2:], 1, rtol=1e-4)
     with pytest.raises(ValueError, match="a gap in some of its columns"):
         model.score_samples({"x": np.array([[1, 2, np.nan, 0]])})
 

@@ -66,20 +66,24 @@ def evaluate(family, field):
     [(mvh.Spin(5), [-1, 1], [0, 0]), (Vote(5, abstain=2.0), [-1, 0, 1], [-0.5, math.log(2), -0.5])],
     ids=["spin", "vote"],
 )
-def test_finite_laws_agree_with_enumeration(family, values, log_base):
+def test_finite_distributions_agree_with_enumeration(family, values, log_base):
     field, values = np.array([-0.7, 0.0, 2.0, 1000, np.nan]), np.array(values)
     draws, log_prob, mean, variance, log_z, matched, _ = evaluate(family, field)
     logits = np.outer(field[:4], values) + log_base
-    chances = special.softmax(logits, 1)
-    expected = [chances @ values, chances @ values**2 - (chances @ values) ** 2, special.logsumexp(logits, 1)]
+    probabilities = special.softmax(logits, 1)
+    expected = [
+        probabilities @ values,
+        probabilities @ values**2 - (probabilities @ values) ** 2,
+        special.logsumexp(logits, 1),
+    ]
     np.testing.assert_allclose([mean[:4], variance[:4], log_z[:4]], expected, atol=1e-4)
     np.testing.assert_allclose(matched[:3], field[:3], atol=1e-4)
     assert np.isfinite(matched[3])
     assert np.isnan(draws[:, 4]).all()
     for unit in range(3):
-        assert_follows(draws[:, [unit]], values[:, None], chances[unit])
+        assert_follows(draws[:, [unit]], values[:, None], probabilities[unit])
         np.testing.assert_allclose(
-            log_prob[:, unit], np.log(chances[unit, values.searchsorted(draws[:, unit])]), atol=1e-5
+            log_prob[:, unit], np.log(probabilities[unit, values.searchsorted(draws[:, unit])]), atol=1e-5
         )
 
 

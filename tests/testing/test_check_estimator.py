@@ -35,7 +35,7 @@ def changes_the_data(self, X, y=None):
     return Normal.fit(self, X, y)
 
 
-def refuses_gaps(self, data):
+def refuses_missing_values(self, data):
     raise ValueError("Input contains NaN.")
 
 
@@ -79,7 +79,7 @@ FAULTS = {
     ),
     "a changed argument": ("fit", {"_fit": changes_its_argument}),
     "changed data": ("fit", {"fit": changes_the_data}),
-    "no gaps": ("fit", {"_fit": refuses_gaps}),
+    "no missing values": ("fit", {"_fit": refuses_missing_values}),
     "other units": ("predict", after("predict", lambda x, _: x / 1000)),
     "lost ids": ("predict", after("predict", lambda x, _: np.asarray(x))),
     "rounded observations": ("impute", after("impute", lambda x, _: x | {"shared": x["shared"].astype("float32")})),

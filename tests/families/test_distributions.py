@@ -45,9 +45,9 @@ def run(family, field, **options):
 
 
 @every_law
-def test_draws_follow_the_law(family, field, law):
+def test_draws_follow_the_distribution(family, field, law):
     x, law = run(family, field)[0]["x"], law(field)
-    # Spreading each atom uniformly over its share of the distribution function makes any law uniform.
+    # Spreading each atom uniformly over its share of the distribution function makes any distribution uniform.
     upper = law.cdf(x)
     lower = law.cdf(x - 1) if family.discrete else np.where(x == 0, 0, upper)
     uniform = lower + np.random.default_rng(0).random(x.shape) * (upper - lower)
