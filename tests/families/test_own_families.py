@@ -66,20 +66,24 @@ def evaluate(family, field):
     [(mvh.Spin(5), [-1, 1], [0, 0]), (Vote(5, abstain=2.0), [-1, 0, 1], [-0.5, math.log(2), -0.5])],
     ids=["spin", "vote"],
 )
-def test_finite_laws_agree_with_enumeration(family, values, log_base):
+def test_finite_distributions_agree_with_enumeration(family, values, log_base):
     field, values = np.array([-0.7, 0.0, 2.0, 1000, np.nan]), np.array(values)
     draws, log_prob, mean, variance, log_z, matched, _ = evaluate(family, field)
     logits = np.outer(field[:4], values) + log_base
-    chances = special.softmax(logits, 1)
-    expected = [chances @ values, chances @ values**2 - (chances @ values) ** 2, special.logsumexp(logits, 1)]
+    probabilities = special.softmax(logits, 1)
+    expected = [
+        probabilities @ values,
+        probabilities @ values**2 - (probabilities @ values) ** 2,
+        special.logsumexp(logits, 1),
+    ]
     np.testing.assert_allclose([mean[:4], variance[:4], log_z[:4]], expected, atol=1e-4)
     np.testing.assert_allclose(matched[:3], field[:3], atol=1e-4)
     assert np.isfinite(matched[3])
     assert np.isnan(draws[:, 4]).all()
     for unit in range(3):
-        assert_follows(draws[:, [unit]], values[:, None], chances[unit])
+        assert_follows(draws[:, [unit]], values[:, None], probabilities[unit])
         np.testing.assert_allclose(
-            log_prob[:, unit], np.log(chances[unit, values.searchsorted(draws[:, unit])]), atol=1e-5
+            log_prob[:, unit], np.log(probabilities[unit, values.searchsorted(draws[:, unit])]), atol=1e-5
         )
 
 
@@ -157,3 +161,24 @@ def test_an_unbounded_view_is_never_given_gaussian_hidden_units():
     assert zoo.Harmonium(1, families=Wait, epochs=0).fit(x).options_["hidden_family"] == "bernoulli"
     with pytest.raises(ValueError, match="Wait view 'x' can't be coupled to unbounded hidden units"):
         zoo.Harmonium.Energy({"x": Wait(2)}, rngs=None, hidden_family="gaussian")
+
+
+@pytest.mark.parametrize(
+    ("capability", "usual", "exception"),
+    [
+        ("has_energy", True, mvh.NoisyReLU),
+        ("_has_fixed_total", False, mvh.Multinomial),
+        ("_is_piecewise_quadratic", False, mvh.DoubleReLU),
+    ],
+)
+def test_a_capability_has_a_default_and_leaves_its_name_free(capability, usual, exception):
+    assert getattr(Vote(2), capability) is usual
+    assert getattr(mvh.TruncatedGaussian(2), capability) is usual
+    assert getattr(exception(2), capability) is not usual
+
+    class Own(Vote):
+        def __init__(self, n):
+            super().__init__(n)
+            setattr(self, capability, "mine")
+
+    assert getattr(Own(2), capability) == "mine"
