@@ -1,6 +1,10 @@
-"""What a fitted energy answers: posterior moments, features, draws and likelihoods."""
+"""An estimator's answers from a `Posterior`: predictions, draws and likelihoods, with their warnings.
 
-from collections.abc import Collection
+`EnergyModel`, `Stack` and models of sequences differ in their posterior, and share what is here. All of it works on
+encoded rows: block -> (rows, *shape), in scaled units, with NaN for a missing value.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,18 +13,144 @@ import numpy as np
 from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.energies.base import Energy, inputs_of
-from mvh.estimators import checks as diagnostics
-from mvh.estimators import checks as input_views
+from mvh.estimators import checks
 from mvh.estimators.base import Estimator
 from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
-from mvh.inference import posterior
 from mvh.inference.evidence import log_evidence
 from mvh.inference.fixed_totals import counted
 from mvh.inference.partition import log_likelihood_given_totals, log_partition
+from mvh.inference.posterior import Moments, Posterior, choose_method, exact_log_likelihood, posterior_for
+from mvh.inference.rows import Rows, gaps_of
+from mvh.schema.schema import Schema
 
-SAMPLING_FACTOR = 25
-"""Drawing a sample takes this many times `sweeps`."""
+_ROWS_TO_CHECK = 16
+_DRAWS_TO_CHECK = 8
+"""Where moments come from sampling, its mixing is checked on this many rows, with at least this many draws of each."""
+
+
+def predict(
+    moments: Callable[[Data, tuple[str, ...], bool], Moments],
+    schema: Schema,
+    input_variances: Mapping[str, np.ndarray],
+    data: Data,
+    blocks: tuple[str, ...],
+    variance: bool,
+) -> dict[str, tuple[Any, Any]]:
+    """What `Estimator._infer` returns: block -> its mean and its variance or None, each (rows, *shape).
+
+    Args:
+        moments: `(data, names, variance) -> Moments`, for the views that the model has a distribution for.
+        schema: the model's schema.
+        input_variances: input block -> its training variances. An input is never inferred, so its missing values
+            have the training moments.
+        data: the rows.
+        blocks: the blocks to predict.
+        variance: whether variances are needed.
+    """
+    modelled = tuple(name for name in blocks if name not in input_variances)
+    # The variance of a unit that is 0 or 1 follows from its mean, and needs no sampling.
+    binary = [name for name in modelled if isinstance(schema.blocks[name], Bernoulli | Categorical)]
+    means, variances, _ = moments(data, modelled, variance and len(binary) < len(modelled))
+    variances |= {name: means[name] * (1 - means[name]) for name in binary}
+    for name in input_variances.keys() & blocks:
+        means[name] = np.broadcast_to(schema.means[name], data[name].shape)
+        variances[name] = np.broadcast_to(input_variances[name], data[name].shape)
+    return {name: (means[name], variances.get(name)) for name in blocks}
+
+
+def checked_moments(posterior: Posterior, data: Data, names: tuple[str, ...], variance: bool, seed: int) -> Moments:
+    """`posterior.moments`, with a warning if mean field has not converged, or if the chains behind them don't mix."""
+    found = posterior.moments(data, names, variance=variance)
+    checks.check_convergence(found.change, posterior.sweeps)
+    rows = posterior.sampled_rows(data, variance=variance)
+    if len(rows):
+        some = Encoded({name: x[rows] for name, x in data.items()}).sample(_ROWS_TO_CHECK)
+        _checked_draws(posterior, some, _DRAWS_TO_CHECK, seed)
+    return found
+
+
+def sample(posterior: Posterior, schema: Schema, inputs: Collection[str], data: Data | None, n: int, seed: int) -> Data:
+    """What `Estimator._sample` returns: block -> (n, *shape), or (n, rows, *shape) given some rows.
+
+    It warns if the chains don't mix, or if one of the blocks in `inputs` has missing values.
+    """
+    if data is not None:
+        warn_of_missing_inputs(schema, inputs, data)
+        return _checked_draws(posterior, data, n, seed)
+    blank = {name: np.full((1, *family.shape), np.nan, np.float32) for name, family in schema.blocks.items()}
+    return {name: x[:, 0] for name, x in _checked_draws(posterior, blank, n, seed, schema.means).items()}
+
+
+def _checked_draws(posterior: Posterior, data: Data, n: int, seed: int, means: Rows | None = None) -> Data:
+    """Block -> (n, rows, *shape). If the draws are unconditional, they should come near the training `means`."""
+    final, halfway = posterior.sample(seed, data, n, min_chains=checks.CHAINS_TO_CHECK)
+    if halfway is not None:
+        checks.check_mixing(halfway, {name: final[name] for name in halfway}, posterior.sweeps, means)
+    return {name: x[:n] for name, x in final.items()}
+
+
+def log_likelihood(
+    key: jax.Array, energy: Energy, data: Data, fill: Rows, log_z: Callable[[], float] | None = None
+) -> np.ndarray:
+    """The log-probability of each row's observed entries, (rows,): exact if it can be, and otherwise estimated.
+
+    Args:
+        key: a random key, for annealed importance sampling.
+        energy: the model.
+        data: the rows, with the energy's inputs.
+        fill: as for `posterior_for`.
+        log_z: a way to get log Z that remembers it. It is used only if log Z is the same for all rows.
+    """
+    if counted(energy):
+        return log_likelihood_given_totals(key, energy, data, fill)
+    if choose_method(energy) == "exact":
+        return exact_log_likelihood(energy, data, fill)
+    inputs: Data = {name: data[name] for name in inputs_of(energy)}
+    inputs |= {name: np.where(np.isnan(x), fill[name], x) for name, x in inputs.items() if name in fill}
+    if inputs:
+        normaliser = log_partition(key, energy, inputs=inputs).value
+    else:
+        normaliser = log_z() if log_z else log_partition(key, energy).value
+    observed = {name: ~gaps_of(family, data[name]) for name, family in energy.visible.items()}
+    return log_evidence(key, energy, data | inputs, observed) - normaliser
+
+
+def input_views(schema: Schema, inputs: Collection[str]) -> tuple[Name, ...]:
+    """The views that these input blocks make up."""
+    return checks.named(schema, inputs)
+
+
+def require_inputs(model: Estimator, given: Collection[Name]) -> None:
+    """Refuse a call that is given only these views, if it lacks one that the model is conditional on."""
+    checks.require(type(model).__name__, model._input_views(), given)
+
+
+def warn_of_missing_inputs(schema: Schema, inputs: Collection[str], data: Data) -> None:
+    """Warn if one of these input blocks has missing values, which take the training mean."""
+    checks.check_gaps(schema, input_views(schema, inputs), data)
+
+
+class Candidate(Estimator):
+    """A posterior in the shape that the functions of `scoring` take, to judge a model during its fit. It never warns.
+
+    Args:
+        schema: the schema of the model that is being fitted.
+        posterior: that of the energy to judge.
+        inputs: the energy's input blocks.
+    """
+
+    def __init__(self, schema: Schema, posterior: Posterior, inputs: Collection[str]) -> None:
+        self.schema_ = schema
+        self.posterior = posterior
+        self.inputs = inputs
+
+    def _input_views(self) -> tuple[Name, ...]:
+        return input_views(self.schema_, self.inputs)
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        means, variances, _ = self.posterior.moments(data, blocks, variance=variance)
+        return {name: (means[name], variances.get(name)) for name in blocks}
 
 
 class EnergyQueries(Estimator):
@@ -36,85 +166,54 @@ class EnergyQueries(Estimator):
 
     def score(self, X: Any, y: Any = None) -> float:
         value = super().score(X, y)
-        if "validation_score" not in self.history_:  # Otherwise the fit has had its say on held-out rows.
-            diagnostics.check_skill(value, "these")
+        if "validation_score" not in self.history_:  # Otherwise the fit has already judged it on held-out rows.
+            checks.check_skill(value, "these")
         return value
 
-    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> posterior.Moments:
+    def _posterior(self) -> Posterior:
+        """The posterior behind every prediction, feature and draw."""
         sweeps = positive_integer(self.sweeps, "sweeps")
-        means = self.schema_.means
-        found = posterior.moments(self.energy_, data, means, names, sweeps=sweeps, variance=variance, few=self._few)
-        self._note_input_gaps(data)
-        if not self._quiet:
-            diagnostics.check_convergence(found.change, sweeps)
-            if len(rows := posterior.sampled_rows(self.energy_, data, variance=variance)):
-                self._draws(Encoded({name: x[rows] for name, x in data.items()}).sample(16), 8, self.seed_)
-        return found
+        return posterior_for(self.energy_, self.schema_.means, sweeps=sweeps, few_rows=self._few)
+
+    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> Moments:
+        if self._quiet:
+            return self._posterior().moments(data, names, variance=variance)
+        warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
+        return checked_moments(self._posterior(), data, names, variance, self.seed_)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        modelled = tuple(name for name in blocks if name in self.energy_.visible)
-        binary = [name for name in modelled if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
-        means, variances, _ = self._moments_of(data, modelled, variance and len(binary) < len(modelled))
-        variances |= {name: means[name] * (1 - means[name]) for name in binary}
-        for name in (name for name in blocks if name not in modelled):  # Gaps in inputs have the training moments.
-            means[name] = np.broadcast_to(self.schema_.means[name], data[name].shape)
-            variances[name] = np.broadcast_to(self._input_variances[name], data[name].shape)
-        return {name: (means[name], variances.get(name)) for name in blocks}
+        return predict(self._moments_of, self.schema_, self._input_variances, data, blocks, variance)
 
     def _feature_sizes(self) -> dict[str, int]:
+        """The hidden blocks that `transform` returns, and their sizes."""
         return {name: family.size for name, family in self.energy_.hidden.items()}
 
     def _feature_names(self) -> list[str]:
         return self.schema_.feature_names(self._feature_sizes())
 
     def _transform(self, data: Data) -> np.ndarray:
-        if not (names := tuple(self._feature_sizes())):
+        names = tuple(self._feature_sizes())
+        if not names:
             self._unsupported("give latent features without hidden units")
         means = self._moments_of(data, names).means
         return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
 
     def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        if data is not None:
-            self._note_input_gaps(data)
-        final = self._draws(data, n, seed)
-        return {name: x[:, 0] for name, x in final.items()} if data is None else final
-
-    def _draws(self, data: Data | None, n: int, seed: int) -> Data:
-        """(n, rows, *shape), each from a chain of its own. Warns if the chains don't mix."""
-        given, sweeps = self._nothing_observed() if data is None else data, positive_integer(self.sweeps, "sweeps")
-        energy, means, exact = self.energy_, self.schema_.means, posterior.is_tractable(self.energy_)
-        chains = n if exact else max(n, -(-diagnostics.CHAINS_TO_CHECK // len(next(iter(given.values())))))
-        rows = {name: np.concatenate([x] * chains) for name, x in given.items()}
-        pair = posterior.draws(jax.random.key(seed), energy, rows, means, sweeps=SAMPLING_FACTOR * sweeps)
-        halfway, final = ({name: x.reshape(chains, *given[name].shape) for name, x in part.items()} for part in pair)
-        if not exact:
-            modelled = {name: final[name] for name in energy.visible}
-            diagnostics.check_mixing(halfway, modelled, sweeps, means if data is None else None)
-        return {name: x[:n] for name, x in final.items()}
+        return sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
-        energy, means, key = self.energy_, self.schema_.means, jax.random.key(self.seed_)
-        self._note_input_gaps(data)
-        if counted(energy):
-            return log_likelihood_given_totals(key, energy, data, means)
-        if posterior.is_tractable(energy):
-            return posterior.exact_log_likelihood(energy, data, means)
-        inputs: Data = {k: np.where(np.isnan(data[k]), means[k], data[k]) for k in inputs_of(energy)}
-        if self._log_z is None and not inputs:
-            self._log_z = log_partition(key, energy).value
-        log_z = log_partition(key, energy, inputs=inputs).value if inputs else self._log_z
-        observed = {name: ~posterior.gaps_of(family, data[name]) for name, family in energy.visible.items()}
-        return log_evidence(key, energy, data | inputs, observed) - log_z
+        key = jax.random.key(self.seed_)
 
-    def _nothing_observed(self) -> Data:
-        return {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in self.schema_.blocks.items()}
+        def log_z() -> float:
+            if self._log_z is None:
+                self._log_z = log_partition(key, self.energy_).value
+            return self._log_z
+
+        warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
+        return log_likelihood(key, self.energy_, data, self.schema_.means, log_z)
 
     def _input_views(self) -> tuple[Name, ...]:
-        return input_views.named(self.schema_, inputs_of(self.energy_))
+        return input_views(self.schema_, inputs_of(self.energy_))
 
     def _check_inputs(self, given: Collection[Name]) -> None:
-        input_views.require(type(self).__name__, self._input_views(), given)
-
-    def _note_input_gaps(self, data: Data) -> None:
-        if not self._quiet:
-            input_views.check_gaps(self.schema_, input_views.named(self.schema_, inputs_of(self.energy_)), data)
+        require_inputs(self, given)

@@ -1,9 +1,4 @@
-"""Energy models on top of each other.
-
-What a fitted stack answers: posterior moments, features and draws.
-
-The unnormalised probability of a view in a stack's bottom layer: equation 31 of Kang and Choi (2011).
-"""
+"""Energy models on top of each other, as one estimator. `stack_training.py` has the steps of its fit."""
 
 import copy
 import functools
@@ -13,7 +8,6 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -24,13 +18,11 @@ from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.errors import FitWarning
 from mvh.estimators import checks as diagnostics
-from mvh.estimators import checks as input_views
-from mvh.estimators import scoring
+from mvh.estimators import queries, scoring
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import SWEEPS, EnergyModel
 from mvh.estimators.fitting import TrainConfig, check_settings
-from mvh.estimators.queries import SAMPLING_FACTOR
 from mvh.estimators.stack_training import (
     FineTuning,
     LayerTemplates,
@@ -41,149 +33,20 @@ from mvh.estimators.stack_training import (
     train_greedily,
     tuning_recipe,
 )
-from mvh.families import Bernoulli, Categorical
 from mvh.families.base import positive_integer
-from mvh.inference import stacked as tower_rows
-from mvh.inference.posterior import Rows
-from mvh.inference.stacked import StackedEnergy
+from mvh.inference.posterior import GIBBS_SWEEPS, Moments, StackedPosterior, choose_method, posterior_for
+from mvh.inference.rows import Rows
+from mvh.inference.stacked import StackedEnergy, log_weights
 from mvh.schema import limits
 
-GIBBS_SWEEPS, TUNED_SWEEPS = 10, 3
-
-
-class StackQueries(Estimator):
-    """The hooks of an estimator that has levels of models, and the tower of their energies."""
-
-    inference: str | None
-    sweeps: int | None
-    _levels: list[Level]
-    _tower: StackedEnergy
-    _tuned: bool
-    _quiet = False
-    """Set on a throwaway copy, to give no warnings."""
-
-    def _check_inference(self) -> None:
-        if self.inference not in (None, "mean_field", "gibbs"):
-            raise ValueError(f"inference must be 'mean_field', 'gibbs' or None; got {self.inference!r}.")
-        if self.sweeps is not None:
-            positive_integer(self.sweeps, "sweeps")
-
-    def _method(self) -> tuple[bool, int]:
-        """Whether inference is by Gibbs sampling, and its sweeps."""
-        self._check_inference()
-        obstacle = self.inference != "gibbs" and self._tower.obstacle()
-        if obstacle and self.inference:
-            raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
-        if obstacle or self.inference == "gibbs":
-            return True, int(self.sweeps or GIBBS_SWEEPS)
-        return False, int(self.sweeps or (TUNED_SWEEPS if self._tuned else SWEEPS))
-
-    def _means(self, data: Data) -> list[Rows]:
-        gibbs, sweeps = self._method()
-        self._note_input_gaps(data)
-        means, change = tower_rows.means(self._tower, data, sweeps, gibbs=gibbs)
-        if not (self._tuned or self._quiet):  # A fine-tuned stack has learned to answer in its number of sweeps.
-            diagnostics.check_convergence(change, sweeps)
-        return means
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        pairs, modelled = zip(self._tower.parts, self._means(data), strict=True), self._tower.visible.keys() & blocks
-        means = {name: found[name] for part, found in pairs if not part.level for name in found if name in modelled}
-        binary = [name for name in means if isinstance(self.schema_.blocks[name], Bernoulli | Categorical)]
-        variances = {name: means[name] * (1 - means[name]) for name in binary}
-        if variance and (centres := {name: x for name, x in means.items() if name not in binary}):
-            gibbs, sweeps = self._method()
-            variances |= tower_rows.spreads(self._tower, data, centres, max(sweeps, GIBBS_SWEEPS), trusting=gibbs)
-        # Gaps in inputs have the training moments.
-        means |= {name: np.broadcast_to(self.schema_.means[name], data[name].shape) for name in self._tower.inputs}
-        for name in self._tower.inputs.keys() & blocks if variance else ():
-            variances[name] = np.broadcast_to(self._levels[0][0]._input_variances[name], data[name].shape)
-        return {name: (means[name], variances.get(name)) for name in blocks}
-
-    def _features_by_part(self) -> list[tuple[EnergyModel, int, dict[str, int]]]:
-        """Each model, its level, and the sizes of those of its hidden blocks that don't feed another layer."""
-        models = (model for level in self._levels for model in level)
-        return [
-            (
-                model,
-                part.level,
-                {n: k for n, k in model._feature_sizes().items() if all(n not in x.private for x in part.links)},
-            )
-            for model, part in zip(models, self._tower.parts, strict=True)
-        ]
-
-    def _feature_names(self) -> list[str]:
-        return [
-            f"_layer{level + 1}_".join(name.rsplit("_", 1))
-            for model, level, sizes in self._features_by_part()
-            for name in model.schema_.feature_names(sizes)
-        ]
-
-    def _transform(self, data: Data) -> np.ndarray:
-        if not self._feature_names():
-            self._unsupported("give latent features without hidden units")
-        pairs = zip(self._features_by_part(), self._means(data), strict=True)
-        return np.hstack(
-            [means[name].reshape(-1, size) for (*_, sizes), means in pairs for name, size in sizes.items()]
-        )
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        blocks, (gibbs, sweeps) = self.schema_.blocks, self._method()
-        given = (
-            {name: np.full((1, *f.shape), np.nan, np.float32) for name, f in blocks.items()} if data is None else data
-        )
-        self._note_input_gaps(given)
-        rows = {name: np.concatenate([x] * n) for name, x in given.items()}
-        sweeps = SAMPLING_FACTOR * max(sweeps, GIBBS_SWEEPS)
-        found = tower_rows.draws(jax.random.key(seed), self._tower, rows, sweeps, trusting=gibbs)
-        found |= {n: np.where(np.isnan(rows[n]), self.schema_.means[n], rows[n]) for n in self._tower.inputs}
-        return found if data is None else {name: x.reshape(n, *data[name].shape) for name, x in found.items()}
-
-    def _input_views(self) -> tuple[Name, ...]:
-        return input_views.named(self.schema_, self._tower.inputs)
-
-    def _check_inputs(self, given: Collection[Name]) -> None:
-        input_views.require(type(self).__name__, self._input_views(), given)
-
-    def _note_input_gaps(self, data: Data) -> None:
-        if not self._quiet:
-            input_views.check_gaps(self.schema_, self._input_views(), data)
-
-
-def score_candidates(stack: "Stack", X: Any, view: Name | None) -> Any:
-    """See `Stack.score_candidates`."""
-    schema = stack._schema
-    if (name := stack._wanted(view)) in stack._input_views():
-        raise NotImplementedError(f"The view {name!r} is an input, so this stack has no law for it. An RDBN has.")
-    blocks, source = schema.groups[name], stack._read(X)
-    index, part = next((i, p) for i, p in enumerate(stack._tower.parts) if blocks[0] in p.energy.visible)
-    clamped = next((link.private for link in part.links if link.view == blocks), ())
-    summed = tuple(name for name in part.energy.hidden if name not in clamped)
-
-    def of_chunk(data: Data) -> np.ndarray:
-        state: dict[str, Any] = {}
-        for name, encoding in schema.views.items():
-            for block in encoding.blocks.keys() & part.fill.keys():
-                gaps = np.isnan(data[block]).reshape(len(data[block]), len(encoding.positions[block]), -1)
-                if gaps[:, encoding.modelled[encoding.positions[block]]].any():
-                    raise ValueError(f"score_candidates needs complete rows, and view {name!r} has gaps. Impute them.")
-                state[block] = np.where(np.isnan(data[block]), schema.means[block], data[block])
-        if clamped:
-            means = stack._means(scoring.hide(data, blocks))[index]
-            state |= {name: means[name] for name in clamped}
-        try:
-            return stack._finite(np.asarray(tower_rows.log_weights(part.energy, summed, state), np.float64))
-        except ValueError as error:
-            raise ValueError(f"{error} Give the bottom layer Bernoulli hidden units.") from None
-
-    values = limits.gathered(map(of_chunk, stack._parts(source)), source.n_rows)
-    return values if source.ids is None else pd.Series(values, source.ids, name="log_weight")
-
+TUNED_SWEEPS = 3
+"""The default number of mean-field sweeps in a fine-tuned stack."""
 
 _OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
+"""The arguments that only the stack may set, and the defaults that its layers must keep."""
 
 
-class Stack(StackQueries):
+class Stack(Estimator):
     """Energy models trained greedily: each on draws of the private hidden units of the one below.
 
     A hidden block is private if it is coupled to exactly one view. In the next layer it is a view of that view's name.
@@ -198,10 +61,28 @@ class Stack(StackQueries):
             rows no longer improve; a number is a number of epochs.
         devices: as in `EnergyModel`, for every layer and for fine-tuning.
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
+
+    Example:
+        >>> from mvh import zoo
+        >>> rng = np.random.default_rng(0)
+        >>> cause = rng.normal(size=(200, 1))
+        >>> views = {name: cause + 0.3 * rng.normal(size=(200, 4)) for name in ("a", "b")}
+        >>> layers = [zoo.MultiViewHarmonium(2, 1), zoo.MultiViewHarmonium(1, 0)]
+        >>> stack = Stack(layers, random_state=0).fit(views)
+        >>> stack.predict({"a": views["a"][:5]}, "b").shape
+        (5, 4)
     """
 
     _streams = True
     devices: Any = None  # Older pickles lack it.
+
+    _levels: list[Level]
+    """The fitted models of each level."""
+    _tower: StackedEnergy
+    """Their energies, joined for inference."""
+    _tuned: bool
+    _quiet = False
+    """Set on a throwaway copy, to give no warnings."""
 
     def __init__(
         self,
@@ -219,8 +100,12 @@ class Stack(StackQueries):
         progress: bool | None = None,
     ) -> None:
         super().__init__(families=families, scale=scale, target=target, random_state=random_state, progress=progress)
-        self.layers, self.inference, self.sweeps = layers, inference, sweeps
-        self.fine_tune, self.devices, self.checkpoint = fine_tune, devices, checkpoint
+        self.layers = layers
+        self.inference = inference
+        self.sweeps = sweeps
+        self.fine_tune = fine_tune
+        self.devices = devices
+        self.checkpoint = checkpoint
 
     @property
     def layers_(self) -> list[Any]:
@@ -236,16 +121,14 @@ class Stack(StackQueries):
         """For each layer but the top, view -> the weight of the layer above when that view is inferred."""
         check_is_fitted(self)
         parts = iter(self._tower.parts)
-        return [
-            {
-                view: trust
-                for model in level
-                for view, trust in zip(
-                    links_of(model, self.schema_.stems), next(parts).trust[...].tolist(), strict=True
-                )
-            }
-            for level in self._levels[:-1]
-        ]
+        weights = []
+        for level in self._levels[:-1]:
+            by_view: dict[Name, float] = {}
+            for model in level:
+                views = links_of(model, self.schema_.stems)
+                by_view.update(zip(views, next(parts).trust[...].tolist(), strict=True))
+            weights.append(by_view)
+        return weights
 
     def truncate(self, depth: int) -> "Stack":
         """A fitted `Stack` of the lowest `depth` layers, as they are now. Nothing is trained again."""
@@ -254,10 +137,13 @@ class Stack(StackQueries):
             raise ValueError(
                 f"depth must be at most {len(self._levels)}, and each layer must be one model of all views."
             )
-        shared = {name: value for name, value in self.get_params(deep=False).items() if name in Stack([]).get_params()}
-        lower = Stack([]).set_params(**shared | {"layers": clone(kept), "checkpoint": None})
-        lower.schema_, lower.notes_, lower.seed_ = self.schema_, list(self.notes_), self.seed_
-        meta = self._state()[0]
+        lower = Stack([])
+        inherited = {name: value for name, value in self.get_params(deep=False).items() if name in lower.get_params()}
+        lower.set_params(**inherited | {"layers": clone(kept), "checkpoint": None})
+        lower.schema_ = self.schema_
+        lower.notes_ = list(self.notes_)
+        lower.seed_ = self.seed_
+        meta, _ = self._state()
         lower._restore(meta | {"levels": copy.deepcopy(self._levels[:depth]), "trust": meta["trust"][: depth - 1]}, {})
         return lower
 
@@ -267,8 +153,127 @@ class Stack(StackQueries):
         This is equation 31 of Kang and Choi (2011). The private units come from the layers above, given the other
         views alone; in a stack of one layer they are summed out, like the shared ones. The constant depends on the
         other views, so compare only rows in which those are the same.
+
+        Args:
+            X: complete rows, each with one candidate for the view.
+            view: the view that the candidates are for. The default is the target.
+
+        Returns:
+            One score for each row: a Series if the rows have ids, and otherwise an array.
         """
-        return score_candidates(self, X, view)
+        schema = self._schema
+        name = self._wanted(view)
+        if name in self._input_views():
+            raise NotImplementedError(f"The view {name!r} is an input, so this stack has no law for it. An RDBN has.")
+        blocks = schema.groups[name]
+        source = self._read(X)
+        index, layer = next((i, x) for i, x in enumerate(self._tower.parts) if blocks[0] in x.energy.visible)
+        clamped = next((link.private for link in layer.links if link.view == blocks), ())
+        summed = tuple(block for block in layer.energy.hidden if block not in clamped)
+
+        def of_chunk(data: Data) -> np.ndarray:
+            state = self._complete_blocks(data, layer.fill.keys())
+            if clamped:
+                means = self._layer_means(scoring.hide(data, blocks))[index]
+                state |= {block: means[block] for block in clamped}
+            try:
+                return self._finite(np.asarray(log_weights(layer.energy, summed, state), np.float64))
+            except ValueError as error:
+                raise ValueError(f"{error} Give the bottom layer Bernoulli hidden units.") from None
+
+        values = limits.gathered(map(of_chunk, self._parts(source)), source.n_rows)
+        return values if source.ids is None else pd.Series(values, source.ids, name="log_weight")
+
+    def _complete_blocks(self, data: Data, blocks: Collection[str]) -> Data:
+        """These blocks, which must have no missing value. Columns that aren't modelled take their training means."""
+        complete = {}
+        for name, encoding in self.schema_.views.items():
+            for block in encoding.blocks.keys() & blocks:
+                positions = encoding.positions[block]
+                missing = np.isnan(data[block])
+                if missing.reshape(len(missing), len(positions), -1)[:, encoding.modelled[positions]].any():
+                    raise ValueError(f"score_candidates needs complete rows, and view {name!r} has gaps. Impute them.")
+                complete[block] = np.where(missing, self.schema_.means[block], data[block])
+        return complete
+
+    # Inference.
+
+    def _check_inference(self) -> None:
+        if self.inference not in (None, "mean_field", "gibbs"):
+            raise ValueError(f"inference must be 'mean_field', 'gibbs' or None; got {self.inference!r}.")
+        if self.sweeps is not None:
+            positive_integer(self.sweeps, "sweeps")
+
+    def _posterior(self) -> StackedPosterior:
+        self._check_inference()
+        return self._posterior_of(self._tower, self.inference, self.sweeps)
+
+    def _posterior_of(self, energy: StackedEnergy, inference: str | None, sweeps: int | None) -> StackedPosterior:
+        """The posterior of this or a candidate energy, with the defaults for the settings that are None."""
+        method = choose_method(energy, inference)
+        default = GIBBS_SWEEPS if method == "gibbs" else TUNED_SWEEPS if self._tuned else SWEEPS
+        return posterior_for(energy, self.schema_.means, sweeps=int(sweeps or default), inference=method)
+
+    def _method(self) -> tuple[bool, int]:
+        """Whether inference is by Gibbs sampling, and its sweeps."""
+        posterior = self._posterior()
+        return posterior.method == "gibbs", posterior.sweeps
+
+    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool) -> Moments:
+        posterior = self._posterior()
+        found = posterior.moments(data, names, variance=variance)
+        self._check_answer(data, found.change, posterior.sweeps)
+        return found
+
+    def _layer_means(self, data: Data) -> list[Rows]:
+        posterior = self._posterior()
+        means, change = posterior.layer_means(data)
+        self._check_answer(data, change, posterior.sweeps)
+        return means
+
+    def _check_answer(self, data: Data, change: np.ndarray, sweeps: int) -> None:
+        """Warn of missing inputs, and of mean field that has not converged."""
+        if self._quiet:
+            return
+        queries.warn_of_missing_inputs(self.schema_, self._tower.inputs, data)
+        if not self._tuned:  # A fine-tuned stack has learned to answer in its number of sweeps.
+            diagnostics.check_convergence(change, sweeps)
+
+    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
+        input_variances = self._levels[0][0]._input_variances if self._tower.inputs else {}
+        return queries.predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
+        return queries.sample(self._posterior(), self.schema_, self._tower.inputs, data, n, seed)
+
+    def _transform(self, data: Data) -> np.ndarray:
+        if not self._feature_names():
+            self._unsupported("give latent features without hidden units")
+        layers = zip(self._feature_sizes_by_layer(), self._layer_means(data), strict=True)
+        return np.hstack([means[name].reshape(-1, size) for sizes, means in layers for name, size in sizes.items()])
+
+    def _feature_names(self) -> list[str]:
+        models = [(depth, model) for depth, level in enumerate(self._levels, 1) for model in level]
+        return [
+            f"_layer{depth}_".join(name.rsplit("_", 1))
+            for (depth, model), sizes in zip(models, self._feature_sizes_by_layer(), strict=True)
+            for name in model.schema_.feature_names(sizes)
+        ]
+
+    def _feature_sizes_by_layer(self) -> list[dict[str, int]]:
+        """For each model, the sizes of those of its feature blocks that don't feed the level above."""
+        models = [model for level in self._levels for model in level]
+        sizes = []
+        for model, layer in zip(models, self._tower.parts, strict=True):
+            passed_up = {name for link in layer.links for name in link.private}
+            sizes.append({name: size for name, size in model._feature_sizes().items() if name not in passed_up})
+        return sizes
+
+    def _input_views(self) -> tuple[Name, ...]:
+        return queries.input_views(self.schema_, self._tower.inputs)
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        queries.require_inputs(self, given)
 
     # Fitting.
 
@@ -358,11 +363,14 @@ class Stack(StackQueries):
     # Saving.
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        trust = [np.asarray(part.trust[...]) for part in self._tower.parts if part.links]
-        return {"levels": self._levels, "trust": trust, "tuned": self._tuned, "history": self.history_}, {}
+        weights = [np.asarray(layer.trust[...]) for layer in self._tower.parts if layer.links]
+        return {"levels": self._levels, "trust": weights, "tuned": self._tuned, "history": self.history_}, {}
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        self._levels, self._tuned, self.history_ = meta["levels"], meta["tuned"], meta["history"]
+        self._levels = meta["levels"]
+        self._tuned = meta["tuned"]
+        self.history_ = meta["history"]
         self._tower = stacked_energy(self._levels, self.schema_.stems)
-        for part, trust in zip((part for part in self._tower.parts if part.links), meta["trust"], strict=True):
-            part.trust[...] = jnp.asarray(trust)
+        linked = [layer for layer in self._tower.parts if layer.links]
+        for layer, weights in zip(linked, meta["trust"], strict=True):
+            layer.trust[...] = jnp.asarray(weights)

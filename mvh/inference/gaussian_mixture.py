@@ -1,19 +1,19 @@
-"""A multinomial block that touches only the switch of an exact core, for one example.
+"""Exact inference in the core of an energy: the blocks that are a Gaussian mixture given all the others.
 
-The family's own methods would make an array of states by columns for each row. Here a row costs matrix products.
-
-The exact part of an energy: its matrices, read off by autodiff, and their factorisation for a pattern of gaps.
-
-With the other blocks fixed, the energy of dense Gaussian units h, diagonal ones v and the switch's state k is
+With the other blocks fixed, the energy of the dense Gaussian units h, the diagonal ones v and the state k of the
+mixture indicator is
 
     h'Ah / 2 + v'diag(d)v / 2 - h'Wv - (a + N_k)'h - b'v - e_k,
 
-where only a, b and e depend on those other blocks. Summing out the missing v leaves h with the precision
-A - W diag(missing / d) W', which is the same for every k.
+where only a, b and e depend on those other blocks. Integrating out the missing v leaves h with the precision
+A - W diag(missing / d) W', which is the same for every k. The work is in three stages, so that each can be shared:
 
-The joint law of the core's free units for one example: a mixture over the switch's states.
+1. `Coefficients` (A, d, W and N) are read off the energy by automatic differentiation, once for all examples.
+2. A `Factorisation` is made once for each pattern of missing values.
+3. A `GaussianMixturePosterior` is made for each example.
 
-Exact inference when a few yes/no or class units lie outside a Gaussian core: a sum over their joint states.
+`Enumeration` extends this to a few discrete units outside the core. Everything here takes one example, with no batch
+axis. A unit is *free* if it is to be inferred, and *fixed* if it keeps its value.
 """
 
 import math
@@ -29,130 +29,103 @@ from jax.scipy.linalg import solve_triangular
 from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
 from mvh.families import Categorical
-from mvh.families.base import Family, n_states, states
+from mvh.families.base import Family, Natural, n_states, states
 from mvh.families.multinomial import MAX_LOG_ODDS, Gapped
-from mvh.inference.plan import InferencePlan, is_one_class, reacting_blocks
-
-
-class MultinomialEmission:
-    """The block at `x`, given its field in each state of the switch, `(states, *shape)`."""
-
-    def __init__(self, family: Family, fields: Array, x: Array, free: Array) -> None:
-        self.shape, fields, x, free = family.shape, fields.reshape(len(fields), -1), x.ravel(), free.ravel()
-        peak = jax.lax.stop_gradient(fields.max(axis=1))
-        self.odds = jnp.exp(fields - peak[:, None])
-        log_free, log_seen = (jnp.log(jnp.maximum(self.odds @ m.astype(x.dtype), 1e-30)) for m in (free, ~free))
-        seen, kept = jnp.where(free, 0, x), jnp.where(free, x, 0).sum()
-
-        self.unknown_total = isinstance(family, Gapped) & free.any() & ~free.all()
-        log_odds = jnp.where(self.unknown_total, log_free - log_seen, 0)
-        # Beside gaps, the observed columns are a multinomial of their own, at the depth that they have.
-        unseen = jnp.where(self.unknown_total, seen.sum() * jax.nn.softplus(log_odds), kept * (log_free + peak))
-        self.logits = fields @ seen + unseen + family.log_base(seen.reshape(self.shape)).sum()
-        """What the block adds to the log weight of each state."""
-
-        implied = seen.sum() * jnp.exp(jnp.minimum(log_odds, MAX_LOG_ODDS))
-        self.totals = jnp.where(self.unknown_total, implied, kept) * free.any()
-        self.scales = self.totals * jnp.exp(-jnp.maximum(log_free, math.log(1e-9)))
-        """Times the odds, each state's expected counts in the free columns."""
-
-    def mean(self, weights: Array) -> Array:
-        """Of the free columns, given the probability of each state."""
-        return ((weights * self.scales) @ self.odds).reshape(self.shape)
-
-    def variance(self, weights: Array) -> Array:
-        """The same for their variance. It is taken about the likeliest state, or deep counts would cancel it."""
-        best, squares = weights.argmax(), self.odds**2
-        centre, others = self.scales[best] * self.odds[best], weights.at[best].set(0)
-        first, second = (others * self.scales) @ self.odds, (others * self.scales**2) @ squares
-        between = second - 2 * centre * first + centre**2 * others.sum() - (first - centre * others.sum()) ** 2
-        fixed_total = (weights * self.scales**2 / jnp.maximum(self.totals, 1e-20)) @ squares
-        within = self.mean(weights).ravel() - jnp.where(self.unknown_total, 0, fixed_total)
-        return jnp.maximum(within + between, 0).reshape(self.shape)
-
+from mvh.inference.plan import InferencePlan, is_one_class, self_interacting_blocks
 
 LOG_2PI = math.log(2 * math.pi)
 
 Masks = Mapping[str, Array]
-"""Block -> a boolean for each unit."""
+"""Block -> a boolean for each unit, in the shape `family.unit_shape`."""
 
 
-class DenseCoupling(NamedTuple):
-    """A block's coupling to the dense units numbered `rows`: the energy has `-h[rows]' weight x`."""
+class Coefficients(NamedTuple):
+    """The arrays of the core that depend on the value of no block."""
 
-    rows: np.ndarray
-    weight: Array
+    precision: Array
+    """A, (dense units, dense units)."""
+    diagonal: dict[str, Array]
+    """Diagonal block -> d, (its size,)."""
+    couplings: dict[str, Array]
+    """Block -> W, (the dense units that it is coupled to, its size)."""
+    shifts: Array
+    """N, (the dense units that the indicator is coupled to, components). Without an indicator it is (0, 1)."""
+    states: Array | None
+    """The indicator's states, (components, *shape)."""
+    emissions: dict[str, Natural]
+    """Emission block -> its natural parameters in each component, (components, *shape)."""
 
 
 class Factorisation(NamedTuple):
-    """What follows from which units are free, whatever the values of the others."""
+    """What follows from which units are free, whatever the values of the fixed ones."""
 
     free: Masks
-    dense: Array
-    """Which dense units are free."""
-    slack: dict[str, Array]
-    """Per diagonal block, 1 / d where free and 0 elsewhere."""
-    root: Array
-    """The covariance of the dense units is `root' root`."""
+    dense_free: Array
+    """Which dense units are free, (dense units,)."""
+    conditional_variances: dict[str, Array]
+    """Diagonal block -> 1 / d where it is free, and 0 elsewhere."""
+    covariance_factor: Array
+    """R, (dense units, dense units). Within a component, the covariance of the dense units is R'R."""
     log_volume: Array
-    """The log of the integral of the quadratic term alone."""
-    shifts: Array
-    """(dense units, states): the switch's fields, whitened by `root`."""
+    """The log of the integral of the quadratic term alone over the free units."""
+    whitened_shifts: Array
+    """RN, (dense units, components)."""
 
 
 class GaussianMixtureBlock:
-    """The core of one staged energy. Make and use it inside one `jit`."""
+    """The core of an energy. Like the `BoundEnergy`, it must be made and used inside one `jit`.
 
-    def __init__(self, staged: BoundEnergy, plan: InferencePlan) -> None:
-        self.staged, self.plan, blocks = staged, plan, staged.blocks
-        ends = np.cumsum([0, *(blocks[name].size for name in plan.dense)])
+    Args:
+        energy: the energy, with no inputs left to give.
+        plan: which blocks are in the core.
+        coefficients: those of an earlier block, to spare computing them. Its energy must have differed from this
+            one only in the fields a, b and e.
+    """
+
+    def __init__(self, energy: BoundEnergy, plan: InferencePlan, coefficients: Coefficients | None = None) -> None:
+        self.energy = energy
+        self.plan = plan
+        self.zero = {name: jnp.zeros(family.shape) for name, family in energy.blocks.items()}
+        self.self_interacting = self_interacting_blocks(energy, plan)
+
+        ends = np.cumsum([0, *(energy.blocks[name].size for name in plan.dense)])
         self.size = int(ends[-1])
-        self.places = {name: np.arange(ends[i], ends[i + 1]) for i, name in enumerate(plan.dense)}
-        self.zero = zero = {name: jnp.zeros(family.shape) for name, family in blocks.items()}
-        self.reacting = reacting_blocks(staged, plan)
+        self.positions = {name: np.arange(ends[i], ends[i + 1]) for i, name in enumerate(plan.dense)}
+        """Dense block -> the positions of its units among all the dense units."""
+        coupled = [*plan.diagonal, *self.self_interacting, *([plan.indicator] if plan.indicator else [])]
+        self.neighbours = {name: self._dense_neighbours(name) for name in coupled}
+        """Block -> the positions of the dense units that it is coupled to."""
+        self.shifted = self.neighbours[plan.indicator] if plan.indicator else np.zeros(0, int)
+        """The positions of the dense units that the indicator is coupled to."""
+        self.coefficients = coefficients or self._read_coefficients()
 
-        outer = [*plan.diagonal, *self.reacting, *([plan.switch] if plan.switch else [])]
-        hessian = self._hessian([*plan.dense, *outer])
-        self.precision = jnp.hstack([hessian[name][:-1] for name in plan.dense] or [jnp.zeros((0, 0))])
-        self.links = {name: self._link(name, hessian[name]) for name in outer}
-        self.diagonal = {name: hessian[name][-1] for name in plan.diagonal}
+    def factorise(self, free: Masks) -> Factorisation:
+        """Factorise the precision of one example's free units. An improper energy gives NaN."""
+        diagonal = self.coefficients.diagonal
+        variances = {name: free[name].ravel() / d for name, d in diagonal.items()}
+        precision = self.coefficients.precision
+        for name, variance in variances.items():
+            rows, weight = self.coupling(name)
+            precision -= self.scatter(rows, self.scatter(rows, weight * variance @ weight.T).T)
 
-        self.listing: Array | None = None
-        """The switch's states, flattened; None when they are the rows of the identity."""
-        self.switch_fields = DenseCoupling(np.zeros(0, int), jnp.zeros((0, 1)))
-        if switch := plan.switch:
-            family = blocks[switch]
-            # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
-            numbers = jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0))
-            if is_one_class(family):
-                self.states = jax.nn.one_hot(numbers, family.size).reshape(-1, *family.shape)
-            else:
-                self.states = states(family, numbers)
-                self.listing = self.states.reshape(-1, family.size)
-            rows, weight = self.links[switch]
-            self.switch_fields = DenseCoupling(rows, self.per_state(weight))
-            at = jax.vmap(lambda x: {n: staged.natural(n, {**zero, switch: x}) for n in plan.leaves})
-            self.leaves = at(self.states)
+        dense_free = self.join(free).astype(bool)
+        identity = jnp.eye(self.size)
+        lower = jnp.linalg.cholesky(jnp.where(dense_free & dense_free[:, None], precision, identity))
+        factor = solve_triangular(lower, identity, lower=True) * dense_free
 
-    def per_state(self, linear: Array) -> Array:
-        """Evaluate linear functions of the switch, (..., its size), at each of its states."""
-        return linear if self.listing is None else linear @ self.listing.T
-
-    def pattern(self, free: Masks) -> Factorisation:
-        """Factorise for one example's free units. An improper energy gives NaN."""
-        slack = {name: free[name].ravel() / d for name, d in self.diagonal.items()}
-        precision = self.precision
-        for name, s in slack.items():
-            rows, weight = self.links[name]
-            precision -= self.spread(rows, self.spread(rows, weight * s @ weight.T).T)
-        dense = self.join(free).astype(bool)
-        lower = jnp.linalg.cholesky(jnp.where(dense & dense[:, None], precision, jnp.eye(self.size)))
-        root = solve_triangular(lower, jnp.eye(self.size), lower=True) * dense
-        log_volume = 0.5 * LOG_2PI * dense.sum() - jnp.log(jnp.diag(lower)).sum()
-        for name, d in self.diagonal.items():
+        log_volume = 0.5 * LOG_2PI * dense_free.sum() - jnp.log(jnp.diag(lower)).sum()
+        for name, d in diagonal.items():
             log_volume += 0.5 * jnp.where(free[name].ravel(), LOG_2PI - jnp.log(d), 0).sum()
-        rows, weight = self.switch_fields
-        return Factorisation(free, dense, slack, root, log_volume, self.gather(rows, root.T).T @ weight)
+        shifts = _gather(self.shifted, factor.T).T @ self.coefficients.shifts
+        return Factorisation(free, dense_free, variances, factor, log_volume, shifts)
+
+    def coupling(self, name: str) -> tuple[np.ndarray, Array]:
+        """The `rows` and `weight` of a block x whose term in the energy is `-h[rows]' weight x`."""
+        return self.neighbours[name], self.coefficients.couplings[name]
+
+    def flat_states(self) -> Array | None:
+        """The indicator's states, (components, its size). None stands for the identity, which is never multiplied."""
+        return self._flatten_states(self.coefficients.states)
 
     def join(self, values: Mapping[str, Array]) -> Array:
         """The dense blocks as one vector."""
@@ -160,78 +133,125 @@ class GaussianMixtureBlock:
 
     def split(self, vector: Array) -> State:
         """The inverse of `join`."""
-        return {name: self.gather(rows, vector).reshape(self.zero[name].shape) for name, rows in self.places.items()}
+        return {name: _gather(rows, vector).reshape(self.zero[name].shape) for name, rows in self.positions.items()}
 
-    def gather(self, rows: np.ndarray, x: Array) -> Array:
-        """`x[rows]` for increasing rows, by slices, which are faster than a gather and so is their gradient."""
-        return jnp.concatenate([x[run[0] : run[-1] + 1] for run in _runs(rows)] or [x[:0]])
-
-    def spread(self, rows: np.ndarray, x: Array) -> Array:
-        """The transpose of `gather`: put `x` at `rows` among the dense units, with zeros elsewhere."""
-        pieces, filled, used = [], 0, 0
-        for run in _runs(rows):
+    def scatter(self, rows: np.ndarray, x: Array) -> Array:
+        """Put `x` at these increasing positions among the dense units, with zeros elsewhere."""
+        pieces = []
+        filled = 0
+        used = 0
+        for run in _consecutive_runs(rows):
             pieces += [jnp.zeros((run[0] - filled, *x.shape[1:])), x[used : used + len(run)]]
-            filled, used = run[-1] + 1, used + len(run)
+            filled = run[-1] + 1
+            used += len(run)
         return jnp.concatenate([*pieces, jnp.zeros((self.size - filled, *x.shape[1:]))])
 
-    def _hessian(self, columns: list[str]) -> dict[str, Array]:
-        """The Hessian's columns for these blocks: a row for each dense unit, and last the sum of the diagonal units'.
+    def _dense_neighbours(self, name: str) -> np.ndarray:
+        neighbours = self.energy.structure.neighbours[name]
+        found = [rows for other, rows in self.positions.items() if other in neighbours]
+        return np.concatenate(found or [np.zeros(0, int)])
 
-        The diagonal units don't interact, so in their own columns that sum is their precision. One pass for all of it
-        compiles several times faster than one for each block.
+    def _flatten_states(self, values: Array | None) -> Array | None:
+        if values is None or self.plan.indicator is None or is_one_class(self.energy.blocks[self.plan.indicator]):
+            return None
+        return values.reshape(len(values), -1)
+
+    def _read_coefficients(self) -> Coefficients:
+        plan = self.plan
+        hessian = self._hessian([*plan.dense, *self.neighbours])
+        precision = jnp.hstack([hessian[name][:-1] for name in plan.dense] or [jnp.zeros((0, 0))])
+        couplings = {name: -_gather(rows, hessian[name]) for name, rows in self.neighbours.items()}
+        diagonal = {name: hessian[name][-1] for name in plan.diagonal}
+        indicator = plan.indicator
+        if not indicator:
+            return Coefficients(precision, diagonal, couplings, jnp.zeros((0, 1)), None, {})
+
+        family = self.energy.blocks[indicator]
+        # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
+        numbers = jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0))
+        if is_one_class(family):
+            values = jax.nn.one_hot(numbers, family.size).reshape(-1, *family.shape)
+        else:
+            values = states(family, numbers)
+
+        def emissions_at(value: Array) -> dict[str, Natural]:
+            return {name: self.energy.natural(name, {**self.zero, indicator: value}) for name in plan.emissions}
+
+        shifts = _at_each_state(couplings[indicator], self._flatten_states(values))
+        return Coefficients(precision, diagonal, couplings, shifts, values, jax.vmap(emissions_at)(values))
+
+    def _hessian(self, columns: list[str]) -> dict[str, Array]:
+        """Block -> its columns of the Hessian, (dense units + 1, its size).
+
+        The last row is the sum of the rows of all the diagonal units. Those units don't interact, so in their own
+        columns that sum is their precision. One pass for everything compiles several times faster than one for each
+        block.
         """
 
-        def slopes(x: Array) -> State:
-            point = {**self.zero, **self.split(x[:-1]), **{n: self.zero[n] + x[-1] for n in self.plan.diagonal}}
-            found = jax.grad(lambda part: self.staged({**point, **part}))({name: point[name] for name in columns})
+        def gradient(x: Array) -> State:
+            diagonal = {name: self.zero[name] + x[-1] for name in self.plan.diagonal}
+            point = {**self.zero, **self.split(x[:-1]), **diagonal}
+            found = jax.grad(lambda part: self.energy({**point, **part}))({name: point[name] for name in columns})
             return {name: slope.ravel() for name, slope in found.items()}
 
-        return {name: x.T for name, x in jax.jacfwd(slopes)(jnp.zeros(self.size + 1)).items()}
-
-    def _link(self, name: str, hessian: Array) -> DenseCoupling:
-        near = [other for other in self.plan.dense if other in self.staged.structure.neighbours[name]]
-        rows = np.concatenate([self.places[other] for other in near] or [np.zeros(0, int)])
-        return DenseCoupling(rows, -self.gather(rows, hessian))
-
-
-def _runs(rows: np.ndarray) -> list[np.ndarray]:
-    return [run for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(run)]
+        return {name: x.T for name, x in jax.jacfwd(gradient)(jnp.zeros(self.size + 1)).items()}
 
 
 class GaussianMixturePosterior:
-    """The core given its fixed units and every other block, whose values are read from `state`."""
+    """The joint distribution of the core's free units, for one example.
 
-    def __init__(self, core: GaussianMixtureBlock, pattern: Factorisation, state: State) -> None:
-        self.core, self.pattern, self.state = core, pattern, state
-        plan, staged = core.plan, core.staged
+    Args:
+        core: the core.
+        factorisation: that of the example's free units.
+        state: the values of the core's fixed units, and of every block outside the core.
+    """
+
+    def __init__(self, core: GaussianMixtureBlock, factorisation: Factorisation, state: State) -> None:
+        self.core = core
+        self.factorisation = factorisation
+        self.state = state
+        plan = core.plan
+        blocks = core.energy.blocks
+        coefficients = core.coefficients
+
+        # The energy and its gradient with the core at zero give the constant and the linear terms.
         given = {name: state[name] for name in plan.rest}
-        energy, slopes = jax.value_and_grad(lambda s: staged({**s, **given}))({n: core.zero[n] for n in plan.core})
+        origin = {name: core.zero[name] for name in plan.core}
+        constant, slopes = jax.value_and_grad(lambda point: core.energy({**point, **given}))(origin)
 
-        fixed = jnp.where(pattern.dense, 0, core.join(state))
-        field = -core.join(slopes)
-        pull = core.precision @ fixed
-        self.log_weight = pattern.log_volume - energy + (field - 0.5 * pull) @ fixed
-        self.fixed, self.alone = fixed, {}
-        field -= pull
-        for name, d in core.diagonal.items():
-            b, (rows, weight) = -slopes[name].ravel(), core.links[name]
-            # Where the units would be with the free dense units at zero.
-            own = b + core.gather(rows, fixed) @ weight
-            self.alone[name] = x = jnp.where(pattern.free[name].ravel(), own / d, state[name].ravel())
-            self.log_weight += (own - 0.5 * d * x) @ x
-            field += core.spread(rows, weight @ x)
-        self.whitened = pattern.root @ field
+        # Condition on the fixed dense units. `information` becomes the information vector of the free ones.
+        self.fixed = jnp.where(factorisation.dense_free, 0, core.join(state))
+        information = -core.join(slopes)
+        from_fixed = coefficients.precision @ self.fixed
+        self.log_weight = factorisation.log_volume - constant + (information - 0.5 * from_fixed) @ self.fixed
+        information -= from_fixed
+
+        # Integrate out the free diagonal units, and condition on the fixed ones.
+        self.baseline: State = {}
+        """Diagonal block -> its mean with the free dense units at zero."""
+        for name, d in coefficients.diagonal.items():
+            rows, weight = core.coupling(name)
+            field = -slopes[name].ravel() + _gather(rows, self.fixed) @ weight
+            x = jnp.where(factorisation.free[name].ravel(), field / d, state[name].ravel())
+            self.baseline[name] = x
+            self.log_weight += (field - 0.5 * d * x) @ x
+            information += core.scatter(rows, weight @ x)
+
+        self.whitened = factorisation.covariance_factor @ information
         self.log_weight += 0.5 * self.whitened @ self.whitened
 
-        self.counts = {
-            name: MultinomialEmission(staged.blocks[name], core.leaves[name].field, state[name], pattern.free[name])
-            for name in plan.leaves
-            if staged.blocks[name]._has_fixed_total
+        self.multinomials = {
+            name: MultinomialEmission(
+                blocks[name], coefficients.emissions[name].field, state[name], factorisation.free[name]
+            )
+            for name in plan.emissions
+            if blocks[name]._has_fixed_total
         }
         self.logits = jnp.zeros(1)
-        if plan.switch:
-            self.logits = self._switch_logits(plan.switch, -slopes[plan.switch].ravel())
+        if plan.indicator:
+            self.logits = self._component_logits(plan.indicator, -slopes[plan.indicator].ravel())
         self.weights = jax.nn.softmax(self.logits)
+        """The posterior probability of each component."""
 
     def log_evidence(self) -> Array:
         """The log of `exp(-energy)` summed over the core's free units, with the core's base measures."""
@@ -239,129 +259,219 @@ class GaussianMixturePosterior:
 
     def means(self) -> State:
         """The expected value of each core block. Fixed units keep their values."""
-        core, out = self.core, self._gaussian(self.whitened + self.pattern.shifts @ self.weights)
-        if switch := core.plan.switch:
-            mean = self.weights if core.listing is None else self.weights @ core.listing
-            out[switch] = mean.reshape(core.zero[switch].shape)
-        for name in core.plan.leaves:
-            if name in self.counts:
-                mean = self.counts[name].mean(self.weights)
+        core = self.core
+        means = self._gaussian_blocks(self.whitened + self.factorisation.whitened_shifts @ self.weights)
+        if indicator := core.plan.indicator:
+            flat_states = core.flat_states()
+            mean = self.weights if flat_states is None else self.weights @ flat_states
+            means[indicator] = mean.reshape(core.zero[indicator].shape)
+        for name in core.plan.emissions:
+            if name in self.multinomials:
+                mean = self.multinomials[name].mean(self.weights)
             else:
-                mean = jnp.tensordot(self.weights, core.staged.blocks[name].mean(core.leaves[name]), 1)
-            out[name] = self._where_free(name, mean, self.state[name])
-        return out
+                by_component = core.energy.blocks[name].mean(core.coefficients.emissions[name])
+                mean = jnp.tensordot(self.weights, by_component, 1)
+            means[name] = self._where_free(name, mean, self.state[name])
+        return means
 
     def variances(self, names: tuple[str, ...]) -> State:
-        """The variance of each element of those of these blocks that are in the core."""
-        core, root, out = self.core, self.pattern.root, {}
+        """The variance of each element of these blocks. Those that are not in the core are left out."""
+        core = self.core
+        variances = {}
         for name in names:
-            if name in self.counts:
-                out[name] = self._where_free(name, self.counts[name].variance(self.weights), 0)
-            elif name in core.plan.leaves:
-                family, natural = core.staged.blocks[name], core.leaves[name]
-                variance = jnp.tensordot(self.weights, family.variance(natural), 1) + self._spread(family.mean(natural))
-                out[name] = self._where_free(name, variance, 0)
-            elif name == core.plan.switch:
-                spread = self.weights * (1 - self.weights) if core.listing is None else self._spread(core.listing)
-                out[name] = spread.reshape(core.zero[name].shape)
+            if name in self.multinomials:
+                variances[name] = self._where_free(name, self.multinomials[name].variance(self.weights), 0)
+            elif name in core.plan.emissions:
+                family = core.energy.blocks[name]
+                natural = core.coefficients.emissions[name]
+                within = jnp.tensordot(self.weights, family.variance(natural), 1)
+                variances[name] = self._where_free(name, within + self._between_components(family.mean(natural)), 0)
+            elif name == core.plan.indicator:
+                flat = core.flat_states()
+                variance = self.weights * (1 - self.weights) if flat is None else self._between_components(flat)
+                variances[name] = variance.reshape(core.zero[name].shape)
             elif name in core.plan.core:
-                if name in core.diagonal:
-                    (rows, weight), own = core.links[name], self.pattern.slack[name]
-                    response = core.gather(rows, root.T).T @ weight * own
-                else:
-                    response, own = core.gather(core.places[name], root.T).T, jnp.zeros(())
-                variance = own + jnp.sum(response**2, axis=0)
-                if core.plan.switch:
-                    rows, fields = core.switch_fields
-                    variance += self._spread(fields.T @ (core.gather(rows, root.T) @ response))
-                out[name] = variance.reshape(core.zero[name].shape)
-        return out
+                variances[name] = self._gaussian_variance(name).reshape(core.zero[name].shape)
+        return variances
 
     def sample(self, key: Array) -> State:
         """One exact draw of every core block."""
         core = self.core
         keys = iter(jax.random.split(key, 2 + len(core.plan.core)))
         k = jax.random.categorical(next(keys), self.logits)
-        out = self._gaussian(self.whitened + self.pattern.shifts[:, k] + jax.random.normal(next(keys), (core.size,)))
-        for name, slack in self.pattern.slack.items():
-            out[name] += (jnp.sqrt(slack) * jax.random.normal(next(keys), slack.shape)).reshape(out[name].shape)
-        if core.plan.switch:
-            shape = core.zero[core.plan.switch].shape
-            out[core.plan.switch] = (
-                jax.nn.one_hot(k, len(self.logits)) if core.listing is None else core.listing[k]
-            ).reshape(shape)
-        for name in core.plan.leaves:
-            leaf, natural = core.staged.blocks[name], jax.tree.map(lambda x: x[k], core.leaves[name])
-            draw = leaf.sample(next(keys), leaf._given(natural, self.state[name], self.pattern.free[name]))
-            out[name] = self._where_free(name, draw, self.state[name])
-        failed = jnp.isnan(self.weights).any()  # `categorical` would hide a NaN
-        return {name: jnp.where(failed, jnp.nan, x) for name, x in out.items()}
+        noise = jax.random.normal(next(keys), (core.size,))
+        draws = self._gaussian_blocks(self.whitened + self.factorisation.whitened_shifts[:, k] + noise)
+        for name, variance in self.factorisation.conditional_variances.items():
+            noise = jnp.sqrt(variance) * jax.random.normal(next(keys), variance.shape)
+            draws[name] += noise.reshape(draws[name].shape)
+        if indicator := core.plan.indicator:
+            flat_states = core.flat_states()
+            value = jax.nn.one_hot(k, len(self.logits)) if flat_states is None else flat_states[k]
+            draws[indicator] = value.reshape(core.zero[indicator].shape)
+        for name in core.plan.emissions:
+            family = core.energy.blocks[name]
+            natural = jax.tree.map(lambda x: x[k], core.coefficients.emissions[name])
+            natural = family._given(natural, self.state[name], self.factorisation.free[name])
+            draws[name] = self._where_free(name, family.sample(next(keys), natural), self.state[name])
+        failed = jnp.isnan(self.weights).any()  # `categorical` would hide a NaN.
+        return {name: jnp.where(failed, jnp.nan, x) for name, x in draws.items()}
 
-    def without_echo(self, name: str, field: Array) -> Array:
-        """Correct a reacting block's field, found at the core's means, for each unit's effect on those means.
+    def without_self_interaction(self, name: str, field: Array) -> Array:
+        """Correct a block's field, found at the core's means, for each unit's own effect on those means.
 
-        With the Gaussian units summed out, the block's units are coupled by J = W' Cov W. Plain mean field lets a
-        unit hear its own mean through J, which makes it overconfident. Here its own term is exact, as x^2 is linear.
+        With the Gaussian units integrated out, the block's units are coupled by J = W' Cov W. Plain mean field couples
+        a unit to its own mean through J, which makes it overconfident. Here its own term is exact, since x^2 is linear
+        in a two-valued x. This is akin to the Onsager correction.
         """
-        core, family, mean = self.core, self.core.staged.blocks[name], self.state[name]
-        rows, weight = core.links[name]
-        response = (core.gather(rows, self.pattern.root.T).T @ weight).reshape(core.size, *family.shape)
-        own = jnp.sum(response**2, axis=0)
+        family = self.core.energy.blocks[name]
+        mean = self.state[name]
+        rows, weight = self.core.coupling(name)
+        response = _gather(rows, self.factorisation.covariance_factor.T).T @ weight
+        response = response.reshape(self.core.size, *family.shape)
+        diagonal = jnp.sum(response**2, axis=0)
         if isinstance(family, Categorical):
-            heard = jnp.einsum("h...c,h...->...c", response, jnp.einsum("h...c,...c->h...", response, mean))
-            return field + 0.5 * own - heard
+            from_own_mean = jnp.einsum("h...c,h...->...c", response, jnp.einsum("h...c,...c->h...", response, mean))
+            return field + 0.5 * diagonal - from_own_mean
         assert family._midpoint is not None
-        return field + own * (family._midpoint - mean)
+        return field + diagonal * (family._midpoint - mean)
 
-    def _switch_logits(self, switch: str, field: Array) -> Array:
-        core, pattern, family = self.core, self.pattern, self.core.staged.blocks[switch]
-        rows, fields = core.switch_fields
-        logits = core.per_state(field) + family.log_base(core.states).reshape(fields.shape[1], -1).sum(axis=1)
-        logits += core.gather(rows, self.fixed + self.whitened @ pattern.root) @ fields
-        logits += 0.5 * jnp.sum(pattern.shifts**2, axis=0)
-        for name in core.plan.leaves:
-            if name in self.counts:
-                logits += self.counts[name].logits
+    def _component_logits(self, indicator: str, field: Array) -> Array:
+        """The log weight of each component, up to `log_weight`, given the indicator's field with the core at zero."""
+        core = self.core
+        factorisation = self.factorisation
+        shifts = core.coefficients.shifts
+        flat_states = core.flat_states()
+        assert core.coefficients.states is not None
+        log_base = core.energy.blocks[indicator].log_base(core.coefficients.states)
+        logits = _at_each_state(field, flat_states) + log_base.reshape(shifts.shape[1], -1).sum(axis=1)
+        logits += _gather(core.shifted, self.fixed + self.whitened @ factorisation.covariance_factor) @ shifts
+        logits += 0.5 * jnp.sum(factorisation.whitened_shifts**2, axis=0)
+
+        for name in core.plan.emissions:
+            if name in self.multinomials:
+                logits += self.multinomials[name].logits
                 continue
-            leaf, natural, free = core.staged.blocks[name], core.leaves[name], pattern.free[name]
+            family = core.energy.blocks[name]
+            natural = core.coefficients.emissions[name]
+            free = factorisation.free[name]
             x = self._where_free(name, 0, self.state[name])
-            logits += jnp.tensordot(natural.field, x, x.ndim) + jnp.where(free, 0, leaf.log_base(x)).sum()
+            logits += jnp.tensordot(natural.field, x, x.ndim) + jnp.where(free, 0, family.log_base(x)).sum()
             if natural.precision is not None:
                 logits -= 0.5 * jnp.tensordot(natural.precision, x**2, x.ndim)
-            logits += jnp.tensordot(leaf.log_partition(natural), free.astype(x.dtype), free.ndim)
-        held = self._where_free(switch, 0, self.state[switch]).ravel()
-        if core.listing is None:
-            return jnp.where(pattern.free[switch].any() | (held > 0), logits, -jnp.inf)
-        fixed = self._where_free(switch, 0.0, 1.0).ravel()
-        distance = core.listing**2 @ fixed - 2 * core.listing @ held + held @ held
-        return jnp.where(distance < 0.5, logits, -jnp.inf)
+            logits += jnp.tensordot(family.log_partition(natural), free.astype(x.dtype), free.ndim)
 
-    def _gaussian(self, whitened: Array) -> State:
-        """The dense blocks at this whitened point, and the diagonal ones at their means given it."""
-        core, moved = self.core, whitened @ self.pattern.root
-        out = core.split(self.fixed + moved)
-        for name, slack in self.pattern.slack.items():
-            rows, weight = core.links[name]
-            out[name] = (self.alone[name] + slack * (core.gather(rows, moved) @ weight)).reshape(core.zero[name].shape)
-        return out
+        # Rule out the components that disagree with the indicator's fixed units.
+        values = self._where_free(indicator, 0, self.state[indicator]).ravel()
+        if flat_states is None:
+            return jnp.where(factorisation.free[indicator].any() | (values > 0), logits, -jnp.inf)
+        is_fixed = self._where_free(indicator, 0.0, 1.0).ravel()
+        squared_distance = flat_states**2 @ is_fixed - 2 * flat_states @ values + values @ values
+        return jnp.where(squared_distance < 0.5, logits, -jnp.inf)
 
-    def _spread(self, values: Array) -> Array:
-        """The variance, over the switch's states, of `values[state]`."""
+    def _gaussian_blocks(self, whitened: Array) -> State:
+        """The dense blocks at a point in whitened coordinates, and the diagonal ones at their means given it."""
+        core = self.core
+        free_values = whitened @ self.factorisation.covariance_factor
+        values = core.split(self.fixed + free_values)
+        for name, variance in self.factorisation.conditional_variances.items():
+            rows, weight = core.coupling(name)
+            mean = self.baseline[name] + variance * (_gather(rows, free_values) @ weight)
+            values[name] = mean.reshape(core.zero[name].shape)
+        return values
+
+    def _gaussian_variance(self, name: str) -> Array:
+        """The variances of a dense or diagonal block, flat."""
+        core = self.core
+        factor = self.factorisation.covariance_factor
+        # `response` is the derivative of the block's mean in the whitened coordinates.
+        if name in core.plan.diagonal:
+            rows, weight = core.coupling(name)
+            conditional = self.factorisation.conditional_variances[name]
+            response = _gather(rows, factor.T).T @ weight * conditional
+        else:
+            conditional = jnp.zeros(())
+            response = _gather(core.positions[name], factor.T).T
+        variance = conditional + jnp.sum(response**2, axis=0)
+        if core.plan.indicator:
+            offsets = core.coefficients.shifts.T @ (_gather(core.shifted, factor.T) @ response)
+            variance += self._between_components(offsets)
+        return variance
+
+    def _between_components(self, values: Array) -> Array:
+        """The variance over the components of `values`, (components, ...)."""
         values = values - values.mean(axis=0)
         return jnp.maximum(jnp.tensordot(self.weights, values**2, 1) - jnp.tensordot(self.weights, values, 1) ** 2, 0)
 
-    def _where_free(self, name: str, free: Array | float, fixed: Array | float) -> Array:
-        return jnp.where(self.core.staged.blocks[name].per_element(self.pattern.free[name]), free, fixed)
+    def _where_free(self, name: str, if_free: Array | float, if_fixed: Array | float) -> Array:
+        family = self.core.energy.blocks[name]
+        return jnp.where(family.per_element(self.factorisation.free[name]), if_free, if_fixed)
+
+
+class MultinomialEmission:
+    """A multinomial block that is coupled only to the mixture indicator, for one example.
+
+    The family's own methods would make an array of components by columns for each example. Here an example costs
+    only matrix products.
+
+    Args:
+        family: the block's family.
+        fields: its field in each component, (components, *shape).
+        x: its counts. Those of the free columns matter only through their total.
+        free: which columns are free.
+    """
+
+    def __init__(self, family: Family, fields: Array, x: Array, free: Array) -> None:
+        self.shape = family.shape
+        fields = fields.reshape(len(fields), -1)
+        x = x.ravel()
+        free = free.ravel()
+        peak = jax.lax.stop_gradient(fields.max(axis=1))
+        self.odds = jnp.exp(fields - peak[:, None])
+        log_free = jnp.log(jnp.maximum(self.odds @ free.astype(x.dtype), 1e-30))
+        log_observed = jnp.log(jnp.maximum(self.odds @ (~free).astype(x.dtype), 1e-30))
+        observed = jnp.where(free, 0, x)
+        free_total = jnp.where(free, x, 0).sum()
+
+        # If some columns are missing, the observed ones are a multinomial of their own, with the total that they have.
+        self.unknown_total = isinstance(family, Gapped) & free.any() & ~free.all()
+        log_odds = jnp.where(self.unknown_total, log_free - log_observed, 0)
+        of_free = jnp.where(
+            self.unknown_total, observed.sum() * jax.nn.softplus(log_odds), free_total * (log_free + peak)
+        )
+        self.logits = fields @ observed + of_free + family.log_base(observed.reshape(self.shape)).sum()
+        """What the block adds to the log weight of each component."""
+
+        implied_total = observed.sum() * jnp.exp(jnp.minimum(log_odds, MAX_LOG_ODDS))
+        self.totals = jnp.where(self.unknown_total, implied_total, free_total) * free.any()
+        self.scales = self.totals * jnp.exp(-jnp.maximum(log_free, math.log(1e-9)))
+        """Multiplied by `odds`, these give each component's expected counts in the free columns."""
+
+    def mean(self, weights: Array) -> Array:
+        """The expected counts of the free columns, given the probability of each component."""
+        return ((weights * self.scales) @ self.odds).reshape(self.shape)
+
+    def variance(self, weights: Array) -> Array:
+        """Their variances. Moments are taken about the likeliest component, or large counts would cancel."""
+        best = weights.argmax()
+        squares = self.odds**2
+        centre = self.scales[best] * self.odds[best]
+        others = weights.at[best].set(0)
+        first = (others * self.scales) @ self.odds
+        second = (others * self.scales**2) @ squares
+        between = second - 2 * centre * first + centre**2 * others.sum() - (first - centre * others.sum()) ** 2
+        fixed_total = (weights * self.scales**2 / jnp.maximum(self.totals, 1e-20)) @ squares
+        within = self.mean(weights).ravel() - jnp.where(self.unknown_total, 0, fixed_total)
+        return jnp.maximum(within + between, 0).reshape(self.shape)
 
 
 class Enumeration:
-    """One example's posterior, as a mixture with a component for each joint state of some blocks.
+    """One example's posterior, as a mixture with a component for each joint state of some blocks outside the core.
 
     Args:
         blocks: the blocks whose states are enumerated.
         core_given: the core's distribution at a state of all the blocks.
-        state: the example. Its free units are ignored.
-        free: which units are missing.
+        state: the example. The values of its free units are ignored.
+        free: which units are free.
     """
 
     def __init__(
@@ -371,23 +481,29 @@ class Enumeration:
         state: State,
         free: Masks,
     ) -> None:
-        self.blocks, self.core_given, self.state, self.free = blocks, core_given, state, free
+        self.blocks = blocks
+        self.core_given = core_given
+        self.state = state
+        self.free = free
         self.counts = [n_states(family) or 0 for family in blocks.values()]
         self.numbers = jnp.arange(math.prod(self.counts))
 
-    def moments(self, spread: tuple[str, ...]) -> tuple[State, State]:
-        """The mean of every block, and the variances of those in `spread`."""
+    def moments(self, with_variance: tuple[str, ...]) -> tuple[State, State]:
+        """The mean of every block, and the variances of those in `with_variance`."""
 
         @jax.checkpoint  # A gradient would otherwise keep every component's arrays.
         def add(carry: tuple[Array, State, State], number: Array) -> tuple[tuple[Array, State, State], None]:
+            log_total, means, variances = carry
             state, core, log_weight = self._component(number)
-            total = jnp.logaddexp(carry[0], log_weight)
-            share = jnp.exp(log_weight - total)
-            return (total, *blend(*carry[1:], state | core.means(), core.variances(spread), share)), None
+            log_total = jnp.logaddexp(log_total, log_weight)
+            weight = jnp.exp(log_weight - log_total)
+            moments = mix_moments(means, variances, state | core.means(), core.variances(with_variance), weight)
+            return (log_total, *moments), None
 
         zero = jax.tree.map(jnp.zeros_like, self.state)
-        start = jnp.asarray(-jnp.inf), zero, {name: zero[name] for name in spread}
-        return jax.lax.scan(add, start, self.numbers)[0][1:]
+        initial = jnp.asarray(-jnp.inf), zero, {name: zero[name] for name in with_variance}
+        (_, means, variances), _ = jax.lax.scan(add, initial, self.numbers)
+        return means, variances
 
     def sample(self, key: Array) -> State:
         """One exact draw of every block."""
@@ -397,8 +513,8 @@ class Enumeration:
 
     def log_evidence(self) -> Array:
         """The log of `exp(-energy)` summed over all the free units, with their base measures."""
-        repeats = sum((~self.free[name]).sum() * math.log(f.n_values or 1) for name, f in self.blocks.items())
-        return jax.nn.logsumexp(self._log_weights()) - repeats
+        log_repeats = sum((~self.free[name]).sum() * math.log(f.n_values or 1) for name, f in self.blocks.items())
+        return jax.nn.logsumexp(self._log_weights()) - log_repeats
 
     def _log_weights(self) -> Array:
         return jax.lax.map(lambda number: self._component(number)[2], self.numbers)
@@ -406,8 +522,8 @@ class Enumeration:
     def _component(self, number: Array) -> tuple[State, GaussianMixturePosterior, Array]:
         """A joint state, the core's distribution given it, and its log weight.
 
-        An observed unit keeps its value. So every state of the others comes up equally often, once for each value
-        that it might have had.
+        A fixed unit keeps its value. So every state of the free units comes up equally often, once for each value
+        that the fixed ones might have had.
         """
         digits = jnp.unravel_index(number, self.counts)
         state = self.state | {
@@ -419,8 +535,30 @@ class Enumeration:
         return state, core, core.log_evidence() + log_base
 
 
-def blend(mean: State, variance: State, now: State, spread: State, share: Array) -> tuple[State, State]:
-    """The moments of a mixture once a new part makes up this `share`. A block not in `spread` has none in that part."""
-    steps = {name: now[name] - x for name, x in mean.items()}
-    variance = {n: (1 - share) * (x + share * steps[n] ** 2) + share * spread.get(n, 0) for n, x in variance.items()}
-    return {name: x + share * steps[name] for name, x in mean.items()}, variance
+def mix_moments(
+    means: State, variances: State, new_means: State, new_variances: State, weight: Array
+) -> tuple[State, State]:
+    """The moments of a mixture of two distributions, the new one having this weight.
+
+    A block that is not in `new_variances` is constant under the new distribution.
+    """
+    steps = {name: new_means[name] - mean for name, mean in means.items()}
+    variances = {
+        name: (1 - weight) * (variance + weight * steps[name] ** 2) + weight * new_variances.get(name, 0)
+        for name, variance in variances.items()
+    }
+    return {name: mean + weight * steps[name] for name, mean in means.items()}, variances
+
+
+def _at_each_state(linear: Array, flat_states: Array | None) -> Array:
+    """Evaluate linear functions of the indicator, (..., its size), at each of its states."""
+    return linear if flat_states is None else linear @ flat_states.T
+
+
+def _gather(rows: np.ndarray, x: Array) -> Array:
+    """`x[rows]` for increasing rows. It uses slices, which are faster than a gather, and so is their gradient."""
+    return jnp.concatenate([x[run[0] : run[-1] + 1] for run in _consecutive_runs(rows)] or [x[:0]])
+
+
+def _consecutive_runs(rows: np.ndarray) -> list[np.ndarray]:
+    return [run for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(run)]

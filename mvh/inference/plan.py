@@ -1,4 +1,8 @@
-"""Which blocks of an energy can be treated exactly, decided from its structure alone."""
+"""Which blocks of an energy can be inferred exactly, decided from its structure alone.
+
+The *core* of an energy is a set of blocks whose joint distribution, given all the other blocks, is a mixture of
+Gaussians with a tied covariance. `gaussian_mixture.py` does the algebra for it, and `solver.py` treats the rest.
+"""
 
 import dataclasses
 import itertools
@@ -13,13 +17,17 @@ from mvh.families import Categorical, Family, Gaussian
 from mvh.families.base import n_states
 
 MAX_DENSE_UNITS = 2048
+"""The largest number of Gaussian units that are factorised together."""
 MAX_CLASSES = 4096
+"""The largest number of classes of a single categorical unit that is enumerated."""
 MAX_STATES = 256
+"""The largest number of joint states of a mixture indicator that has several units."""
 MAX_ENUMERATED = 64
+"""The largest number of joint states of the views that are enumerated outside the core."""
 
 
 class ModelGraph(NamedTuple):
-    """What a staged energy knows of itself without its parameters."""
+    """The blocks of an energy and its structure, without its parameters. A `BoundEnergy` has the same fields."""
 
     visible: Blocks
     hidden: Blocks
@@ -28,61 +36,81 @@ class ModelGraph(NamedTuple):
 
 
 def graph_of(energy: Energy) -> ModelGraph:
-    """The energy's blocks and structure, at no numerical cost."""
+    """The energy's blocks and structure. No numerical work is done."""
     found = structure(energy)
     return ModelGraph(Blocks(energy.visible), Blocks(energy.hidden), energy.blocks, found)
 
 
 @dataclasses.dataclass(frozen=True)
 class InferencePlan:
-    """The *core* is the first four fields: blocks whose joint law, given the `rest`, is a tractable mixture."""
+    """A partition of the blocks. The first four fields make up the core."""
 
     dense: tuple[str, ...]
-    """Jointly Gaussian blocks that are solved together, by one factorisation."""
+    """Jointly Gaussian blocks that are solved together, by one Cholesky factorisation."""
     diagonal: tuple[str, ...]
-    """Gaussian blocks whose units are independent given the dense ones, and are summed out first."""
-    switch: str | None
-    """A small discrete hidden block whose states are listed. It shifts the dense blocks' fields."""
-    leaves: tuple[str, ...]
-    """Blocks of any family that touch nothing but the switch."""
+    """Gaussian blocks whose units are independent given the dense ones. They are integrated out first."""
+    indicator: str | None
+    """The mixture indicator: a small discrete hidden block that shifts the fields of the dense blocks."""
+    emissions: tuple[str, ...]
+    """Blocks of any family that are coupled to nothing but the indicator."""
     rest: tuple[str, ...]
+    """The blocks outside the core."""
 
     @property
     def core(self) -> tuple[str, ...]:
         """Every block that is treated exactly."""
-        return (*self.dense, *self.diagonal, *([self.switch] if self.switch else []), *self.leaves)
+        indicator = [self.indicator] if self.indicator else []
+        return (*self.dense, *self.diagonal, *indicator, *self.emissions)
+
+    @classmethod
+    def without_core(cls, model: "ModelGraph | BoundEnergy") -> "InferencePlan":
+        """The plan that updates every block on its own."""
+        return cls((), (), None, (), tuple(model.blocks))
 
 
 def gibbs_plan(model: ModelGraph | BoundEnergy, fixed: Collection[str] = ()) -> InferencePlan:
-    """The largest core found, or an empty one if it would add nothing to updating blocks one at a time.
+    """The plan for Gibbs sampling.
 
-    A block in `fixed` is never the switch, so it may be held at means, which are none of its listed states.
+    Args:
+        model: the energy's blocks and structure.
+        fixed: blocks that are clamped. None of them becomes the indicator, so they may be clamped to means, which
+            are not among the states that would be enumerated.
+
+    Returns:
+        The plan with the largest core found. The core is empty if it would add nothing to updating the blocks one at
+        a time.
     """
-    listable = (name for name in model.hidden if name not in fixed and _can_list(model, name))
-    switches = sorted(listable, key=lambda name: -model.blocks[name].size)
-    found = (_layout_around(model, switch) for switch in (*switches, None))
-    return next((plan for plan in found if plan), InferencePlan((), (), None, (), tuple(model.blocks)))
+    candidates = [name for name in model.hidden if name not in fixed and _can_be_indicator(model, name)]
+    candidates.sort(key=lambda name: -model.blocks[name].size)
+    for indicator in (*candidates, None):
+        if plan := _plan_around(model, indicator):
+            return plan
+    return InferencePlan.without_core(model)
 
 
 def posterior_plan(model: ModelGraph | BoundEnergy, fixed: Collection[str] = ()) -> InferencePlan:
-    """`gibbs_plan`, with the Gaussian hidden blocks that touch only yes/no or class views in its core too.
+    """The plan for posterior moments. Its arguments are those of `gibbs_plan`.
 
-    A Gibbs sweep gains nothing from that, but a posterior mean does. Left outside the core, such a block takes a
-    missing unit's mean for evidence and echoes it back, until mean field is certain of one class whatever the row.
+    Its core also has the Gaussian hidden blocks that are coupled only to binary or categorical views. A Gibbs sweep
+    gains nothing from that, but a posterior mean does. Left outside the core, such a block treats the mean of a
+    missing unit as evidence and feeds it back, until mean field is certain of one class whatever the row.
     """
-    plan, blocks, structure = gibbs_plan(model, fixed), model.blocks, model.structure
-    finite = {name for name in plan.rest if name in model.visible and blocks[name].n_values}
-    added = tuple(
-        name
-        for name in plan.rest
-        if name in model.hidden
-        and isinstance(blocks[name], Gaussian)
-        and (near := structure.neighbours[name]) <= finite
-        and not near <= set(fixed)
-        and structure.constant_curvature([name, *near], given_inputs=True)
-    )
+    plan = gibbs_plan(model, fixed)
+    finite_views = {name for name in plan.rest if name in model.visible and model.blocks[name].n_values}
+
+    def joins_core(name: str) -> bool:
+        neighbours = model.structure.neighbours[name]
+        return (
+            name in model.hidden
+            and isinstance(model.blocks[name], Gaussian)
+            and neighbours <= finite_views
+            and not neighbours <= set(fixed)
+            and model.structure.constant_curvature([name, *neighbours], given_inputs=True)
+        )
+
+    added = tuple(filter(joins_core, plan.rest))
     dense = (*plan.dense, *added)
-    if sum(blocks[name].size for name in dense) > MAX_DENSE_UNITS:
+    if sum(model.blocks[name].size for name in dense) > MAX_DENSE_UNITS:
         return plan
     return dataclasses.replace(plan, dense=dense, rest=tuple(name for name in plan.rest if name not in added))
 
@@ -90,38 +118,51 @@ def posterior_plan(model: ModelGraph | BoundEnergy, fixed: Collection[str] = ())
 def enumerated_blocks(
     model: ModelGraph | BoundEnergy, plan: InferencePlan, fixed: Collection[str] = ()
 ) -> tuple[str, ...]:
-    """The free blocks outside a Gaussian core, if they are views with so few joint states that a sum can take all.
+    """The free blocks outside a Gaussian core, if they can be enumerated, and otherwise none.
 
-    That is 64 states, or a single column with any number of classes.
+    They must all be views, with at most `MAX_ENUMERATED` joint states, or else be a single categorical column.
     """
-    loose = tuple(name for name in plan.rest if name not in fixed)
-    if not plan.dense or not model.hidden.keys().isdisjoint(loose):
+    free = tuple(name for name in plan.rest if name not in fixed)
+    if not plan.dense or not model.hidden.keys().isdisjoint(free):
         return ()
-    joint_states = math.prod(n_states(model.blocks[name]) or math.inf for name in loose)
-    one_column = len(loose) == 1 and is_one_class(model.blocks[loose[0]])
-    return loose if joint_states <= (MAX_CLASSES if one_column else MAX_ENUMERATED) else ()
+    joint_states = math.prod(n_states(model.blocks[name]) or math.inf for name in free)
+    one_column = len(free) == 1 and is_one_class(model.blocks[free[0]])
+    return free if joint_states <= (MAX_CLASSES if one_column else MAX_ENUMERATED) else ()
+
+
+def solves_exactly(model: ModelGraph | BoundEnergy, plan: InferencePlan, fixed: Collection[str] = ()) -> bool:
+    """Whether every block that is not `fixed` is in the core or is enumerated."""
+    return set(plan.rest) <= set(fixed) or bool(enumerated_blocks(model, plan, fixed))
 
 
 def mean_field_holds(model: ModelGraph | BoundEnergy, free: tuple[str, ...]) -> bool:
-    """Whether the mean-field update of each free block is its conditional at the others' means."""
-    structure, core = model.structure, gibbs_plan(model, model.blocks.keys() - set(free)).core
+    """Whether mean field has a closed form: each free block's update is its conditional at the others' means."""
+    structure = model.structure
+    core = gibbs_plan(model, model.blocks.keys() - set(free)).core
     closed = all(name in core or structure.form[name].kind == "independent" for name in free)
     pairs = [(a, b) for a, b in itertools.combinations(free, 2) if a in structure.neighbours[b]]
     return closed and all(structure.degree(pair) <= 2 or set(pair) <= set(core) for pair in pairs)
 
 
-def reacting_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan) -> tuple[str, ...]:
-    """Two-valued blocks outside the core that touch it only through a fixed coupling to the dense blocks."""
+def self_interacting_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan) -> tuple[str, ...]:
+    """The two-valued blocks outside the core whose only coupling to it is a constant one to the dense blocks.
+
+    Once the Gaussian units are integrated out, each unit of such a block interacts with itself. Mean field corrects
+    for that with `GaussianMixturePosterior.without_self_interaction`.
+    """
     structure = model.structure
-    return tuple(
-        name
-        for name in plan.rest
-        if model.blocks[name]._midpoint is not None
-        and structure.degree([name]) == 1
-        and (touched := structure.neighbours[name].intersection(plan.core))
-        and touched <= set(plan.dense)
-        and structure.constant_curvature([*plan.dense, name], given_inputs=True)
-    )
+
+    def qualifies(name: str) -> bool:
+        coupled = structure.neighbours[name].intersection(plan.core)
+        return (
+            model.blocks[name]._midpoint is not None
+            and structure.degree([name]) == 1
+            and bool(coupled)
+            and coupled <= set(plan.dense)
+            and structure.constant_curvature([*plan.dense, name], given_inputs=True)
+        )
+
+    return tuple(filter(qualifies, plan.rest))
 
 
 def is_one_class(family: Family) -> bool:
@@ -129,40 +170,48 @@ def is_one_class(family: Family) -> bool:
     return isinstance(family, Categorical) and family.size == family.classes
 
 
-def _can_list(model: ModelGraph | BoundEnergy, name: str) -> bool:
+def _can_be_indicator(model: ModelGraph | BoundEnergy, name: str) -> bool:
+    """Whether a block has few states, and the energy is linear in it."""
     family = model.blocks[name]
     limit = MAX_CLASSES if is_one_class(family) else MAX_STATES
-    return (n_states(family) or limit + 1) <= limit and model.structure.degree([name]) <= 1
+    return (n_states(family) or math.inf) <= limit and model.structure.degree([name]) <= 1
 
 
-def _layout_around(model: ModelGraph | BoundEnergy, switch: str | None) -> InferencePlan | None:
-    structure, blocks = model.structure, model.blocks
-    near = structure.neighbours[switch] if switch else frozenset()
-    leaves = tuple(
+def _plan_around(model: ModelGraph | BoundEnergy, indicator: str | None) -> InferencePlan | None:
+    """The plan with this mixture indicator, or with none. None if its core would be useless or too large."""
+    structure = model.structure
+    blocks = model.blocks
+    shifted = structure.neighbours[indicator] if indicator else frozenset()
+    emissions = tuple(
         name
         for name, family in blocks.items()
-        if structure.neighbours[name] == {switch}
+        if structure.neighbours[name] == {indicator}
         and structure.form[name].kind == "independent"
         and structure.degree([name]) <= 1 + family.quadratic
         and not family._is_piecewise_quadratic
     )
+
+    # Gaussian blocks join for as long as their joint precision depends on no block.
     gaussian: list[str] = []
     for name, family in blocks.items():
-        together = [*gaussian, name, *([switch] if switch else [])]
-        steady = structure.constant_curvature(together, given_inputs=True)
-        if isinstance(family, Gaussian) and name not in leaves and steady:
+        together = [*gaussian, name, *([indicator] if indicator else [])]
+        constant = structure.constant_curvature(together, given_inputs=True)
+        if isinstance(family, Gaussian) and name not in emissions and constant:
             gaussian.append(name)
+
+    # Views before hidden blocks, and large blocks first, so that little is left to factorise.
     diagonal: list[str] = []
     for name in sorted(gaussian, key=lambda name: (name in model.hidden, -blocks[name].size)):
-        alone = structure.neighbours[name].isdisjoint(diagonal) and name not in near
-        if alone and structure.form[name].kind == "independent":
+        uncoupled = structure.neighbours[name].isdisjoint(diagonal) and name not in shifted
+        if uncoupled and structure.form[name].kind == "independent":
             diagonal.append(name)
     dense = tuple(name for name in gaussian if name not in diagonal)
     diagonal = [name for name in diagonal if not structure.neighbours[name].isdisjoint(dense)]
-    useful = leaves or not near.isdisjoint(dense) if switch else dense
+
+    useful = (emissions or not shifted.isdisjoint(dense)) if indicator else dense
     if not useful or sum(blocks[name].size for name in dense) > MAX_DENSE_UNITS:
         return None
-    rest = tuple(name for name in blocks if name not in {*dense, *diagonal, *leaves, switch})
-    if switch and not is_one_class(blocks[switch]) and set(rest) & set(model.hidden):
-        return None  # Listing a few units among many costs much and gains little.
-    return InferencePlan(dense, tuple(diagonal), switch, leaves, rest)
+    rest = tuple(name for name in blocks if name not in {*dense, *diagonal, *emissions, indicator})
+    if indicator and not is_one_class(blocks[indicator]) and set(rest) & set(model.hidden):
+        return None  # Enumerating a few hidden units among many costs much and gains little.
+    return InferencePlan(dense, tuple(diagonal), indicator, emissions, rest)

@@ -1,67 +1,142 @@
-"""Posterior means, variances, draws and exact likelihoods for tables whose gaps are NaN.
+"""The posterior of a model given the observed entries of each row, and the choice of how to compute it.
 
-Rows go through in chunks of a fixed size, so memory is bounded and a new number of rows compiles nothing. The
-tables include the energy's inputs, whose gaps take the values in `fill`.
+`posterior_for` gives a `Posterior` for one energy or for a stack, and `choose_method` is the one rule that decides
+between exact inference, mean field and Gibbs sampling. Tables are NumPy arrays, block -> (rows, *shape), with NaN for
+a missing value. They include the model's inputs.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Literal, NamedTuple, Protocol, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mvh._arrays import group_by_mask, one_blas_thread
+from mvh._arrays import group_by_mask
+from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
-from mvh.families.base import Family, Natural
-from mvh.inference.fixed_totals import lengthened, shortened, with_gaps
+from mvh.inference import stacked
+from mvh.inference.fixed_totals import restore_totals, shortened, with_gaps
 from mvh.inference.gaussian_mixture import Masks
-from mvh.inference.plan import ModelGraph, enumerated_blocks, gibbs_plan, graph_of, mean_field_holds, posterior_plan
-from mvh.inference.solver import Solver, settle, solve_rows
+from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
+from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, gaps_of, group_rows, map_rows
+from mvh.inference.solver import Solver, settle, solve_rows, with_hidden
+from mvh.inference.stacked import StackedEnergy
 
-Rows = dict[str, np.ndarray]
+Method = Literal["exact", "mean_field", "gibbs"]
 
-_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**23, 256
-_SLOW_CHUNK_ROWS = 32
-"""Where a generic kernel runs, a row costs too much to pad with many."""
-_COMMON_PATTERN = 32
-"""From this many rows with the same gaps, they share one factorisation."""
+SAMPLING_FACTOR = 25
+"""The chain behind one draw takes this many times `sweeps`."""
+GIBBS_SWEEPS = 10
+"""The default length of a chain in one layer of a stack, and the least `sweeps` for its variances and draws."""
+
+_VARIANCE_FACTOR = 16
+_MEAN_FACTOR = 64
+"""The chains that estimate one energy's variances, or its means as well, take these multiples of `sweeps`."""
+_SHORT_CHUNK_ROWS = 32
+"""The size of a chunk where a row costs too much to pad with many, as it does under a generic kernel."""
 
 
 class Moments(NamedTuple):
-    """Posterior moments of some blocks, (rows, *shape)."""
+    """The posterior moments of some blocks, each (rows, *shape)."""
 
     means: Rows
     variances: Rows
     change: np.ndarray
-    """How far each row's mean field moved in its last sweep; 0 where it wasn't needed."""
+    """How far each row's mean field moved in its last sweep, (rows,). It is 0 where mean field wasn't used."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Route:
-    """What is known at compile time about a chunk of rows."""
+class Posterior(Protocol):
+    """A model's distribution over its hidden units and the missing values of some rows."""
 
-    held: frozenset[str]
-    """Views with no gaps."""
-    shared: frozenset[str]
-    """Views whose gaps are the same in every row."""
+    @property
+    def sweeps(self) -> int:
+        """The number of mean-field sweeps. The lengths of Markov chains are multiples of it."""
+
+    def moments(self, data: Rows, names: tuple[str, ...], *, variance: bool = False) -> Moments:
+        """The means of some blocks and, if asked, their variances. The same rows always give the same answer."""
+
+    def sample(self, seed: int, data: Rows, n: int, *, min_chains: int = 0) -> tuple[Rows, Rows | None]:
+        """Draw the missing values of each row `n` times.
+
+        Returns:
+            View or input -> (at least n, rows, *shape), with the observed values in place; and the views of the same
+            Markov chains halfway through, or None if their mixing is not to be checked. If it is, there are at least
+            `min_chains` chains over all the rows.
+        """
+
+    def sampled_rows(self, data: Rows, *, variance: bool) -> np.ndarray:
+        """The numbers of the rows whose `moments` rest on Markov chains that `sample` can check."""
 
 
-def gaps_of(family: Family, x: np.ndarray) -> np.ndarray:
-    """Which units of a table are missing."""
-    return np.isnan(x).reshape(len(x), *family.unit_shape, -1).any(axis=-1)
+def choose_method(model: Energy | StackedEnergy, inference: str | None = None, held: Collection[str] = ()) -> Method:
+    """The most accurate method of inference that a model allows, or the one that is asked for.
+
+    Args:
+        model: an energy or a stack.
+        inference: a method to insist on. Only a stack takes one.
+        held: the views of an energy that have no missing value, and so need no inference.
+
+    Raises:
+        ValueError: if the model doesn't allow the method that is asked for.
+    """
+    if isinstance(model, StackedEnergy):
+        if inference == "gibbs":
+            return "gibbs"
+        obstacle = model.obstacle()
+        if obstacle and inference:
+            raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
+        return "gibbs" if obstacle else "mean_field"
+
+    if inference is not None:
+        raise ValueError(f"The inference of a single energy follows from its structure; got {inference!r}.")
+    graph = graph_of(model)
+    if solves_exactly(graph, posterior_plan(graph, held), held):
+        return "exact"
+    free = tuple(name for name in graph.blocks if name not in held)
+    return "mean_field" if mean_field_holds(graph, free) else "gibbs"
 
 
-def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free: Masks) -> tuple[State, Masks]:
-    """Add the hidden blocks to one example: free, and at their means under a zero field."""
-    start = {
-        n: f.mean(Natural(jnp.zeros(f.shape), jnp.ones(f.shape) if f.quadratic else None)) for n, f in hidden.items()
-    }
-    return {**values, **start}, {**free, **{name: jnp.ones(f.unit_shape, bool) for name, f in hidden.items()}}
+@overload
+def posterior_for(
+    model: StackedEnergy, fill: Rows, *, sweeps: int, inference: str | None = None, few_rows: bool = False
+) -> "StackedPosterior": ...
+@overload
+def posterior_for(
+    model: Energy, fill: Rows, *, sweeps: int, inference: str | None = None, few_rows: bool = False
+) -> "EnergyPosterior": ...
+def posterior_for(
+    model: Energy | StackedEnergy, fill: Rows, *, sweeps: int, inference: str | None = None, few_rows: bool = False
+) -> Posterior:
+    """The posterior of an energy or of a stack.
+
+    Args:
+        model: the energy or the stack.
+        fill: view or input -> one row, usually the training means. Inference is initialised there, and missing
+            inputs take these values.
+        sweeps: of mean field. The lengths of Markov chains are multiples of it.
+        inference: as for `choose_method`.
+        few_rows: whether the time to compile counts for more than the time to run. An energy then uses short chunks,
+            and complete rows get no program of their own.
+
+    Example:
+        >>> import mvh
+        >>> class Noisy(mvh.Energy):
+        ...     visible, hidden = {"x": mvh.Gaussian(2)}, {"h": mvh.Gaussian(1)}
+        ...     def energy(self, s):
+        ...         return 0.5 * jnp.sum((s["x"] - s["h"]) ** 2) + 0.5 * jnp.sum(s["h"] ** 2)
+        >>> posterior = posterior_for(Noisy(), {"x": np.zeros(2)}, sweeps=1)
+        >>> found = posterior.moments({"x": np.array([[2.0, np.nan]])}, ("x",), variance=True)
+        >>> print(found.means["x"].round(3), found.variances["x"].round(3))
+        [[2. 1.]] [[0.  1.5]]
+    """
+    if isinstance(model, StackedEnergy):
+        return StackedPosterior(model, fill, sweeps, choose_method(model, inference))
+    return EnergyPosterior(model, fill, sweeps, inference, few_rows)
 
 
 def is_exact(energy: Energy) -> bool:
@@ -69,162 +144,266 @@ def is_exact(energy: Energy) -> bool:
     return not gibbs_plan(graph_of(energy)).rest
 
 
-def is_tractable(energy: Energy) -> bool:
-    """Whether every posterior of this energy is exact: in closed form, or as a sum over a few states of its views."""
-    model = graph_of(energy)
-    plan = posterior_plan(model)
-    return not plan.rest or bool(enumerated_blocks(model, plan))
+@dataclasses.dataclass(frozen=True, eq=False)
+class EnergyPosterior:
+    """The `Posterior` of one energy. See `posterior_for`.
+
+    The method is chosen for each group of rows, since it depends on which of their views are complete. Unless it is
+    exact, variances come from Gibbs sampling, because those of mean field are too small. Every row then uses the same
+    random numbers, so its result doesn't depend on the other rows.
+    """
+
+    energy: Energy
+    fill: Rows
+    sweeps: int
+    inference: str | None = None
+    few_rows: bool = False
+
+    def moments(self, data: Rows, names: tuple[str, ...], *, variance: bool = False) -> Moments:
+        """See `Posterior.moments`. `names` may have views and hidden blocks."""
+
+        @functools.cache
+        def job(held: frozenset[str]) -> _Job:
+            method = choose_method(self.energy, self.inference, held)
+            return _Job(_MOMENTS[method], (self.sweeps, names if variance else ()))
+
+        return Moments(*self._map(job, data, names, one_program=self.few_rows))
+
+    def sample(self, seed: int, data: Rows, n: int, *, min_chains: int = 0) -> tuple[Rows, Rows | None]:
+        """See `Posterior.sample`. Each draw has a chain of its own."""
+        exact = choose_method(self.energy, self.inference) == "exact"
+        copies = n if exact else max(n, -(-min_chains // n_rows(data)))
+        halfway, final = self.chains(jax.random.key(seed), _repeat(data, copies), SAMPLING_FACTOR * self.sweeps)
+        modelled = {name: halfway[name] for name in self.energy.visible}
+        return _by_copy(final, copies), None if exact else _by_copy(modelled, copies)
+
+    def sampled_rows(self, data: Rows, *, variance: bool) -> np.ndarray:
+        """See `Posterior.sampled_rows`. Only rows with missing values count."""
+        if choose_method(self.energy, self.inference) == "exact":
+            return np.zeros(0, int)
+        graph = graph_of(self.energy)
+        outside_core = gibbs_plan(graph).rest
+        incomplete = ~_complete_views({name: np.isnan(data[name]) for name in graph.visible})
+        sampled = np.zeros(len(incomplete), bool)
+        for rows in group_by_mask(incomplete):
+            views = [name for name, flag in zip(graph.visible, incomplete[rows[0]], strict=True) if flag]
+            free = (*views, *graph.hidden)
+            if views and not set(free).isdisjoint(outside_core):
+                sampled[rows] = variance or not mean_field_holds(graph, free)
+        return np.flatnonzero(sampled)
+
+    def chains(self, key: Array, data: Rows, sweeps: int) -> tuple[Rows, Rows]:
+        """Each row's views with their missing values drawn by its own chain: after half of `sweeps`, and after all."""
+        # The key is split inside the compiled chunk: splitting it here would compile for each number of rows.
+        words = np.asarray(jax.random.key_data(key))
+        numbers = np.arange(n_rows(data), dtype=words.dtype)
+        seeds = np.column_stack([np.broadcast_to(words, (len(numbers), len(words))), numbers])
+        halfway, final = self._map(lambda _: _Job(_chain, (sweeps,)), data, tuple(data), seeds)
+        return halfway, final
+
+    def log_prob(self, data: Rows) -> np.ndarray:
+        """The log-probability of each row's observed entries, (rows,). Inference must be exact."""
+        # A row that observes nothing gives log Z. If there are inputs it depends on them, and each row needs its own.
+        inputs = inputs_of(self.energy)
+        n = n_rows(data)
+        blank = {
+            name: x if name in inputs else np.full_like(x if inputs else x[:1], np.nan) for name, x in data.items()
+        }
+        rows = {name: np.concatenate([x, blank[name]]) for name, x in data.items()}
+        # Complete rows take the program of the others, since one that holds a view fixed leaves out its base measure.
+        (evidence,) = self._map(lambda _: _Job(_log_evidence, ()), rows, (), one_program=True)
+        return evidence[:n].astype(float) - evidence[n:]
+
+    def _map(
+        self,
+        job: "Callable[[frozenset[str]], _Job]",
+        data: Rows,
+        names: tuple[str, ...],
+        extra: np.ndarray | None = None,
+        *,
+        one_program: bool = False,
+    ) -> tuple:
+        """Run `job(the complete views)` on every row. Of each dict in its results, keep the blocks in `names`."""
+
+        def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: np.ndarray | None) -> tuple:
+            found = _run(job(chunk.context), chunk.context, self.energy, values, free, extra)
+            return tuple({k: x[k] for k in names if k in x} if isinstance(x, dict) else x for x in found)
+
+        views = self.energy.visible
+        fill = {name: self.fill[name] for name in inputs_of(self.energy) | views}
+        return map_rows(of_chunk, self._groups(data, one_program), views, data, fill, extra)
+
+    def _groups(self, data: Rows, one_program: bool) -> Iterator[RowGroup]:
+        """Group the rows by which views are held fixed, which is each group's context, and then by their masks."""
+        graph = graph_of(self.energy)
+        plan = posterior_plan(graph)
+        missing = {name: gaps_of(family, data[name]) for name, family in graph.visible.items()}
+        complete = _complete_views(missing)
+        if not plan.rest or one_program:
+            complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
+        elif mean_field_holds(graph, tuple(graph.blocks)):
+            complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
+
+        for rows in group_by_mask(complete):
+            held = frozenset(name for name, flag in zip(missing, complete[rows[0]], strict=True) if flag)
+            slow = any(form.kind == "generic" for name, form in graph.structure.form.items() if name not in held)
+            yield from group_rows(
+                missing,
+                rows,
+                factorised=[(name,) for name in missing if name in (*plan.dense, *plan.diagonal)],
+                width=sum(family.size for family in graph.blocks.values()),
+                dense=sum(graph.blocks[name].size for name in plan.dense),
+                max_rows=_SHORT_CHUNK_ROWS if slow or self.few_rows else MAX_CHUNK_ROWS,
+                context=held,
+            )
 
 
-def sampled_rows(energy: Energy, data: Rows, *, variance: bool) -> np.ndarray:
-    """The numbers of the rows with gaps whose `moments` come from Gibbs sampling."""
-    model = graph_of(energy)
-    gappy = np.stack([np.isnan(data[name]).reshape(len(data[name]), -1).any(axis=1) for name in model.visible], axis=1)
-    sampled = np.zeros(len(gappy), bool)
-    for rows in [] if is_tractable(energy) else group_by_mask(gappy):
-        free = (*(name for name, flag in zip(model.visible, gappy[rows[0]], strict=True) if flag), *model.hidden)
-        inexact = not set(free).isdisjoint(gibbs_plan(model).rest)
-        sampled[rows] = gappy[rows[0]].any() and inexact and (variance or not mean_field_holds(model, free))
-    return np.flatnonzero(sampled)
+@dataclasses.dataclass(frozen=True, eq=False)
+class StackedPosterior:
+    """The `Posterior` of a stack. See `posterior_for`.
+
+    Variances and draws always come from sampling. Under mean field they respect each layer's top-down weights, so
+    that they describe the same model as the means.
+    """
+
+    stack: StackedEnergy
+    fill: Rows
+    sweeps: int
+    method: Method
+
+    def layer_means(self, data: Rows) -> tuple[list[Rows], np.ndarray]:
+        """The mean of every block of each of the stack's `parts`, and `Moments.change`."""
+        return stacked.layer_means(self.stack, data, self.sweeps, gibbs=self.method == "gibbs")
+
+    def moments(self, data: Rows, names: tuple[str, ...], *, variance: bool = False) -> Moments:
+        """See `Posterior.moments`. `names` are views of the bottom level."""
+        layers, change = self.layer_means(data)
+        views = self.stack.views_at(0, layers)
+        means = {name: views[name] for name in names}
+        if not variance:
+            return Moments(means, {}, change)
+        sweeps = max(self.sweeps, GIBBS_SWEEPS)
+        variances = stacked.view_variances(self.stack, data, means, sweeps, always_clamp=self.method == "gibbs")
+        return Moments(means, variances, change)
+
+    def sample(self, seed: int, data: Rows, n: int, *, min_chains: int = 0) -> tuple[Rows, None]:
+        """See `Posterior.sample`."""
+        rows = _repeat(data, n)
+        sweeps = SAMPLING_FACTOR * max(self.sweeps, GIBBS_SWEEPS)
+        found = stacked.view_draws(jax.random.key(seed), self.stack, rows, sweeps, always_clamp=self.method == "gibbs")
+        found |= {name: np.where(np.isnan(rows[name]), self.fill[name], rows[name]) for name in self.stack.inputs}
+        return _by_copy(found, n), None
+
+    def sampled_rows(self, data: Rows, *, variance: bool) -> np.ndarray:
+        """No rows: the mixing of a stack's chains is not checked."""
+        return np.zeros(0, int)
+
+
+# Shorthands for one question about one energy.
 
 
 def moments(
     energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool, few: bool = False
 ) -> Moments:
-    """Moments given each row's observed entries: exact, or by mean field, or failing that by Gibbs sampling.
-
-    Gaps start from `fill`. Outside the exact case variances always come from sampling, since mean field's are too
-    small. Every row uses the same random numbers, so its result doesn't depend on the others. With `few`,
-    compiling counts for more than running: chunks are short, and complete rows get no program of their own.
-    """
-    return Moments(
-        *_each_row(_moments, energy, data, fill, (sweeps, names if variance else ()), names, few=few, one_program=few)
-    )
+    """`Posterior.moments` of an energy. `few` is the `few_rows` of `posterior_for`."""
+    return posterior_for(energy, fill, sweeps=sweeps, few_rows=few).moments(data, names, variance=variance)
 
 
 def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:
-    """Each row's views with their gaps drawn by its own chain: halfway through `sweeps`, and at the end."""
-    n, words = len(next(iter(data.values()))), np.asarray(jax.random.key_data(key))
-    # The key is split inside the compiled chunk: splitting it here would compile for each number of rows.
-    seeds = np.column_stack([np.broadcast_to(words, (n, len(words))), np.arange(n, dtype=words.dtype)])
-    return _each_row(_draw, energy, data, fill, (sweeps,), tuple(data), seeds)
-
-
-def exact_log_evidence(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
-    """The log of each row's unnormalised probability, if `is_tractable`. A row that is all gaps gives log Z."""
-    # Complete rows take the program of the others, since one that holds a view fixed leaves out its base measure.
-    return _each_row(_log_evidence, energy, data, fill, (), (), one_program=True)[0]
+    """`EnergyPosterior.chains`."""
+    return posterior_for(energy, fill, sweeps=sweeps).chains(key, data, sweeps)
 
 
 def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
-    """The log-probability of each row's observed entries, if `is_tractable`."""
-    inputs, n = inputs_of(energy), len(next(iter(data.values())))
-    blank = slice(n if inputs else 1)  # Rows that observe nothing give log Z, which depends on the inputs.
-    rows = {k: np.concatenate([x, x if k in inputs else np.full_like(x[blank], np.nan)]) for k, x in data.items()}
-    evidence = exact_log_evidence(energy, rows, fill).astype(float)
-    return evidence[:n] - evidence[n:]
+    """`EnergyPosterior.log_prob`."""
+    return posterior_for(energy, fill, sweeps=1).log_prob(data)
 
 
-def _moments(solver: Solver, state: State, free: Masks, _: None, sweeps: int, spread: tuple[str, ...]) -> tuple:
-    key, chain = jax.random.key(0), 16 * sweeps
-    full, state = functools.partial(lengthened, solver.staged, state, free), shortened(solver.staged, state, free)
-    if not solver.exact and not mean_field_holds(solver.staged, solver.moving):
-        means, variances = full(*solver.averages(key, settle(solver.staged, state, free), free, 4 * chain))
-        return means, {name: variances[name] for name in spread}, jnp.zeros(())
-    means, _naturals, variances, change = solver.infer(state, free, sweeps, spread if solver.exact else ())
-    if solver.exact or not spread:
-        means, exact = full(means, variances)
-        return means, {name: exact.get(name, jnp.zeros_like(means[name])) for name in spread}, change
-    sampled, variances = full(*solver.averages(key, settle(solver.staged, means, free), free, chain))
-    means = full(means, {})[0]
-    # The spread about the mean that is reported, which is mean field's.
-    return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in spread}, change
+# The compiled work on one chunk of one energy's rows.
 
 
-def _draw(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:
-    key, pattern = jax.random.fold_in(jax.random.wrap_key_data(seed[:-1]), seed[-1]), solver.pattern(free)
+class _Job(NamedTuple):
+    """`function(solver, state, free, extra, *settings)` takes one example. The settings are compile-time constants."""
+
+    function: Callable[..., tuple]
+    settings: tuple
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(job: _Job, held: frozenset[str], energy: Energy, values: State, free: Masks, extra: Any) -> tuple:
+    def one(solver: Solver, free: Masks, values: State, extra: Any) -> tuple:
+        return job.function(solver, *with_hidden(energy.hidden, values, free), extra, *job.settings)
+
+    with jax.default_matmul_precision("highest"):
+        return solve_rows(with_gaps(bind(energy)), held, one, free, values, extra)
+
+
+def _exact_moments(
+    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+) -> tuple[State, State, Array]:
+    found = solver.infer(shortened(solver.energy, state, free), free, sweeps, with_variance)
+    means, variances = restore_totals(solver.energy, state, free, found.means, found.variances)
+    # A block that is held has no variance.
+    return means, {name: variances.get(name, jnp.zeros_like(means[name])) for name in with_variance}, found.change
+
+
+def _mean_field_moments(
+    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+) -> tuple[State, State, Array]:
+    energy = solver.energy
+    found = solver.infer(shortened(energy, state, free), free, sweeps)
+    means, _unused = restore_totals(energy, state, free, found.means, {})
+    if not with_variance:
+        return means, {}, found.change
+    chain = solver.gibbs_moments(jax.random.key(0), settle(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps)
+    sampled, variances = restore_totals(energy, state, free, *chain)
+    # Give the expected squared distance from the mean that is reported, which is that of mean field.
+    return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in with_variance}, found.change
+
+
+def _gibbs_moments(
+    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+) -> tuple[State, State, Array]:
+    energy = solver.energy
+    initial = settle(energy, shortened(energy, state, free), free)
+    chain = solver.gibbs_moments(jax.random.key(0), initial, free, _MEAN_FACTOR * sweeps)
+    means, variances = restore_totals(energy, state, free, *chain)
+    return means, {name: variances[name] for name in with_variance}, jnp.zeros(())
+
+
+_MOMENTS = {"exact": _exact_moments, "mean_field": _mean_field_moments, "gibbs": _gibbs_moments}
+
+
+def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:
+    """The state halfway and at the end. `seed` is the data of a key, followed by the number of the row."""
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed[:-1]), seed[-1])
+    factorisation = solver.factorise(free)
     if solver.exact:
-        state = solver.advance(key, pattern, state, free)
+        state = solver.step(key, factorisation, state, free)
         return state, state
 
-    def step(t: Array, pair: tuple[State, State]) -> tuple[State, State]:
-        state = solver.sweep(jax.random.fold_in(key, t), pattern, pair[1], free)
-        return jax.tree.map(lambda now, then: jnp.where(2 * t < sweeps, now, then), state, pair[0]), state
+    def step(t: Array, carry: tuple[State, State]) -> tuple[State, State]:
+        halfway, state = carry
+        state = solver.sweep(jax.random.fold_in(key, t), factorisation, state, free)
+        return jax.tree.map(lambda new, old: jnp.where(2 * t < sweeps, new, old), state, halfway), state
 
-    state = settle(solver.staged, state, free)
+    state = settle(solver.energy, state, free)
     return jax.lax.fori_loop(0, sweeps, step, (state, state))
 
 
 def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[Array]:
-    return (solver.log_evidence(solver.pattern(free), state, free),)
+    return (solver.log_evidence(solver.factorise(free), state, free),)
 
 
-@one_blas_thread()
-def _each_row(
-    job: Callable[..., tuple],
-    energy: Energy,
-    data: Rows,
-    fill: Rows,
-    settings: tuple,
-    keep: tuple,
-    extra: Any = None,
-    *,
-    few: bool = False,
-    one_program: bool = False,
-) -> tuple:
-    """Run `job(solver, state, free, extra, *settings)` on every row. Of each dict that it returns, keep some blocks."""
-    model, n = graph_of(energy), len(next(iter(data.values())))
-    gaps = {name: gaps_of(family, data[name]) for name, family in model.visible.items()}
-    results, read = None, inputs_of(energy) | model.visible
-    for route, rows in _chunks(model, gaps, few, one_program):
-        values = {name: np.where(np.isnan(x := data[name][rows]), fill[name], x).astype(np.float32) for name in read}
-        free = {name: mask[rows[0] if name in route.shared else rows] for name, mask in gaps.items()}
-        part = _run(job, route, settings, energy, values, free, None if extra is None else np.asarray(extra)[rows])
-        part = tuple({k: x[k] for k in keep if k in x} if isinstance(x, dict) else x for x in part)
-        results = results or jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), part)
-        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-            whole[rows] = piece
-    assert results is not None
-    return results
+def _complete_views(missing: Rows) -> np.ndarray:
+    """(rows, blocks): whether each block has no missing value."""
+    return np.stack([~mask.reshape(len(mask), -1).any(axis=1) for mask in missing.values()], axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(
-    job: Callable, route: _Route, settings: tuple, energy: Energy, values: State, free: Masks, extra: Any
-) -> tuple:
-    def one(solver: Solver, free: Masks, values: State, extra: Any) -> tuple:
-        return job(solver, *with_hidden(energy.hidden, values, free), extra, *settings)
-
-    with jax.default_matmul_precision("highest"):
-        return solve_rows(with_gaps(bind(energy)), route.held, one, free, values, extra)
+def _repeat(data: Rows, copies: int) -> Rows:
+    return {name: np.concatenate([x] * copies) for name, x in data.items()}
 
 
-def _chunks(model: ModelGraph, gaps: Rows, few: bool, one_program: bool) -> Iterator[tuple[_Route, np.ndarray]]:
-    """Group rows by the route they take. The last row of a group is repeated to fill its last chunk."""
-    plan, names = posterior_plan(model), list(gaps)
-    flat = {name: mask.reshape(len(mask), -1) for name, mask in gaps.items()}
-    complete = np.stack([~flat[name].any(axis=1) for name in names], axis=1)
-    if not plan.rest or one_program:
-        complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
-    elif mean_field_holds(model, tuple(model.blocks)):
-        complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
-    gaussian = [name for name in names if name in (*plan.dense, *plan.diagonal)]
-    width, dense = sum(f.size for f in model.blocks.values()), sum(model.blocks[name].size for name in plan.dense)
-
-    for rows in group_by_mask(complete):
-        held = frozenset(name for name, flag in zip(names, complete[rows[0]], strict=True) if flag)
-        groups, odd = [], []
-        for same in group_by_mask(np.hstack([flat[name][rows] for name in gaussian] or [complete[rows]])):
-            whole_views = all(np.ptp(flat[name][rows[same[0]]].astype(int)) == 0 for name in gaussian)
-            if whole_views or len(same) >= _COMMON_PATTERN:
-                groups.append((_Route(held, frozenset(gaussian)), rows[same], width))
-            else:
-                odd.append(rows[same])
-        if odd:
-            groups.append((_Route(held, frozenset()), np.concatenate(odd), width * (1 + dense)))
-        slow = any(form.kind == "generic" for name, form in model.structure.form.items() if name not in held)
-        for route, members, elements in groups:
-            size = int(np.clip(_CHUNK_ELEMENTS // elements, 1, _SLOW_CHUNK_ROWS if slow or few else _CHUNK_ROWS))
-            size = 1 << size.bit_length() - 1  # It then divides the estimators' own chunks.
-            padded = members[np.minimum(np.arange(len(members) + -len(members) % size), len(members) - 1)]
-            yield from ((route, chunk) for chunk in padded.reshape(-1, size))
+def _by_copy(rows: Rows, copies: int) -> Rows:
+    """Give results for `_repeat(data, copies)` the shape (copies, rows, *shape)."""
+    return {name: x.reshape(copies, -1, *x.shape[1:]) for name, x in rows.items()}

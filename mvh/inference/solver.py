@@ -1,8 +1,7 @@
-"""Inference for one example: the core exactly, and the other blocks by enumeration, mean field or Gibbs sweeps.
+"""Inference for one example: the core exactly, and the other blocks by enumeration, mean field or Gibbs sampling.
 
-Coordinate ascent on a posterior with one factor for the core, one for each spike and slab, and one for each unit.
-
-Inference on a batch whose rows may each have inputs of their own, and so an energy of their own.
+An example is a `state`, block -> (*shape), and masks `free`, block -> (*unit_shape), that mark the units to infer.
+`solve_rows` maps a solver over a batch inside compiled code. For NumPy tables, see `posterior.py`.
 """
 
 import functools
@@ -13,235 +12,324 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvh.energies.base import State
-from mvh.energies.binding import BoundEnergy
+from mvh.energies.base import Energy, State
+from mvh.energies.binding import BoundEnergy, bind
 from mvh.energies.conditionals import SpikeSlabConditional, with_covariance
 from mvh.energies.marginals import bounded_map
 from mvh.families.base import Family, Natural, n_states
-from mvh.inference.fixed_totals import lengthened, refilled, shortened
+from mvh.inference.fixed_totals import fill_partial_counts, restore_totals, shortened, with_gaps
 from mvh.inference.gaussian_mixture import (
+    Coefficients,
     Enumeration,
     Factorisation,
     GaussianMixtureBlock,
     GaussianMixturePosterior,
     Masks,
-    blend,
+    mix_moments,
 )
 from mvh.inference.kernels import sweep
-from mvh.inference.plan import InferencePlan, enumerated_blocks, posterior_plan
+from mvh.inference.plan import InferencePlan, enumerated_blocks, posterior_plan, solves_exactly
 
 
-class Fixpoint(NamedTuple):
-    """Posterior means, and what else inference found on the way."""
+class Solution(NamedTuple):
+    """The posterior means of one example, and what else inference found on the way."""
 
     means: State
     naturals: dict[str, Natural]
-    """The factors of the blocks outside the core. A pair's is that of its spikes."""
+    """The mean-field factors of the blocks outside the core. A spike-and-slab pair has that of its spikes."""
     variances: State
-    """Of those blocks that were asked for and have no factor."""
+    """The variances of the blocks that were asked for and have no such factor."""
     change: Array
-    """The root-mean-square change in the last sweep, of the block that moved most."""
-
-
-class MeanField:
-    """The factors of the blocks that a solver moves outside its core."""
-
-    def __init__(self, solver: "Solver") -> None:
-        self.solver, self.staged, self.near = solver, solver.staged, solver.staged.structure.neighbours
-        self.loose = [name for group in solver.order for name in group]
-        self.pairs = {
-            spike: slab
-            for spike, slab in self.staged.structure.pairs
-            if {spike, slab} <= set(self.loose) and (self.near[spike] | self.near[slab]).isdisjoint(solver.plan.core)
-        }
-        self.factors = {
-            name: {name, self.pairs.get(name, name)} for name in self.loose if name not in self.pairs.values()
-        }
-        """In the order of their updates: the block that leads each, and all of its blocks."""
-
-    def run(self, state: State, free: Masks, sweeps: int, spread: tuple[str, ...]) -> Fixpoint:
-        """Sweep one example from `state`, and find the variances of the core's blocks in `spread`."""
-        pattern, naturals, change = self.solver.pattern(free), {}, jnp.zeros(())
-        given, state = state, shortened(self.staged, state, free)
-
-        def step(carry: tuple[State, State, State], _: None) -> tuple[tuple[State, State, State], dict[str, Natural]]:
-            state, covariances, naturals = self._sweep(pattern, carry[1], carry[2], free)
-            return ({name: carry[1][name] for name in self.loose}, state, covariances), naturals
-
-        if self.loose:
-            # Factors whose neighbours are all held are right after one sweep. A second shows that nothing moves.
-            moving = set(self.solver.moving)
-            alone = all(self.near[name] & moving <= blocks for blocks in self.factors.values() for name in blocks)
-            state = refilled(self.staged, state, free, self.loose)
-            start = {n: state[n] for n in self.loose}, state, {n: jnp.zeros_like(state[n]) for n in self.pairs}
-            # The last sweep is in the loop too: outside it, it would double the time to compile.
-            (before, state, _), every = jax.lax.scan(step, start, length=2 if alone else sweeps)
-            naturals = jax.tree.map(lambda x: x[-1], every)
-            moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in self.loose]
-            change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the root would have no gradient.
-        law = self.solver.law(pattern, state)
-        means, _ = lengthened(self.staged, given, free, {**state, **(law.means() if law else {})}, {})
-        naturals = {name: self.staged.blocks[name]._given(x, means[name], free[name]) for name, x in naturals.items()}
-        return Fixpoint(means, naturals, law.variances(spread) if law else {}, change)
-
-    def _sweep(
-        self, pattern: Factorisation | None, state: State, covariances: State, free: Masks
-    ) -> tuple[State, State, dict[str, Natural]]:
-        law, covariances, naturals = self.solver.law(pattern, state), dict(covariances), {}
-        state = {**state, **(law.means() if law else {})}
-        for name in self.factors:
-            family, expected = self.staged.blocks[name], self._expected(name, covariances)
-            if name in self.pairs:
-                pair = SpikeSlabConditional(expected, (name, self.pairs[name]), state, free)
-                (means, covariances[name]), naturals[name] = pair.moments(), pair.natural
-                state |= means
-                continue
-            natural = family._given(expected.natural(name, state), state[name], free[name])
-            if law and name in law.core.reacting:
-                natural = Natural(law.without_echo(name, natural.field))
-                mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # undamped, parallel updates may oscillate
-            else:
-                mean = family.mean(natural)
-            state[name], naturals[name] = jnp.where(family.per_element(free[name]), mean, state[name]), natural
-        return state, covariances, naturals
-
-    def _expected(self, name: str, covariances: State) -> BoundEnergy:
-        """The energy that a factor sees at the means of the others, given that spikes vary with their slabs."""
-        staged = self.staged
-        for spike, slab in self.pairs.items():
-            if spike != name and not self.near[slab].isdisjoint(self.factors[name]):
-                staged = with_covariance(staged, (spike, slab), covariances[spike])
-        return staged
+    """The relative root-mean-square change in the last sweep, of the block that moved most."""
 
 
 class Solver:
-    """Every method takes one example. Under `vmap`, work that depends only on a shared mask is done once.
+    """Inference under one energy. Make and use it inside one `jit`.
+
+    Every method takes one example. Under `vmap`, work that depends only on a shared mask is done once.
 
     Args:
-        staged: the energy.
-        held: blocks that are known to be wholly fixed, so that no work is spent on them.
+        energy: the energy, with no inputs left to give.
+        held: blocks that are known to have no free unit, so that no work is spent on them.
         plan: what to treat exactly, if not the `posterior_plan`.
+        coefficients: the `coefficients` of an earlier solver, if the energy has changed only in its linear terms.
     """
 
-    def __init__(self, staged: BoundEnergy, held: Collection[str] = (), plan: InferencePlan | None = None) -> None:
-        self.staged, self.plan = staged, plan or posterior_plan(staged, held)
-        self.core = GaussianMixtureBlock(staged, self.plan) if set(self.plan.core) - set(held) else None
-        self.moving = tuple(name for name in staged.blocks if name not in held)
-        groups = [[n for n in group if n in self.plan.rest and n not in held] for group in staged.structure.groups]
+    def __init__(
+        self,
+        energy: BoundEnergy,
+        held: Collection[str] = (),
+        plan: InferencePlan | None = None,
+        coefficients: Coefficients | None = None,
+    ) -> None:
+        self.energy = energy
+        self.plan = plan or posterior_plan(energy, held)
+        self.core = GaussianMixtureBlock(energy, self.plan, coefficients) if set(self.plan.core) - set(held) else None
+        self.moving = tuple(name for name in energy.blocks if name not in held)
+        """The blocks that may have free units."""
+        outside = set(self.plan.rest) - set(held)
+        groups = [[name for name in group if name in outside] for group in energy.structure.groups]
         self.order = [group for group in groups if group]
-        self.enumerated = enumerated_blocks(staged, self.plan, held)
+        """The moving blocks outside the core, in the groups that a sweep updates in turn."""
+        self.enumerated = enumerated_blocks(energy, self.plan, held)
+        self.exact = solves_exactly(energy, self.plan, held)
+
+    @classmethod
+    def by_inputs(cls, energy: Energy) -> Callable[..., "Solver"]:
+        """A function `(inputs, coefficients=None) -> Solver` for data with missing values, to use inside one `jit`.
+
+        What depends on the parameters alone is computed now, once for all the solvers.
+        """
+        bound = with_gaps(bind(energy))
+        common = None if bound.inputs else cls(bound)
+
+        def solver_at(inputs: State, coefficients: Coefficients | None = None) -> Solver:
+            return common or cls(bound.given(inputs), coefficients=coefficients)
+
+        return solver_at
 
     @property
-    def exact(self) -> bool:
-        """Whether every block that can move is in the core or is enumerated."""
-        return not self.order or bool(self.enumerated)
+    def coefficients(self) -> Coefficients | None:
+        """The arrays of the core. Unlike the solver, they are a pytree, and can pass from one `jit` to another."""
+        return self.core.coefficients if self.core else None
 
-    def map(self, function: Callable[..., Any], free: Masks, *rows: Any) -> Any:
-        """`vmap_masks`, in bounded memory where each example needs a factorisation of its own."""
-        blocks, plan = self.staged.blocks, self.plan
-        own = {name: mask for name, mask in free.items() if mask.ndim > len(blocks[name].unit_shape)}
-        if self.core is None or own.keys().isdisjoint((*plan.dense, *plan.diagonal)):
-            return vmap_masks(function, blocks, free, *rows)
-        elements = (1 + self.core.size) * sum(family.size for family in blocks.values())
-        return bounded_map(lambda row: function({**free, **row[0]}, *row[1:]), (own, *rows), elements=elements)
+    def with_hidden(self, values: Mapping[str, Array], free: Masks) -> tuple[State, Masks]:
+        """The function `with_hidden`, for this energy's hidden blocks."""
+        return with_hidden(self.energy.hidden, values, free)
 
-    def pattern(self, free: Masks) -> Factorisation | None:
-        """The core's factorisation for these free units."""
-        return self.core.pattern(free) if self.core else None
+    def factorise(self, free: Masks) -> Factorisation | None:
+        """The core's factorisation for these free units, which the other methods take. None if there is no core."""
+        return self.core.factorise(free) if self.core else None
 
-    def law(self, pattern: Factorisation | None, state: State) -> GaussianMixturePosterior | None:
-        """The core's law given the rest of `state`."""
-        return GaussianMixturePosterior(self.core, pattern, state) if self.core and pattern else None
+    pattern = factorise
 
-    def sweep(self, key: Array, pattern: Factorisation | None, state: State, free: Masks) -> State:
+    def core_posterior(self, factorisation: Factorisation | None, state: State) -> GaussianMixturePosterior | None:
+        """The distribution of the core's free units given the rest of `state`."""
+        return GaussianMixturePosterior(self.core, factorisation, state) if self.core and factorisation else None
+
+    def infer(
+        self,
+        state: State,
+        free: Masks,
+        sweeps: int,
+        with_variance: tuple[str, ...] = (),
+        *,
+        factorisation: Factorisation | None = None,
+    ) -> Solution:
+        """Posterior means: exact if the solver is `exact`, and otherwise by mean field. It is differentiable.
+
+        Args:
+            state: every block. Mean field is initialised at the values of the free units.
+            free: every block's free units.
+            sweeps: of mean field.
+            with_variance: blocks that get their variances or, if they have one, their mean-field factor.
+            factorisation: `factorise(free)`, if it is at hand.
+        """
+        factorisation = factorisation or self.factorise(free)
+        capped = shortened(self.energy, state, free)
+        if self.enumerated:
+            means, variances = self._enumeration(factorisation, capped, free).moments(with_variance)
+            return Solution(restore_totals(self.energy, state, free, means, {})[0], {}, variances, jnp.zeros(()))
+
+        means, naturals, change = capped, {}, jnp.zeros(())
+        if self.order:
+            means, naturals, change = MeanField(self, factorisation, free).run(capped, sweeps)
+        core = self.core_posterior(factorisation, means)
+        means, _ = restore_totals(self.energy, state, free, {**means, **(core.means() if core else {})}, {})
+        naturals = {name: self.energy.blocks[name]._given(x, means[name], free[name]) for name, x in naturals.items()}
+        return Solution(means, naturals, core.variances(with_variance) if core else {}, change)
+
+    def log_evidence(self, factorisation: Factorisation | None, state: State, free: Masks) -> Array:
+        """The log of `exp(-energy)` summed over the free units. The solver must be `exact`."""
+        if self.enumerated:
+            return self._enumeration(factorisation, state, free).log_evidence()
+        core = self.core_posterior(factorisation, state)
+        assert core is not None and self.exact
+        return core.log_evidence()
+
+    def sweep(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
         """One Gibbs sweep, in which the core is drawn as one block."""
         core_key, rest_key = jax.random.split(key)
-        if law := self.law(pattern, state):
-            state = {**state, **law.sample(core_key)}
+        if core := self.core_posterior(factorisation, state):
+            state = {**state, **core.sample(core_key)}
         batch = jax.tree.map(lambda x: x[None], state)
-        batch = sweep(rest_key, self.staged, batch, {name: ~mask for name, mask in free.items()}, self.order)
+        batch = sweep(rest_key, self.energy, batch, {name: ~mask for name, mask in free.items()}, self.order)
         return jax.tree.map(lambda x: x[0], batch)
 
-    def advance(self, key: Array, pattern: Factorisation | None, state: State, free: Masks) -> State:
-        """A draw that is independent of the free units of `state` if the solver is `exact`, and else one sweep."""
+    def step(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
+        """An independent draw of the free units if the solver is `exact`, and otherwise one Gibbs sweep."""
         if self.enumerated:
-            return self._enumeration(pattern, state, free).sample(key)
-        return self.sweep(key, pattern, state, free)
+            return self._enumeration(factorisation, state, free).sample(key)
+        return self.sweep(key, factorisation, state, free)
 
-    def log_evidence(self, pattern: Factorisation | None, state: State, free: Masks) -> Array:
-        """The log of `exp(-energy)` summed over the free units. The solver must be `exact`."""
-        posterior = self._enumeration(pattern, state, free) if self.enumerated else self.law(pattern, state)
-        assert posterior is not None and self.exact
-        return posterior.log_evidence()
+    def draw(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, sweeps: int) -> State:
+        """An independent draw if the solver is `exact`, and otherwise the end of a chain that begins at `state`."""
 
-    def infer(self, state: State, free: Masks, sweeps: int, spread: tuple[str, ...] = ()) -> Fixpoint:
-        """Posterior means: exact if they can be, and otherwise by mean field from `state`.
+        def step(t: Array | int, state: State) -> State:
+            return self.step(jax.random.fold_in(key, t), factorisation, state, free)
 
-        Each block in `spread` gets either its variances or, if it has a factor of its own in mean field, that factor.
+        return step(0, state) if self.exact else jax.lax.fori_loop(0, sweeps, step, state)
+
+    def gibbs_moments(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
+        """Every block's means and variances from one Gibbs chain, after a burn-in of a quarter of `sweeps`.
+
+        They are Rao-Blackwellised: where a conditional has a closed form, its moments are averaged, not its draws.
         """
-        if not self.enumerated:
-            return MeanField(self).run(state, free, sweeps, spread)
-        posterior = self._enumeration(self.pattern(free), shortened(self.staged, state, free), free)
-        means, variances = posterior.moments(spread)
-        return Fixpoint(lengthened(self.staged, state, free, means, {})[0], {}, variances, jnp.zeros(()))
-
-    def averages(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
-        """Means and variances from one Gibbs chain, after a quarter as many sweeps again to settle.
-
-        Where a block's conditional has a closed form its moments are averaged rather than its draws.
-        """
+        factorisation = self.factorise(free)
         if self.enumerated:
-            return self._conditional_moments(self.pattern(free), state, free)
-        pattern, settle = self.pattern(free), sweeps // 4
+            return self.conditional_moments(factorisation, state, free)
+        burn_in = sweeps // 4
 
         def step(carry: tuple[State, State, State], t: Array) -> tuple[tuple[State, State, State], None]:
-            state, mean, variance = carry
-            state = self.sweep(jax.random.fold_in(key, t), pattern, state, free)
-            rate = 1 / jnp.maximum(t + 1 - settle, 1)
-            return (state, *blend(mean, variance, *self._conditional_moments(pattern, state, free), rate)), None
+            state, means, variances = carry
+            state = self.sweep(jax.random.fold_in(key, t), factorisation, state, free)
+            weight = 1 / jnp.maximum(t + 1 - burn_in, 1)
+            moments = mix_moments(means, variances, *self.conditional_moments(factorisation, state, free), weight)
+            return (state, *moments), None
 
         zero = jax.tree.map(jnp.zeros_like, state)
-        return jax.lax.scan(step, (state, zero, zero), jnp.arange(settle + sweeps))[0][1:]
+        (_, means, variances), _ = jax.lax.scan(step, (state, zero, zero), jnp.arange(burn_in + sweeps))
+        return means, variances
 
-    def _enumeration(self, pattern: Factorisation | None, state: State, free: Masks) -> Enumeration:
-        core = self.core
-        assert core and pattern
-        blocks = {name: self.staged.blocks[name] for name in self.enumerated}
-        return Enumeration(blocks, lambda state: GaussianMixturePosterior(core, pattern, state), state, free)
-
-    def _conditional_moments(self, pattern: Factorisation | None, state: State, free: Masks) -> tuple[State, State]:
+    def conditional_moments(
+        self, factorisation: Factorisation | None, state: State, free: Masks
+    ) -> tuple[State, State]:
+        """Each block's means and variances given the rest of `state`. One with no closed form keeps its values."""
         if self.enumerated:
-            return self._enumeration(pattern, state, free).moments(tuple(state))
-        means, variances = dict(state), jax.tree.map(jnp.zeros_like, state)
-        if law := self.law(pattern, state):
-            means |= law.means()
-            variances |= law.variances(self.plan.core)
+            return self._enumeration(factorisation, state, free).moments(tuple(state))
+        means = dict(state)
+        variances = jax.tree.map(jnp.zeros_like, state)
+        if core := self.core_posterior(factorisation, state):
+            means |= core.means()
+            variances |= core.variances(self.plan.core)
         for name in (name for group in self.order for name in group):
-            if self.staged.structure.form[name].kind == "independent":
-                family, natural = self.staged.blocks[name], self.staged.natural(name, state)
-                mask, natural = family.per_element(free[name]), family._given(natural, state[name], free[name])
+            if self.energy.structure.form[name].kind == "independent":
+                family = self.energy.blocks[name]
+                natural = family._given(self.energy.natural(name, state), state[name], free[name])
+                mask = family.per_element(free[name])
                 means[name] = jnp.where(mask, family.mean(natural), state[name])
                 variances[name] = jnp.where(mask, family.variance(natural), 0)
         return means, variances
 
+    def _enumeration(self, factorisation: Factorisation | None, state: State, free: Masks) -> Enumeration:
+        assert self.core and factorisation
+        blocks = {name: self.energy.blocks[name] for name in self.enumerated}
+        return Enumeration(blocks, functools.partial(GaussianMixturePosterior, self.core, factorisation), state, free)
 
-def settle(staged: BoundEnergy, state: State, free: Masks) -> State:
-    """Move free discrete units that hold means to values in their support, where a generic kernel must start."""
-    state = refilled(staged, state, free, staged.visible)
-    for name, family in staged.blocks.items():
-        if family.discrete and staged.structure.form[name].kind == "generic":
+
+class MeanField:
+    """Coordinate ascent for one example.
+
+    The approximate posterior has one factor for the core, one for each spike with its slab, and one for each other
+    unit.
+    """
+
+    def __init__(self, solver: Solver, factorisation: Factorisation | None, free: Masks) -> None:
+        self.solver = solver
+        self.factorisation = factorisation
+        self.free = free
+        self.energy = solver.energy
+        self.neighbours = solver.energy.structure.neighbours
+        self.names = [name for group in solver.order for name in group]
+        self.pairs = {
+            spike: slab
+            for spike, slab in self.energy.structure.pairs
+            if {spike, slab} <= set(self.names)
+            and (self.neighbours[spike] | self.neighbours[slab]).isdisjoint(solver.plan.core)
+        }
+        """Spike block -> its slab block, for those that share a factor."""
+        self.factors = {
+            name: {name, self.pairs.get(name, name)} for name in self.names if name not in self.pairs.values()
+        }
+        """The first block of each factor outside the core -> all of its blocks, in the order of the updates."""
+
+    def run(self, state: State, sweeps: int) -> tuple[State, dict[str, Natural], Array]:
+        """The means after some sweeps from `state`, the factors' natural parameters, and the last sweep's change."""
+
+        def step(carry: tuple[State, State, State], _: None) -> tuple[tuple[State, State, State], dict[str, Natural]]:
+            _before, state, covariances = carry
+            before = {name: state[name] for name in self.names}
+            state, covariances, naturals = self._sweep(state, covariances)
+            return (before, state, covariances), naturals
+
+        # Factors whose neighbours are all held are right after one sweep. A second shows that nothing moves.
+        moving = set(self.solver.moving)
+        uncoupled = all(self.neighbours[name] & moving <= blocks for blocks in self.factors.values() for name in blocks)
+        state = fill_partial_counts(self.energy, state, self.free, self.names)
+        covariances = {name: jnp.zeros_like(state[name]) for name in self.pairs}
+        initial = {name: state[name] for name in self.names}, state, covariances
+        # The last sweep is in the loop too: outside it, it would double the time to compile.
+        (before, state, _), naturals = jax.lax.scan(step, initial, length=2 if uncoupled else sweeps)
+
+        moves = [jnp.mean((state[n] - before[n]) ** 2) / (1 + jnp.mean(state[n] ** 2)) for n in self.names]
+        change = jnp.sqrt(jnp.max(jnp.array(moves)) + 1e-12)  # At 0 the square root would have no gradient.
+        return state, jax.tree.map(lambda x: x[-1], naturals), change
+
+    def _sweep(self, state: State, covariances: State) -> tuple[State, State, dict[str, Natural]]:
+        """Update the core and then each other factor. `covariances` are those of the spikes with their slabs."""
+        core = self.solver.core_posterior(self.factorisation, state)
+        state = {**state, **(core.means() if core else {})}
+        covariances = dict(covariances)
+        naturals = {}
+        for name in self.factors:
+            energy = self._expected_energy(name, covariances)
+            if name in self.pairs:
+                pair = SpikeSlabConditional(energy, (name, self.pairs[name]), state, self.free)
+                means, covariances[name] = pair.moments()
+                naturals[name] = pair.natural
+                state |= means
+                continue
+            family = self.energy.blocks[name]
+            natural = family._given(energy.natural(name, state), state[name], self.free[name])
+            if core and name in core.core.self_interacting:
+                natural = Natural(core.without_self_interaction(name, natural.field))
+                mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # Undamped, parallel updates may oscillate.
+            else:
+                mean = family.mean(natural)
+            state[name] = jnp.where(family.per_element(self.free[name]), mean, state[name])
+            naturals[name] = natural
+        return state, covariances, naturals
+
+    def _expected_energy(self, name: str, covariances: State) -> BoundEnergy:
+        """The energy for a factor to read at the others' means, allowing for the covariance of spikes and slabs."""
+        energy = self.energy
+        for spike, slab in self.pairs.items():
+            if spike != name and not self.neighbours[slab].isdisjoint(self.factors[name]):
+                energy = with_covariance(energy, (spike, slab), covariances[spike])
+        return energy
+
+
+def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free: Masks) -> tuple[State, Masks]:
+    """Add the hidden blocks to one example. They are wholly free, and at their means under a zero field."""
+    initial = {
+        name: family.mean(Natural(jnp.zeros(family.shape), jnp.ones(family.shape) if family.quadratic else None))
+        for name, family in hidden.items()
+    }
+    all_free = {name: jnp.ones(family.unit_shape, bool) for name, family in hidden.items()}
+    return {**values, **initial}, {**free, **all_free}
+
+
+def settle(energy: BoundEnergy, state: State, free: Masks) -> State:
+    """Make one example, whose free units hold means, a valid first state for a Markov chain.
+
+    A generic kernel must begin in the support of its block, so free discrete units are rounded to it.
+    """
+    state = fill_partial_counts(energy, state, free, energy.visible)
+    for name, family in energy.blocks.items():
+        if family.discrete and energy.structure.form[name].kind == "generic":
             state[name] = jnp.where(family.per_element(free[name]), family._nearest(state[name]), state[name])
     return state
 
 
 def vmap_masks(function: Callable[..., Any], blocks: Mapping[str, Family], free: Masks, *rows: Any) -> Any:
-    """Map `function(free, *rows)` over examples. A mask with no axis for them is shared, and so is the work on it."""
-    axes = {name: 0 if mask.ndim > len(blocks[name].unit_shape) else None for name, mask in free.items()}
+    """Map `function(free, *rows)` over a batch. A mask with no batch axis is shared, and so is the work on it."""
+    per_row = _per_row_masks(blocks, free)
+    axes = {name: 0 if name in per_row else None for name in free}
     return jax.vmap(function, (axes, *(0 for _ in rows)))(dict(free), *rows)
 
 
 def solve_rows(
-    staged: BoundEnergy,
+    energy: BoundEnergy,
     held: Collection[str],
     function: Callable[..., Any],
     free: Masks,
@@ -249,24 +337,45 @@ def solve_rows(
     *rows: Any,
     plan: InferencePlan | None = None,
 ) -> Any:
-    """`function(solver, free, state, *rows)` for each row, with a solver for the inputs in that row of `state`.
+    """Map `function(solver, free, state, *rows)` over a batch, in bounded memory.
 
-    `held` and `plan` are as for `Solver`, and `free` as for `Solver.map`. Work that depends on neither the inputs nor
-    a row's own mask, such as a factorisation, is shared by the rows.
+    Each row gets a solver for its own inputs. Work that depends on neither the inputs nor a row's own mask, such as a
+    factorisation, is shared by the rows.
+
+    Args:
+        energy: the energy.
+        held: as for `Solver`.
+        function: what to do with one example.
+        free: block -> (rows, *unit_shape), or (*unit_shape) for a mask that all the rows share.
+        state: block -> (rows, *shape), with the energy's inputs.
+        *rows: more pytrees of arrays with a leading axis for the rows.
+        plan: as for `Solver`.
+
+    Returns:
+        The function's results, with a leading axis for the rows.
     """
-    if not staged.inputs:
-        solver = Solver(staged, held, plan)
-        return solver.map(functools.partial(function, solver), free, state, *rows)
-    chosen, blocks = plan or posterior_plan(staged, held), staged.blocks
-    own = {name: mask for name, mask in free.items() if mask.ndim > len(blocks[name].unit_shape)}
+    blocks = energy.blocks
+    plan = plan or posterior_plan(energy, held)
+    per_row = _per_row_masks(blocks, free)
+    factorises_each_row = not per_row.keys().isdisjoint((*plan.dense, *plan.diagonal))
+    common = None if energy.inputs else Solver(energy, held, plan)
+    if common and not (common.core and factorises_each_row):
+        return vmap_masks(functools.partial(function, common), blocks, free, state, *rows)
 
     def one(row: tuple) -> Any:
-        return function(Solver(staged.given(row[1]), held, chosen), {**free, **row[0]}, *row[1:])
+        masks, example, *others = row
+        solver = common or Solver(energy.given(example), held, plan)
+        return function(solver, {**free, **masks}, example, *others)
 
-    elements = sum(family.size for family in (staged.inputs | blocks).values())
-    gaussian = (*chosen.dense, *chosen.diagonal)
-    if any(name in own for name in gaussian) or not staged.structure.constant_curvature(chosen.core):
-        elements *= 1 + sum(blocks[name].size for name in chosen.dense)
-    if chosen.switch:
-        elements += (n_states(blocks[chosen.switch]) or 0) * sum(blocks[name].size for name in chosen.leaves)
-    return bounded_map(one, (own, state, *rows), elements=elements)
+    # Estimate how many numbers one row's temporaries hold.
+    elements = sum(family.size for family in (energy.inputs | blocks).values())
+    if factorises_each_row or not energy.structure.constant_curvature(plan.core):
+        elements *= 1 + sum(blocks[name].size for name in plan.dense)
+    if energy.inputs and plan.indicator:
+        elements += (n_states(blocks[plan.indicator]) or 0) * sum(blocks[name].size for name in plan.emissions)
+    return bounded_map(one, (per_row, state, *rows), elements=elements)
+
+
+def _per_row_masks(blocks: Mapping[str, Family], free: Masks) -> dict[str, Array]:
+    """The masks that have a batch axis."""
+    return {name: mask for name, mask in free.items() if mask.ndim > len(blocks[name].unit_shape)}

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 import mvh
 from mvh import zoo
-from mvh.estimators import checkpoints
+from mvh.estimators import checkpoints, queries, scoring
 from mvh.estimators import stack_training as stack_levels
 
 
@@ -52,7 +52,7 @@ def make_views(n, seed=0):
 
 @pytest.fixture(scope="module")
 def own():
-    """A user's energy under a zoo model, with gaps, absent views and a target, and fine-tuned."""
+    """A user's energy under a zoo model, with missing values, absent views and a target, and fine-tuned."""
     views, labels = make_views(120)
     views["x"][::5, 0] = views["y"][::7] = np.nan
     layers = [mvh.EnergyModel(Twins, epochs=0), zoo.MultiWingHarmonium(9, hidden_family="bernoulli", epochs=0)]
@@ -77,7 +77,7 @@ def test_fine_tuning_learns_in_every_layer(own):
     assert 0.5 != own.trust_[0]["y"] >= 0
 
 
-def test_rows_are_independent_whatever_their_gaps(own):
+def test_rows_are_independent_whatever_is_missing(own):
     views = mvh.Views(make_views(6, seed=2)[0])
     x, y = views["x"].copy(), views["y"].copy()
     x[0, :2] = x[1] = y[1] = y[2] = np.nan
@@ -85,6 +85,12 @@ def test_rows_are_independent_whatever_their_gaps(own):
     for i in range(3):
         alone = own.impute({"x": x[[i]], "y": y[[i]]})
         assert_allclose(np.c_[alone["x"], alone["y"]][0], np.c_[filled["x"], filled["y"]][i], atol=1e-5)
+
+
+def test_a_candidate_scores_as_the_stack_does(own):
+    views, labels = make_views(30, seed=3)
+    candidate = queries.Candidate(own.schema_, own._posterior(), ())
+    assert scoring.skill(candidate, own._encode(views, labels)) == pytest.approx(own.score(views, labels))
 
 
 def test_saving_and_pickling(own, tmp_path):

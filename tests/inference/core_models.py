@@ -1,4 +1,4 @@
-"""Energies that are quadratic in their Gaussian blocks, and their exact laws by listing and dense float64 algebra."""
+"""Energies that are quadratic in their Gaussian blocks, and their distributions by enumeration and float64 algebra."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ def mixture(p, x, tags, c, k):
     return half(x - p.w @ c) + half(c) - c @ centre + tags @ p.t[0] @ centre + p.a @ centre
 
 
-def gated_leaves(p, x, counts, labels, h):
+def gated_emissions(p, x, counts, labels, h):
     return (1 + h) @ x**2 + x @ p.w @ h + 0.5 * counts @ p.t[0] @ h + jnp.einsum("ik,ikj,j", labels, p.t, h) + p.a @ h
 
 
@@ -33,7 +33,7 @@ def lateral(p, x, image, c, n):
     return half(x) + half(p.w @ x - c) + half(c) + half(pixels - 0.5 * c) + 0.3 * (x @ p.t[1] + c) @ n + p.a @ pixels
 
 
-def reacting(p, x, tags, labels, c):
+def self_interacting(p, x, tags, labels, c):
     return half(x - p.w @ c) + half(c) + 0.5 * (tags @ p.t[0] + jnp.einsum("ik,ikj", labels, p.t)) @ c + p.a @ tags
 
 
@@ -45,9 +45,9 @@ def apart(p, x, y, c, d, e):
 MODELS = {
     "factors": (factors, {"x": G, "y": G}, {"c": G, "h": G}),
     "mixture": (mixture, {"x": G, "tags": B}, {"c": G, "k": K}),
-    "gated leaves": (gated_leaves, {"x": G, "counts": N, "labels": C}, {"h": B}),
+    "gated emissions": (gated_emissions, {"x": G, "counts": N, "labels": C}, {"h": B}),
     "lateral": (lateral, {"x": G, "image": Gaussian((1, 2))}, {"c": G, "n": Binomial(2, trials=2)}),
-    "reacting": (reacting, {"x": G, "tags": B, "labels": C}, {"c": G}),
+    "self-interacting": (self_interacting, {"x": G, "tags": B, "labels": C}, {"c": G}),
     "apart": (apart, {"x": G, "y": Bernoulli(2)}, {"c": G, "d": G, "e": G}),
 }
 

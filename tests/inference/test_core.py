@@ -13,12 +13,12 @@ from tests.energies.helpers import CASES, Formula, G, half
 from tests.inference.core_models import MODELS, assert_draws_match, reference, row
 
 KEY = jax.random.key(0)
-LAYOUTS = {
+PLANS = {
     "factors": InferencePlan(("c", "h"), ("x", "y"), None, (), ()),
     "mixture": InferencePlan(("c",), ("x",), "k", ("tags",), ()),
-    "gated leaves": InferencePlan((), (), "h", ("x", "counts", "labels"), ()),
+    "gated emissions": InferencePlan((), (), "h", ("x", "counts", "labels"), ()),
     "lateral": InferencePlan(("x", "c"), ("image",), "n", (), ()),
-    "reacting": InferencePlan(("c",), ("x",), None, (), ("tags", "labels")),
+    "self-interacting": InferencePlan(("c",), ("x",), None, (), ("tags", "labels")),
     "apart": InferencePlan(("c", "e"), ("x", "d"), None, (), ("y",)),
 }
 
@@ -27,7 +27,7 @@ LAYOUTS = {
 def test_the_core_agrees_with_dense_algebra_for_any_mask(name):
     truth, n = reference(name), 12
     plan = gibbs_plan(graph_of(truth.energy))
-    assert plan == LAYOUTS[name]
+    assert plan == PLANS[name]
     state, free = truth.examples(n)
     free |= {block: np.zeros_like(free[block]) for block in plan.rest}
 
@@ -36,9 +36,9 @@ def test_the_core_agrees_with_dense_algebra_for_any_mask(name):
         solver = Solver(bind(energy))
 
         def one(free, state):
-            law = solver.law(solver.pattern(free), state)
-            draws = jax.vmap(law.sample)(jax.random.split(KEY, 3000))
-            return law.log_evidence(), law.means(), law.variances(plan.core), draws
+            core = solver.core_posterior(solver.factorise(free), state)
+            draws = jax.vmap(core.sample)(jax.random.split(KEY, 3000))
+            return core.log_evidence(), core.means(), core.variances(plan.core), draws
 
         return jax.vmap(one)(free, state)
 
@@ -57,7 +57,7 @@ def test_what_is_left_out_of_the_core():
     wide = Formula(lambda p, x, h: half(x) + x @ h[:2], {"x": G}, {"h": Bernoulli(9)})
     for energy in (wide, CASES["gated covariance"].build(), CASES["max"].build()):
         assert not gibbs_plan(graph_of(energy)).core
-    assert gibbs_plan(graph_of(reference("mixture").energy), fixed=["k"]).switch is None
+    assert gibbs_plan(graph_of(reference("mixture").energy), fixed=["k"]).indicator is None
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_where_mean_field_holds(case, free, holds):
 
 
 def test_a_gated_precision_inside_the_core_needs_no_sampling():
-    energy = reference("gated leaves").energy
+    energy = reference("gated emissions").energy
     assert mean_field_holds(graph_of(energy), tuple(energy.blocks))
 
 

@@ -1,4 +1,4 @@
-"""The temporal harmonium, against the Gaussian mixture that its parameters define, and on series with known laws."""
+"""The temporal harmonium, against the Gaussian mixture that its parameters define, and on series of known distributions."""
 
 import copy
 
@@ -15,7 +15,7 @@ import mvh
 from mvh import zoo
 from mvh.schema import limits
 from mvh.schema.sequences import in_time_order
-from mvh.zoo.temporal_harmonium.filter import DOUBT
+from mvh.zoo.temporal_harmonium.filter import INFERRED_VARIANCE
 from mvh.zoo.temporal_harmonium.initializer import choose_lags, frames_at
 
 VIEWS, LENGTH = ("x", "y"), 60
@@ -46,8 +46,8 @@ def new():
     return oscillations(4, 1)
 
 
-def window_law(model, doubt=0.0):
-    """Log weights, means and covariance of encoded (x_t, x_t-1, x_t-2, y_t, y_t-1, y_t-2), with y's past doubted."""
+def window_distribution(model, variance=0.0):
+    """Log weights, means and covariance of encoded (x_t, x_t-1, x_t-2, y_t, y_t-1, y_t-2), with noise on y's past."""
     factors, parts = model.energy_.factors, []
     for name in VIEWS:
         w, view = (
@@ -58,7 +58,7 @@ def window_law(model, doubt=0.0):
         )
         back, scale = np.linalg.inv(filters.astype(float)), np.asarray(view["scale"], float)[:, None]
         noise = (np.exp(view["log_noise"]) + 1e-3) * scale[:, 0] ** 2
-        noise += doubt * (name == "y") * np.sum(np.asarray(w["filters"])[:, 1:] ** 2, axis=1).ravel()
+        noise += variance * (name == "y") * np.sum(np.asarray(w["filters"])[:, 1:] ** 2, axis=1).ravel()
         own = back @ ((scale * view["private"]) @ (scale * view["private"]).T + np.diag(noise)) @ back.T
         parts.append((np.tile(w["centre"], 3) + back @ view["offset"], back @ (scale * view["shared"]), own))
     mean, shared, own = np.concatenate([p[0] for p in parts]), np.vstack([p[1] for p in parts]), [p[2] for p in parts]
@@ -70,9 +70,9 @@ def window_law(model, doubt=0.0):
     )
 
 
-def condition(law, values):
+def condition(mixture, values):
     """The log density of the values that aren't NaN, and the mean of all given them."""
-    (log_weights, means, covariance), seen = law, ~np.isnan(values)
+    (log_weights, means, covariance), seen = mixture, ~np.isnan(values)
     if not seen.any():
         return 0.0, np.exp(log_weights) @ means
     inner = covariance[np.ix_(seen, seen)]
@@ -88,19 +88,24 @@ def windows(data):
 
 
 def test_the_likelihood_is_that_of_a_frame_given_the_frames_that_came_before(model, new):
-    first, law, now = rows(new, slice(5), VIEWS), window_law(model), np.isin(np.arange(15), [0, 1, 2, 9, 10])
+    first, mixture, now = (
+        rows(new, slice(5), VIEWS),
+        window_distribution(model),
+        np.isin(np.arange(15), [0, 1, 2, 9, 10]),
+    )
     expected = [
-        condition(law, w)[0] - condition(law, np.where(now, np.nan, w))[0] for w in windows(model._encode(first))
+        condition(mixture, w)[0] - condition(mixture, np.where(now, np.nan, w))[0]
+        for w in windows(model._encode(first))
     ]
     jacobian = -sum(np.log(view.scale).sum() for view in model.schema_.views.values())
     np.testing.assert_allclose(model.score_samples(first), np.array(expected) + jacobian, atol=0.01)
 
 
-def test_the_inferred_past_is_fed_back_with_its_doubt(model, new):
-    first, law = rows(new, slice(8), VIEWS), window_law(model, DOUBT)
+def test_the_inferred_past_is_fed_back_with_an_observation_variance(model, new):
+    first, mixture = rows(new, slice(8), VIEWS), window_distribution(model, INFERRED_VARIANCE)
     data = model._encode({"x": first["x"]})
     for t in range(8):
-        data["y"][t] = condition(law, windows(data)[t])[1][9:11]
+        data["y"][t] = condition(mixture, windows(data)[t])[1][9:11]
     view = model.schema_.views["y"]
     np.testing.assert_allclose(model.predict(first, "y"), data["y"] * view.scale + view.offset, atol=2e-3)
 
@@ -122,21 +127,35 @@ def test_filtering_beats_the_best_regression_on_the_same_window(model, new):
 
 
 def test_a_row_depends_on_neither_later_rows_nor_other_sequences_nor_chunks(model, new, monkeypatch):
-    gappy = rows(new, np.arange(40, 100))
-    gappy["x"][[3, 30], 0], gappy["y"][8:16] = np.nan, np.nan
+    incomplete = rows(new, np.arange(40, 100))
+    incomplete["x"][[3, 30], 0], incomplete["y"][8:16] = np.nan, np.nan
     calls = [model.transform, model.score_samples, lambda X: model.predict(X, "y"), lambda X: model.impute(X)["y"]]
-    whole, score, future = [call(gappy) for call in calls], model.score(gappy), model.forecast(gappy, 2)["y"]
+    whole, score, future = (
+        [call(incomplete) for call in calls],
+        model.score(incomplete),
+        model.forecast(incomplete, 2)["y"],
+    )
     for call, expected in zip(calls, whole, strict=True):
-        np.testing.assert_array_equal(call(rows(gappy, slice(20, 35), VIEWS)), expected[20:35])
-    np.testing.assert_array_equal(model.predict(rows(gappy, slice(None), ("x", "run")), "y"), whole[2])
+        np.testing.assert_array_equal(call(rows(incomplete, slice(20, 35), VIEWS)), expected[20:35])
+    np.testing.assert_array_equal(model.predict(rows(incomplete, slice(None), ("x", "run")), "y"), whole[2])
     monkeypatch.setattr(limits, "CHUNK_ROWS", 8)
     for call, expected in zip(calls, whole, strict=True):
-        np.testing.assert_array_equal(call(gappy), expected)
-    assert model.score(gappy) == pytest.approx(score)
-    np.testing.assert_array_equal(model.forecast(gappy, 2)["y"], future)
+        np.testing.assert_array_equal(call(incomplete), expected)
+    assert model.score(incomplete) == pytest.approx(score)
+    np.testing.assert_array_equal(model.forecast(incomplete, 2)["y"], future)
 
 
-def test_forecasts_come_near_the_true_law_in_mean_and_spread(model, new):
+def test_the_carry_is_all_that_a_filter_remembers(model, new):
+    data, posterior = model._encode({"x": new["x"][:20]}), model._posterior()
+    first = np.arange(20) == 0
+    _, whole = posterior.run(posterior.init("means"), data, first)
+    state, _ = posterior.run(posterior.init("means"), rows(data, slice(9), VIEWS), first[:9])
+    for _ in range(2):
+        _, rest = model._posterior().run(state, rows(data, slice(9, None), VIEWS), first[9:])
+        np.testing.assert_array_equal(rest["values"]["y"], whole["values"]["y"][9:])
+
+
+def test_forecasts_come_near_the_true_distribution_in_mean_and_spread(model, new):
     known = rows(new, np.arange(240) % LENGTH < 30)
     mean, std = (part["y"] for part in model.forecast(known, 10, return_std=True))
     turns = [np.linalg.matrix_power(0.98 * linalg.expm([[0, 0.2], [-0.2, 0]]), h) for h in range(1, 11)]
@@ -149,7 +168,7 @@ def test_forecasts_come_near_the_true_law_in_mean_and_spread(model, new):
 
     blank = {name: np.vstack([x, np.full_like(x[:10], np.nan)]) for name, x in rows(new, slice(30), VIEWS).items()}
     np.testing.assert_array_equal(model.impute(blank)["y"][30:], mean[0])
-    draws = model._filtered(model._encode(blank), "spread", chains=100, seed=1)["values"]["y"][30:]
+    draws = model._posterior().results(model._encode(blank), "variances", chains=100, seed=1)["values"]["y"][30:]
     np.testing.assert_allclose(draws.std(axis=1) * model.schema_.views["y"].scale, std[0], rtol=0.35)
     assert np.corrcoef(draws[8:, :, 0])[0, 1] > 0.8  # Each chain is one trajectory.
 

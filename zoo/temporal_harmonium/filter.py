@@ -1,270 +1,390 @@
-"""Inference on consecutive frames that have the same gaps, each given the frames before it, in one compiled loop.
+"""Filtering: inferring frames in order, with what was inferred of each fed back as the past of the next.
 
-Filtering: going through frames in order, with what was inferred of each fed back as the past of the next.
-
-An inferred value is less sure than an observed one. Taken at face value it would lock in its own error, since a smooth
-column follows its past far more closely than anything else. So it is fed back with a doubt, which grows with the time
-since its column was last seen. The doubts follow from the gaps alone, so frames with the same gaps share their algebra.
+An inferred value is less certain than an observed one. Taken at face value it would lock in its own error, since a
+smooth column follows its past far more closely than anything else. So it is fed back with an observation variance,
+which grows with the time since its column was last observed. Those variances follow from the pattern of missing values
+alone, so a run of frames with the same pattern shares one factorisation, and goes through one compiled loop.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mvh._arrays import one_blas_thread
-from mvh.energies.base import Energy, State
-from mvh.energies.binding import BoundEnergy, bind
-from mvh.inference.gaussian_mixture import Factorisation, GaussianMixtureBlock, Masks
-from mvh.inference.posterior import Rows, gaps_of, with_hidden
+from mvh import Energy
+from mvh._encoded import Encoded
+from mvh.energies.base import State
+from mvh.inference.posterior import Moments
+from mvh.inference.rows import RowGroup, scan_rows
 from mvh.inference.solver import Solver
 from mvh.zoo.factor_mixture.energy import PROTOTYPE
-from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Window, doubt_of, past_of
+from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Window, noise_of, past_of
 
-Job = Literal["means", "likelihood", "draws", "spread"]
-"""The first two feed each frame's means back into the past, and the others a draw."""
+Tables = dict[str, np.ndarray]
+"""Block -> (frames, *shape)."""
 
+Job = Literal["means", "likelihood", "draws", "variances"]
+"""What to find for each frame. The first two feed the frame's means back into the past, and the others a draw."""
+
+INFERRED_VARIANCE = 0.25
+"""The observation variance of an inferred value whose column has long been missing, relative to the column's own."""
+CHAINS = 64
+"""Draws are made in batches of this many chains, so that another number of them compiles nothing."""
+
+_PADDING_VARIANCE = 1e8
+"""The observation variance of the padding frames that precede a sequence."""
+_MAX_AGE = 2**10
+"""The age of a column that has never been observed, and the greatest age that is counted."""
 _SWEEPS_PER_DRAW = 5
 """Where a draw isn't exact, it takes this many times `sweeps`."""
 _HEADROOM = 2.0
+"""An inferred value is fed back within this multiple of the range of the training data."""
+_CHUNK_ELEMENTS = 2**21
+_CHUNK_FRAMES = 64
+_CACHED_PATTERNS = 12
+"""How many factorisations are kept: enough for the first frames of a sequence, which recur in the next."""
 
 
-@jax.tree_util.register_static
-class _SolverSkeleton:
-    """All of a solver but its arrays. One compiled `prepare` always gives the same one, so it compares by identity."""
+class HistoryNoise(NamedTuple):
+    """How uncertain each entry of the last few frames is. The columns are those of all the views, side by side."""
 
-    def __init__(self, tree: Any, leaves: list[Any]) -> None:
-        self.tree, self.leaves = tree, [None if isinstance(x, Array) else x for x in leaves]
+    variances: np.ndarray
+    """The observation variances, (lags, columns), latest frame first."""
+    ages: np.ndarray
+    """The number of frames since each column was observed, (columns,)."""
+    forecast: np.ndarray
+    """Which of the frames were wholly missing, (lags,)."""
 
+    @classmethod
+    def initial(cls, lags: int, columns: int) -> "HistoryNoise":
+        """Before the first frame of a sequence."""
+        variances = np.full((lags, columns), _PADDING_VARIANCE, np.float32)
+        return cls(variances, np.full(columns, _MAX_AGE), np.zeros(lags, bool))
 
-Algebra = tuple[_SolverSkeleton, list[Array], Factorisation | None]
+    def seen_from(self, missing: np.ndarray) -> np.ndarray:
+        """The observation variances under which to infer the next frame, which has these missing columns."""
+        # With nothing to weigh them against, forecasts are taken as they are. Noise would only damp the motion.
+        return np.where(self.forecast[:, None] & missing.all(), np.float32(0), self.variances)
 
-
-class _Moved(Solver):
-    """A solver at other earlier frames. They only shift fields, so its matrices and its factorisation still hold."""
-
-    def __init__(self, algebra: Algebra, staged: BoundEnergy) -> None:
-        outline, arrays, self._pattern = algebra[0], iter(algebra[1]), algebra[2]
-        own, core = outline.tree.unflatten([next(arrays) if x is None else x for x in outline.leaves])
-        vars(self).update(own, staged=staged, core=object.__new__(GaussianMixtureBlock) if core else None)
-        if self.core:
-            vars(self.core).update(core, staged=staged)
-
-    def pattern(self, free: Masks) -> Factorisation | None:
-        return self._pattern
-
-
-@jax.jit
-def prepare(energy: NoisyHistoryEnergy, doubts: State, free: Masks) -> Algebra:
-    """What frames with these doubts and gaps have in common. It costs as much as a hundred frames."""
-    with jax.default_matmul_precision("highest"):
-        staged = bind(energy)
-        solver = Solver(staged.given({name: jnp.zeros(f.shape) for name, f in staged.inputs.items()} | doubts))
-        pattern = solver.pattern(with_hidden(energy.hidden, {}, free)[1])
-    parts = [vars(solver), vars(solver.core) if solver.core else {}]
-    leaves, tree = jax.tree.flatten([{k: x for k, x in part.items() if k not in ("staged", "core")} for part in parts])
-    return _SolverSkeleton(tree, leaves), [x for x in leaves if isinstance(x, Array)], pattern
+    def after(self, missing: np.ndarray, retained: np.ndarray) -> "HistoryNoise":
+        """Once that frame has joined the past. `retained` is each column's squared autocorrelation at lag one."""
+        ages = np.where(missing, np.minimum(self.ages + 1, _MAX_AGE), 0)
+        # Ages are rounded down to a power of two, so that the variances seldom change.
+        rounded = np.where(missing, 2.0 ** np.floor(np.log2(ages.clip(1))), 0)
+        newest = INFERRED_VARIANCE * np.where(ages == _MAX_AGE, 1, 1 - retained**rounded)
+        variances = np.vstack([newest.astype(np.float32), self.variances[:-1]])
+        return HistoryNoise(variances, ages, np.append(missing.all(), self.forecast[:-1]))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def advance(
-    job: Job,
-    sweeps: int,
-    energy: NoisyHistoryEnergy,
-    algebra: Algebra,
-    unobserved: Factorisation | None,
-    past: State,
-    doubts: State,
-    free: Masks,
-    frames: State,
-    count: int,
-    seed: Any,
-) -> tuple[State, dict[str, Any]]:
-    """Take a batch of chains through the first `count` of some frames. Returns their new past, and the job's results.
+class Prepared(NamedTuple):
+    """What frames with the same missing values and observation variances share, whatever their earlier frames.
 
-    `past` is (chains, lags, *shape) and the results are (frames, chains, ...). `seed` is some whole numbers, of which
-    the last counts frames. The likelihood needs the pattern of a frame that is wholly `unobserved`.
+    Those frames only shift the fields, so the solver's matrices and their factorisation stay valid.
     """
-    with jax.default_matmul_precision("highest"):
-        staged, windows = bind(energy), energy.model.windows.each
-        free = with_hidden(energy.hidden, {}, free)[1]
 
-        def step(frame: State, key: Array, past: State) -> tuple[State, dict[str, Any]]:
-            here = _Moved(algebra, staged.given(doubts | past))
-            state = with_hidden(energy.hidden, frame, {})[0]
-            found = (_means if job in ("means", "likelihood") else _draw)(job, here, state, free, key, sweeps)
-            if job == "likelihood" and here.exact:
-                assert unobserved
-                log_z = here.log_evidence(unobserved, state, unobserved.free)
-                found["likelihood"] = here.log_evidence(here.pattern(free), state, free) - log_z
-            elif job == "likelihood":
-                found["inputs"] = doubts | past
-            return {past_of(w.name): _pushed(w, past, found["values"], frame, free) for w in windows}, found
-
-        def every_chain(t: Array, past: State) -> tuple[State, dict[str, Any]]:
-            key = functools.reduce(jax.random.fold_in, seed.at[-1].add(t), jax.random.key(0))
-            keys = jax.random.split(key, len(next(iter(past.values()))))
-            return jax.vmap(step, (None, 0, 0))({name: x[t] for name, x in frames.items()}, keys, past)
-
-        # Tracing a frame once, and not once more to learn the shapes of its results, halves the time to compile.
-        traced = jax.jit(every_chain)
-        shapes, length = traced.eval_shape(jnp.zeros((), "int32"), past)[1], len(next(iter(frames.values())))
-
-        def record(t: Array, carried: tuple) -> tuple:
-            past, found = traced(t.astype("int32"), carried[0])
-            return past, jax.tree.map(lambda whole, x: whole.at[t].set(x), carried[1], found)
-
-        blank = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
-        return jax.lax.fori_loop(jnp.zeros((), "int32"), count, record, (past, blank))
+    coefficients: Any
+    factorisation: Any
 
 
-def _means(_job: Job, solver: Solver, state: State, free: Masks, _key: Array, sweeps: int) -> dict[str, Any]:
-    end = solver.infer(state, free, sweeps)
-    return {"values": {name: x for name, x in end.means.items() if name != PROTOTYPE}, "change": end.change}
+class FilterState(NamedTuple):
+    """The carry of a filter, from one chunk of frames to the next."""
+
+    job: Job
+    chains: int
+    seed: int | None
+    """For draws. With None, every sequence takes the same random numbers, and so depends on no other."""
+    sequence: int
+    """The number of the current sequence, for its random numbers."""
+    time: int
+    """The number of its frames so far."""
+    pasts: list[Tables]
+    """For each batch of chains, `past_of(view)` -> (chains in a batch, lags, *shape)."""
+    noise: HistoryNoise
+    cache: dict[bytes, Prepared]
+    """The most recently used factorisations, oldest first."""
 
 
-def _draw(job: Job, solver: Solver, state: State, free: Masks, key: Array, sweeps: int) -> dict[str, Any]:
-    pattern, views = solver.pattern(free), solver.staged.visible
+class FrameChunk(dict[str, np.ndarray]):
+    """Consecutive encoded frames, block -> (frames, *shape), that continue those of an earlier chunk.
 
-    def sweep(t: Any, state: State) -> State:
-        return solver.advance(jax.random.fold_in(key, t), pattern, state, free)
+    An estimator reads a long table chunk by chunk. This type ties the chunks of one such pass together.
 
-    state = sweep(0, state) if solver.exact else jax.lax.fori_loop(0, _SWEEPS_PER_DRAW * sweeps, sweep, state)
-    found = {"values": state}
-    if job == "spread":
-        found["means"], found["variances"] = solver._conditional_moments(pattern, state, free)
-    return {what: {name: blocks[name] for name in views} for what, blocks in found.items()}
-
-
-def _pushed(window: Window, past: State, values: State, frame: State, free: Masks) -> Array:
-    """A view's past after one more frame.
-
-    An inferred value is fed back no further out than twice the training data's range, or than the value before it.
-    So a rollout is bounded whatever the parameters.
+    Args:
+        blocks: the frames.
+        first: which of them begin a sequence, (frames,).
+        carry: job -> its state after the earlier chunks. The chunks of a pass share this dict, and `Filter` updates it.
     """
-    earlier, new, family = past[past_of(window.name)], values[window.name], window.family
-    if not family.discrete:
-        centre, reach = (x.reshape(family.shape) for x in (window.centre[...], window.reach[...] * window.scale[...]))
-        limit = jnp.maximum(_HEADROOM * reach, jnp.abs(earlier[0] - centre))
-        new = jnp.clip(new, centre - limit, centre + limit)
-    new = jnp.where(family.per_element(free[window.name]), new, frame[window.name])
-    return jnp.concatenate([new[None], earlier[:-1]])
 
+    def __init__(self, blocks: Mapping[str, np.ndarray], first: np.ndarray, carry: dict[Hashable, Any]) -> None:
+        super().__init__(blocks)
+        self.first = first
+        self.carry = carry
+        self.results: dict[Job, dict[str, Any]] = {}
+        """What each job found in this chunk, so that asking again doesn't advance the carry twice."""
 
-CHAINS = 64
-"""Draws are made in groups of this many, so that another number of them compiles nothing."""
+    @classmethod
+    def of(cls, data: Tables) -> "FrameChunk":
+        """The data itself if it is a chunk. Other rows are a sequence of their own."""
+        return data if isinstance(data, cls) else cls(data, np.arange(Encoded(data).n_rows) == 0, {})
 
-DOUBT = 0.25
-"""The variance put on an inferred value whose column has long been missing, as a share of that column's."""
+    def __or__(self, other: Mapping[str, np.ndarray]) -> "FrameChunk":  # type: ignore[override]
+        """The same frames with other values in some blocks, as when a view is hidden to be predicted."""
+        return FrameChunk({**self, **other}, self.first, self.carry)
 
-_ABSENT = 1e8
-"""The doubt of a frame before the start of its sequence."""
-_LONG_AGO = 2**10
-_BUFFER_ELEMENTS, _BUFFER_FRAMES = 2**21, 64
-_KEPT_PATTERNS = 12
-"""Enough for the first frames of a sequence, which recur in the next."""
-
-
-class Doubts:
-    """Keeps account of how far each entry of the last few frames can be trusted. Columns are those of all the views."""
-
-    def __init__(self, persistence: np.ndarray, lags: int) -> None:
-        self.memory = np.minimum(persistence.astype(float) ** 2, 1)
-        self.age = np.full(len(persistence), _LONG_AGO)
-        self.doubts, self.forecast = np.full((lags, len(persistence)), _ABSENT, np.float32), np.zeros(lags, bool)
-
-    def next(self, gaps: np.ndarray) -> np.ndarray:
-        """The doubts, (lags, columns), under which to infer a frame with these gaps. It then joins the past."""
-        blank = gaps.all()
-        # With nothing to weigh them against, forecasts are taken as they are. Doubt would only damp the motion.
-        found = np.where(self.forecast[:, None] & blank, np.float32(0), self.doubts)
-        self.age = np.where(gaps, np.minimum(self.age + 1, _LONG_AGO), 0)
-        rounded = np.where(gaps, 2.0 ** np.floor(np.log2(self.age.clip(1))), 0)  # so that the doubts seldom change
-        doubt = DOUBT * np.where(self.age == _LONG_AGO, 1, 1 - self.memory**rounded)
-        self.doubts = np.vstack([doubt.astype(np.float32), self.doubts[:-1]])
-        self.forecast = np.append(blank, self.forecast[:-1])
-        return found
+    def branch(self, name: Hashable) -> "FrameChunk":
+        """The same frames in a pass of their own, which the chunks that take the same branch share."""
+        return FrameChunk(self, self.first, self.carry.setdefault(name, {}))
 
 
 class Filter:
-    """One pass through some sequences, which may be given a few frames at a time.
+    """The `Posterior` of a temporal energy: each frame given itself and the earlier frames of its sequence.
 
     Args:
-        energy: one with `windows` and `factors`.
-        job: what to find for each frame.
-        fill: view -> where its gaps start from.
-        chains: how many results to give for each frame.
-        seed: for draws. With None, every sequence takes the same random numbers, and so depends on no other.
+        energy: a `TemporalEnergy`.
+        fill: view -> the values at which inference for its missing values is initialised.
+        sweeps: of mean field, where inference isn't exact.
     """
 
-    def __init__(
-        self, energy: Energy, job: Job, fill: Rows, *, sweeps: int, chains: int = 1, seed: int | None = None
-    ) -> None:
-        self.energy, self.job, self.fill, self.sweeps = NoisyHistoryEnergy(energy), job, fill, sweeps
-        self.chains, self.seed, self.sequence = chains, seed, 0
-        self.windows = self.energy.model.windows.each
-        self.persistence = np.concatenate([np.asarray(window.persistence[...]) for window in self.windows])
-        self.group = 1 if job in ("means", "likelihood") else CHAINS
-        width = sum(family.size for family in energy.visible.values())
-        self.length = int(np.clip(_BUFFER_ELEMENTS // (self.group * width), 1, _BUFFER_FRAMES))
-        self._prepared: dict[bytes, Algebra] = {}
-        self.restart()
+    def __init__(self, energy: Energy, fill: Tables, *, sweeps: int) -> None:
+        self.energy = NoisyHistoryEnergy(energy)
+        self.fill = {name: fill[name] for name in energy.visible}
+        self.sweeps = sweeps
+        self.windows: list[Window] = self.energy.model.windows.each
+        self.lags = self.windows[0].lags
+        persistence = np.concatenate([np.asarray(window.persistence[...]) for window in self.windows])
+        self.retained = np.minimum(persistence.astype(float) ** 2, 1)
 
-    def restart(self) -> None:
-        """Forget the past: the next frame is the first of a sequence."""
-        lags, self.time, self.sequence = self.windows[0].lags, 0, self.sequence + 1
-        self.doubts = Doubts(self.persistence, lags)
-        past = {past_of(w.name): np.zeros((self.group, lags, *w.family.shape), np.float32) for w in self.windows}
-        self.pasts: list[Any] = [past] * -(-self.chains // self.group)
+    def moments(self, data: Tables, names: tuple[str, ...], *, variance: bool = False) -> Moments:
+        """See `Posterior.moments`."""
+        found = self.results(data, "means")
+        means = {name: found["values"][name][:, 0] for name in names}
+        variances = {}
+        if variance:  # Chains that feed back their own draws carry the uncertainty of the past into each frame.
+            chains = self.results(data, "variances", chains=CHAINS)
+            for name, mean in means.items():
+                squared_offsets = (chains["means"][name] - mean[:, None]) ** 2
+                variances[name] = np.mean(chains["variances"][name] + squared_offsets, axis=1)
+        return Moments(means, variances, found["change"][:, 0])
 
-    @one_blas_thread()
-    def run(self, data: Rows, first: np.ndarray) -> dict[str, Any]:
-        """The job's results, (frames, chains, ...), for the next frames. `first` marks those that begin a sequence."""
-        parts = []
-        for rows in np.split(np.arange(len(first)), np.flatnonzero(first[1:]) + 1):
-            if first[rows[0]]:
-                self.restart()
-            frames = {w.name: data[w.name][rows[0] : rows[-1] + 1] for w in self.windows}
-            parts += [self._advance(frames, *stretch) for stretch in self._stretches(frames)]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    def sample(self, seed: int, data: Tables, n: int, *, min_chains: int = 0) -> tuple[Tables, None]:
+        """See `Posterior.sample`. Each of the `n` draws is one trajectory."""
+        found = self.results(data, "draws", chains=n, seed=seed)
+        return {name: x.swapaxes(0, 1) for name, x in found["values"].items()}, None
 
-    def _stretches(self, frames: Rows) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of frames with the same gaps and doubts, and those doubts."""
-        gaps = np.hstack([np.isnan(x).reshape(len(x), -1) for x in frames.values()])
-        start, doubts = 0, self.doubts.next(gaps[0])
-        for t in range(1, len(gaps)):
-            now = self.doubts.next(gaps[t])
-            if t - start == self.length or (gaps[t] != gaps[start]).any() or (now != doubts).any():
-                yield slice(start, t), doubts
-                start, doubts = t, now
-        yield slice(start, len(gaps)), doubts
+    def sampled_rows(self, data: Tables, *, variance: bool) -> np.ndarray:
+        """No rows: the mixing of a filter's chains is not checked."""
+        return np.zeros(0, int)
 
-    def _advance(self, frames: Mapping[str, np.ndarray], rows: slice, doubt: np.ndarray) -> dict[str, Any]:
-        count, doubts, free, values, column = rows.stop - rows.start, {}, {}, {}, 0
-        for window in self.windows:
-            name, family, x = window.name, window.family, frames[window.name][rows]
-            doubts[doubt_of(name)] = doubt[:, column : (column := column + family.size)].reshape(-1, *family.shape)
-            free[name], values[name] = gaps_of(family, x[:1])[0], np.zeros((self.length, *family.shape), np.float32)
-            values[name][:count] = np.where(np.isnan(x), self.fill[name], x)
-        algebra, pasts, groups = self._algebra(doubts, free), [], []
-        blank = self._algebra(doubts, jax.tree.map(np.ones_like, free))[2] if self.job == "likelihood" else None
-        for group, past in enumerate(self.pasts):
-            seed = np.array([*((0, 0) if self.seed is None else (self.seed, self.sequence)), group, self.time], "int32")
-            past, found = advance(
-                self.job, self.sweeps, self.energy, algebra, blank, past, doubts, free, values, count, seed
+    def results(self, data: Tables, job: Job, *, chains: int = 1, seed: int | None = None) -> dict[str, Any]:
+        """`run` on a `FrameChunk`, from the state that its carry has for this job or, if it has none, from `init`."""
+        chunk = FrameChunk.of(data)
+        if job not in chunk.results:
+            state = chunk.carry.get(job) or self.init(job, chains, seed)
+            chunk.carry[job], chunk.results[job] = self.run(state, chunk, chunk.first)
+        return chunk.results[job]
+
+    def init(self, job: Job, chains: int = 1, seed: int | None = None) -> FilterState:
+        """The state before any frame, for a filter that gives `chains` results for each."""
+        noise = HistoryNoise.initial(self.lags, len(self.retained))
+        return FilterState(job, chains, seed, 1, 0, self._blank_pasts(job, chains), noise, {})
+
+    def run(self, state: FilterState, data: Tables, first: np.ndarray) -> tuple[FilterState, dict[str, Any]]:
+        """Filter the next frames.
+
+        Args:
+            state: from `init`, or from the previous call.
+            data: view -> (frames, *shape), with NaN for a missing value.
+            first: which frames begin a sequence, (frames,).
+
+        Returns:
+            The new state, and the job's results, whose arrays are (frames, chains, ...). Every job gives the "values"
+            that it feeds back. "means" adds the "change" of mean field, and "variances" adds conditional "means" and
+            "variances". "likelihood" adds the "likelihood" if it is exact, and otherwise the energy's "inputs".
+        """
+
+        def step(state: FilterState, chunk: RowGroup, values: Tables, free: Tables, _: None) -> tuple[FilterState, Any]:
+            if first[chunk.rows[0]]:
+                pasts = self._blank_pasts(state.job, state.chains)
+                state = state._replace(sequence=state.sequence + 1, time=0, pasts=pasts)
+            return self._step(state, values, free, self._by_view(chunk.context), len(chunk.rows))
+
+        noise, groups = self._groups(state, data, first)
+        state, found = scan_rows(step, state, groups, self.energy.visible, data, self.fill)
+        return state._replace(noise=noise), found
+
+    def _groups(self, state: FilterState, data: Tables, first: np.ndarray) -> tuple[HistoryNoise, list[RowGroup]]:
+        """The noise after these frames, and their runs with the same missing values and observation variances.
+
+        A run lies within one sequence, and its context is those variances.
+        """
+        missing = np.hstack([np.isnan(data[window.name]).reshape(len(first), -1) for window in self.windows])
+        noise = state.noise
+        starts: list[int] = []
+        contexts: list[np.ndarray] = []
+        for t, mask in enumerate(missing):
+            if first[t]:
+                noise = HistoryNoise.initial(self.lags, len(mask))
+            variances = noise.seen_from(mask)
+            if t == 0 or first[t] or (mask != missing[t - 1]).any() or (variances != contexts[-1]).any():
+                starts.append(t)
+                contexts.append(variances)
+            noise = noise.after(mask, self.retained)
+
+        size = int(np.clip(_CHUNK_ELEMENTS // (_batch_size(state.job) * missing.shape[1]), 1, _CHUNK_FRAMES))
+        runs = np.split(np.arange(len(first)), starts[1:])
+        views = frozenset(self.energy.visible)
+        return noise, [RowGroup(rows, size, views, context) for rows, context in zip(runs, contexts, strict=True)]
+
+    def _step(
+        self, state: FilterState, frames: Tables, free: Tables, variances: Tables, count: int
+    ) -> tuple[FilterState, dict[str, Any]]:
+        """Take every batch of chains through the first `count` frames of one padded chunk."""
+        prepared = self._prepared(state.cache, variances, free)
+        unobserved = None
+        if state.job == "likelihood":
+            unobserved = self._prepared(state.cache, variances, jax.tree.map(np.ones_like, free)).factorisation
+        stream = (0, 0) if state.seed is None else (state.seed, state.sequence)
+        pasts = []
+        batches = []
+        for batch, past in enumerate(state.pasts):
+            seed = np.array([*stream, batch, state.time], "int32")
+            past, found = _filter_chunk(
+                state.job, self.sweeps, self.energy, prepared, unobserved, past, variances, free, frames, count, seed
             )
             pasts.append(jax.device_get(past))
-            groups.append(jax.tree.map(lambda x: np.asarray(x)[:count], found))
-        self.pasts, self.time = pasts, self.time + count
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=1)[:, : self.chains], *groups)
+            batches.append(jax.tree.map(lambda x: np.asarray(x)[:count], found))
+        results = jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=1)[:, : state.chains], *batches)
+        return state._replace(pasts=pasts, time=state.time + count), results
 
-    def _algebra(self, doubts: Rows, free: Rows) -> Algebra:
-        key = b"".join(x.tobytes() for x in (*doubts.values(), *free.values()))
-        self._prepared[key] = found = self._prepared.pop(key, None) or prepare(self.energy, doubts, free)
-        if len(self._prepared) > _KEPT_PATTERNS:
-            del self._prepared[next(iter(self._prepared))]
-        return found
+    def _prepared(self, cache: dict[bytes, Prepared], variances: Tables, free: Tables) -> Prepared:
+        key = b"".join(x[name].tobytes() for x in (variances, free) for name in sorted(x))
+        cache[key] = cache.pop(key, None) or _prepare(self.energy, variances, free)
+        if len(cache) > _CACHED_PATTERNS:
+            del cache[next(iter(cache))]
+        return cache[key]
+
+    def _by_view(self, variances: np.ndarray) -> Tables:
+        """Split (lags, the columns of all views) into the inputs `noise_of(view)`, each (lags, *shape)."""
+        ends = np.cumsum([window.family.size for window in self.windows])
+        parts = zip(self.windows, np.split(variances, ends[:-1], axis=1), strict=True)
+        return {noise_of(window.name): part.reshape(-1, *window.family.shape) for window, part in parts}
+
+    def _blank_pasts(self, job: Job, chains: int) -> list[Tables]:
+        size = _batch_size(job)
+        past = {past_of(w.name): np.zeros((size, self.lags, *w.family.shape), np.float32) for w in self.windows}
+        return [past] * -(-chains // size)
+
+
+def _batch_size(job: Job) -> int:
+    """How many chains go through the compiled loop together."""
+    return 1 if job in ("means", "likelihood") else CHAINS
+
+
+@jax.jit
+def _prepare(energy: NoisyHistoryEnergy, variances: State, free: State) -> Prepared:
+    """Read off the solver's matrices and factorise them. It costs as much as filtering a hundred frames."""
+    with jax.default_matmul_precision("highest"):
+        blank = {name: jnp.zeros(family.shape) for name, family in energy.inputs.items()}
+        solver = Solver.by_inputs(energy)(blank | variances)
+        return Prepared(solver.coefficients, solver.factorise(solver.with_hidden({}, free)[1]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _filter_chunk(
+    job: Job,
+    sweeps: int,
+    energy: NoisyHistoryEnergy,
+    prepared: Prepared,
+    unobserved: Any,
+    past: State,
+    variances: State,
+    free: State,
+    frames: State,
+    count: int,
+    seed: Array,
+) -> tuple[State, dict[str, Any]]:
+    """Take one batch of chains through some frames that have the same missing values.
+
+    Args:
+        job: what to find.
+        sweeps: of mean field.
+        energy: the model.
+        prepared: for `variances` and `free`.
+        unobserved: the factorisation for a frame that is wholly missing, which the likelihood needs for log Z.
+        past: `past_of(view)` -> (chains, lags, *shape).
+        variances: `noise_of(view)` -> (lags, *shape).
+        free: view -> its missing units.
+        frames: view -> (frames, *shape).
+        count: how many of the frames are not padding.
+        seed: some integers, of which the last is the time of the first frame.
+
+    Returns:
+        The chains' new past, and the results that `Filter.run` describes.
+    """
+    with jax.default_matmul_precision("highest"):
+        solver_at = Solver.by_inputs(energy)
+        windows = energy.model.windows.each
+        n_chains = len(past[past_of(windows[0].name)])
+        length = len(frames[windows[0].name])
+        factorisation = prepared.factorisation
+
+        def one_chain(frame: State, key: Array, past: State) -> tuple[State, dict[str, Any]]:
+            solver = solver_at(variances | past, prepared.coefficients)
+            state, masks = solver.with_hidden(frame, free)
+            found: dict[str, Any] = {}
+            if job in ("means", "likelihood"):
+                solution = solver.infer(state, masks, sweeps, factorisation=factorisation)
+                found["values"] = {name: x for name, x in solution.means.items() if name != PROTOTYPE}
+                found["change"] = solution.change
+            else:
+                drawn = solver.draw(key, factorisation, state, masks, _SWEEPS_PER_DRAW * sweeps)
+                found["values"] = drawn
+                if job == "variances":
+                    found["means"], found["variances"] = solver.conditional_moments(factorisation, drawn, masks)
+                found = {what: {name: blocks[name] for name in frame} for what, blocks in found.items()}
+            if job == "likelihood" and solver.exact:
+                log_z = solver.log_evidence(unobserved, state, unobserved.free)
+                found["likelihood"] = solver.log_evidence(factorisation, state, masks) - log_z
+            elif job == "likelihood":
+                found["inputs"] = variances | past
+            return {past_of(w.name): _push(w, past, found["values"], frame, free) for w in windows}, found
+
+        # Under `jit` a frame is traced once, and not again to learn the shapes of its results. That halves the time to
+        # compile.
+        @jax.jit
+        def one_frame(t: Array, past: State) -> tuple[State, dict[str, Any]]:
+            key = functools.reduce(jax.random.fold_in, seed.at[-1].add(t), jax.random.key(0))
+            frame = {name: x[t] for name, x in frames.items()}
+            return jax.vmap(one_chain, (None, 0, 0))(frame, jax.random.split(key, n_chains), past)
+
+        def record(t: Array, carry: tuple[State, dict[str, Any]]) -> tuple[State, dict[str, Any]]:
+            past, results = carry
+            past, found = one_frame(t.astype("int32"), past)
+            return past, jax.tree.map(lambda table, x: table.at[t].set(x), results, found)
+
+        start = jnp.zeros((), "int32")
+        _, shapes = one_frame.eval_shape(start, past)
+        empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
+        return jax.lax.fori_loop(start, count, record, (past, empty))
+
+
+def _push(window: Window, past: State, inferred: State, frame: State, free: State) -> Array:
+    """A view's past after one more frame.
+
+    An inferred value is fed back no further out than twice the range of the training data, or than the value before
+    it. So a rollout is bounded whatever the parameters.
+    """
+    family = window.family
+    earlier = past[past_of(window.name)]
+    newest = inferred[window.name]
+    if not family.discrete:
+        centre = window.centre[...].reshape(family.shape)
+        reach = (window.reach[...] * window.scale[...]).reshape(family.shape)
+        limit = jnp.maximum(_HEADROOM * reach, jnp.abs(earlier[0] - centre))
+        newest = jnp.clip(newest, centre - limit, centre + limit)
+    newest = jnp.where(family.per_element(free[window.name]), newest, frame[window.name])
+    return jnp.concatenate([newest[None], earlier[:-1]])

@@ -1,126 +1,48 @@
-"""A harmonium over sequences, as an estimator: its rows are frames, and each is modelled given those before it.
+"""A multi-view harmonium for time series, after the conditional RBM of Taylor, Hinton and Roweis (2007).
 
-A multi-view harmonium for time series, after the conditional RBM of Taylor, Hinton and Roweis (2007).
+Its rows are frames, and each is modelled given the frames before it. It is fitted as a static `MultiViewHarmonium` of
+whole windows of frames, and it answers by filtering.
 """
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from jax import Array
 
-import mvh.zoo.temporal_harmonium.initializer as autoregression
+from mvh import Family, FitWarning
 from mvh._encoded import Data, Encoded
-from mvh.energies.base import Energy, State
-from mvh.errors import FitWarning
-from mvh.estimators.arguments import join
+from mvh.energies.base import State
 from mvh.estimators.energy_model import SWEEPS
 from mvh.estimators.fitting import check_settings
-from mvh.families import Family
+from mvh.estimators.queries import log_likelihood
+from mvh.estimators.sequences import Sequences
 from mvh.families.base import positive_integer
-from mvh.inference.plan import MAX_DENSE_UNITS, graph_of, mean_field_holds
+from mvh.inference.plan import MAX_DENSE_UNITS
+from mvh.inference.posterior import choose_method
 from mvh.schema.limits import UnsuitableDataError
-from mvh.schema.row_order import Dependence, read_dependence
-from mvh.schema.schema import Schema, resolve
-from mvh.schema.sequences import in_time_order, split_sequences, time_order
-from mvh.training import multihost
-from mvh.training.sharding import chosen_devices, spans_processes
+from mvh.schema.row_order import Dependence
+from mvh.schema.schema import Schema
 from mvh.zoo.factor_mixture.energy import is_counts
 from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Windows, past_of
-from mvh.zoo.temporal_harmonium.initializer import start_temporal
-from mvh.zoo.temporal_harmonium.queries import SequenceCalls
+from mvh.zoo.temporal_harmonium.filter import Filter, FrameChunk
+from mvh.zoo.temporal_harmonium.initializer import (
+    add_jitter,
+    choose_lags,
+    initialize_windows,
+    sampled_frames,
+    start_temporal,
+    window_streams,
+)
 
 _PASSED_ON = ("trainer", "epochs", "batch_size", "learning_rate", "optimizer", "sweeps", "devices", "checkpoint")
-
-
-class SequenceModel(SequenceCalls, HarmoniumModel):
-    """The energy has `windows` and `factors`. The latter are those of a `Static` model, fitted to whole windows."""
-
-    Static: type[Any]
-    lags: int | None
-
-    _families = ("gaussian", "bernoulli", "categorical", "poisson", "binomial")
-
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
-        """Learn from the views `X`, whose rows are in time order. `y` and `groups` are as for any model."""
-        if np.ndim(time):
-            raise ValueError(f"{type(self).__name__} takes its rows in time order. Sort them, and leave time out.")
-        with multihost.context(spans_processes(chosen_devices(self.devices))):
-            joined = join(X, y, self.target)
-            views = in_time_order(joined)
-            if groups is not None and views is not joined:
-                groups = read_dependence(joined, groups, None).groups[time_order(joined)]  # type: ignore[index]
-            if self.sequences is not None:
-                resolve(self.sequences, views, " as sequences: pass it in X")
-            views, starts = split_sequences(views, self.sequences)
-            self._starts = _pooled_starts(starts, *views.shape)
-            try:
-                return super().fit(views, groups=groups)
-            finally:
-                del self._starts
-
-    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
-        rows, notes = super()._arranged(data, Dependence(serial=True))
-        return Encoded(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
-
-    def _fit(self, data: Data) -> None:
-        check_settings(self)
-        starts, title = vars(self).get("_starts", np.zeros(1, int)), type(self).__name__
-        if len(starts) == len(next(iter(data.values()))):
-            raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
-        lags = autoregression.choose_lags(data, starts) if self.lags is None else positive_integer(self.lags, "lags")
-        windows = Windows(self.schema_.blocks, lags)
-        autoregression.start_windows(windows, autoregression.sampled_frames(data, starts, lags))
-        tables = Encoded(autoregression.window_streams(windows, data, starts), Encoded(data).grouping)
-        static = self._fit_static(windows, tables)
-        autoregression.allow_for_rounding(windows, static.energy_.factors)
-
-        sizes = {name: static.options_[name] for name in ("n_shared", "n_private", "n_prototypes")}
-        self.options_, self.history_, self._corrections = sizes | {"lags": lags}, static.history_, {}
-        self.energy_, self._input_variances = self._build(), {}
-        self.energy_.windows, self.energy_.factors = windows, static.energy_.factors
-        if not mean_field_holds(graph_of(NoisyHistoryEnergy(self.energy_)), tuple(self.energy_.blocks)):
-            raise ValueError(f"{title} takes at most {MAX_DENSE_UNITS:,} hidden units. Lower n_shared or n_private.")
-
-    def _fit_static(self, windows: Windows, tables: Data) -> Any:
-        asked = self._private_sizes(self._sizes().n_private)
-        private: dict[str, int] = {}
-        for window in (window for window in windows.each if window.name in asked):
-            n = asked[window.name]  # Counts can have no Gaussian units, but their past can.
-            private |= {window.name: 0 if is_counts(window.family) else n, window.block: n}
-        settings = {name: getattr(self, name) for name in _PASSED_ON}
-        static = self.Static(
-            self._sizes().n_shared, private, random_state=self.seed_, progress=self.progress, **settings
-        )
-        with warnings.catch_warnings():
-            # Columns that follow their own past are predicted well, even if the hidden units add nothing.
-            if any(np.mean(np.asarray(window.persistence[...]) ** 2) > 0.1 for window in windows.each):
-                warnings.filterwarnings("ignore", ".*(no better|worse) than (the|its) mean", FitWarning)
-            return static._fit_encoded(Schema.of_blocks(windows.tables, tables), tables)
-
-    def _train(self, data: Data, checkpoint: Any) -> None:
-        raise ValueError(f"{type(self).__name__} can't be a layer of a stack. Fit the stack to its transform.")
-
-    def _build(self) -> Energy:
-        return self.Energy(self.schema_.blocks, rngs=nnx.Rngs(self.seed_), **self.options_)  # type: ignore[call-arg]
-
-    def _feature_sizes(self) -> dict[str, int]:
-        of_the_past = {f"private_{past_of(name)}" for name in self.schema_.blocks}
-        return {name: size for name, size in super()._feature_sizes().items() if name not in of_the_past}
-
-
-def _pooled_starts(starts: np.ndarray | None, n_rows: int) -> np.ndarray:
-    """Where sequences start among the rows of all the processes. A named sequence ends with its process's rows."""
-    found, offset = [np.zeros(1, int)], 0
-    for theirs, count in multihost.gather((starts, n_rows), "the sequences"):
-        found += [] if theirs is None or not count else [offset + theirs]
-        offset += count
-    return np.unique(np.concatenate(found))
+"""The arguments that the static model takes over."""
 
 
 class TemporalEnergy(MultiViewEnergy):
@@ -144,7 +66,8 @@ class TemporalEnergy(MultiViewEnergy):
         super().__init__(
             self.windows.tables, rngs=rngs, n_shared=n_shared, n_private=n_private, n_prototypes=n_prototypes
         )
-        self.visible, self.inputs = views, self.windows.past
+        self.visible = views
+        self.inputs = self.windows.past
 
     def energy(self, s: State) -> Array:
         return self.factors(self.windows(s))
@@ -153,7 +76,7 @@ class TemporalEnergy(MultiViewEnergy):
         start_temporal(self.windows, self.factors, data)
 
 
-class TemporalHarmonium(SequenceModel):
+class TemporalHarmonium(HarmoniumModel):
     """Shared and private units conditioned on earlier frames. Rows are frames, in time order.
 
     A row's result depends on it and on the earlier rows of its sequence, and never on later ones.
@@ -166,9 +89,24 @@ class TemporalHarmonium(SequenceModel):
             Without it, the rows are one sequence.
 
     The other arguments are those of `mvh.EnergyModel`.
+
+    Example:
+        >>> phase = 0.2 * np.arange(200)[:, None] + np.array([0, 1])
+        >>> noise = 0.05 * np.random.default_rng(0).normal(size=(2, 200, 2))
+        >>> views = {"a": np.sin(phase) + noise[0], "b": np.cos(phase) + noise[1]}
+        >>> model = TemporalHarmonium(2, 1, lags=2, random_state=0).fit(views)
+        >>> model.forecast(views, 5)["b"].shape
+        (5, 2)
     """
 
-    Energy, Static = TemporalEnergy, MultiViewHarmonium
+    Energy = TemporalEnergy
+    Static = MultiViewHarmonium
+    """The model that is fitted to whole windows of frames."""
+
+    lags: int | None
+    sequences: Any
+    _families = ("gaussian", "bernoulli", "categorical", "poisson", "binomial")
+    _sequential = True
 
     def __init__(
         self,
@@ -191,8 +129,166 @@ class TemporalHarmonium(SequenceModel):
         random_state: Any = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_shared, self.n_private = n_shared, n_private
+        self.n_shared = n_shared
+        self.n_private = n_private
         self._store(locals())
+
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Learn from the views `X`, whose rows are in time order. `y` and `groups` are as for any model."""
+        if np.ndim(time):
+            raise ValueError(f"{type(self).__name__} takes its rows in time order. Sort them, and leave time out.")
+        reading = Sequences.for_training(X, y, groups, target=self.target, name=self.sequences, devices=self.devices)
+        with reading as (views, groups, starts):
+            self._starts = starts
+            try:
+                return super().fit(views, groups=groups)
+            finally:
+                del self._starts
+
+    def forecast(self, X: Any, steps: int, *, return_std: bool = False) -> Any:
+        """Each view's expected values in the frames that follow those of `X`.
+
+        Args:
+            X: the frames so far. If it names its sequences, each of them is continued.
+            steps: how many frames to forecast.
+            return_std: whether to give standard deviations too.
+
+        Returns:
+            View -> (steps, *shape), or (sequences, steps, *shape) if `X` names its sequences. With `return_std`, a
+            pair of such dicts.
+        """
+        source = self._read(X)
+        steps = positive_integer(steps, "steps")
+        self._check_result_size(2.0 * len(source.starts) * steps * self.schema_.size)
+        found = list(self._forecasts(source, steps, bool(return_std)))
+        means = [{block: self._finite(mean) for block, (mean, _) in one.items()} for one in found]
+        expected = source.decode_forecast(self.schema_, means)
+        if not return_std:
+            return expected
+        variances = [{block: self._finite(variance) for block, (_, variance) in one.items()} for one in found]
+        return expected, source.decode_forecast(self.schema_, variances, variances=True)
+
+    # Fitting.
 
     def _sizes(self) -> Sizes:
         return Sizes("n_shared", self.n_shared, self.n_private, None)
+
+    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
+        """The rows stay in time order, and groups only decide which of them are held out together."""
+        rows, notes = super()._arranged(data, Dependence(serial=True))
+        return Encoded(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
+
+    def _fit(self, data: Data) -> None:
+        check_settings(self)
+        data = Encoded(data)
+        starts = vars(self).get("_starts", np.zeros(1, int))
+        if len(starts) == data.n_rows:
+            raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
+        lags = choose_lags(data, starts) if self.lags is None else positive_integer(self.lags, "lags")
+        windows = Windows(self.schema_.blocks, lags)
+        initialize_windows(windows, sampled_frames(data, starts, lags))
+        static = self._fit_static(windows, Encoded(window_streams(windows, data, starts), data.grouping))
+        add_jitter(windows, static.energy_.factors)
+
+        sizes = {name: static.options_[name] for name in ("n_shared", "n_private", "n_prototypes")}
+        self.options_ = sizes | {"lags": lags}
+        self.history_ = static.history_
+        self._corrections = {}
+        self._input_variances = {}
+        self.energy_ = self._build()
+        self.energy_.windows = windows
+        self.energy_.factors = static.energy_.factors
+        # Only Gibbs sampling is left when the Gaussian units are too many to factorise, and the filter can't use it.
+        if choose_method(NoisyHistoryEnergy(self.energy_)) == "gibbs":
+            raise ValueError(
+                f"{type(self).__name__} takes at most {MAX_DENSE_UNITS:,} hidden units. Lower n_shared or n_private."
+            )
+
+    def _fit_static(self, windows: Windows, tables: Data) -> Any:
+        """The `Static` model, fitted to the blocks of `windows.tables`."""
+        asked = self._private_sizes(self._sizes().n_private)
+        private: dict[str, int] = {}
+        for window in windows.each:
+            if window.name in asked:
+                n = asked[window.name]  # Counts can have no Gaussian units, but their past can.
+                private |= {window.name: 0 if is_counts(window.family) else n, window.block: n}
+        settings = {name: getattr(self, name) for name in _PASSED_ON}
+        static = self.Static(
+            self._sizes().n_shared, private, random_state=self.seed_, progress=self.progress, **settings
+        )
+        with warnings.catch_warnings():
+            # Columns that follow their own past are predicted well, even if the hidden units add nothing.
+            if any(np.mean(np.asarray(window.persistence[...]) ** 2) > 0.1 for window in windows.each):
+                warnings.filterwarnings("ignore", ".*(no better|worse) than (the|its) mean", FitWarning)
+            return static._fit_encoded(Schema.of_blocks(windows.tables, tables), tables)
+
+    def _train(self, data: Data, checkpoint: Any) -> None:
+        raise ValueError(f"{type(self).__name__} can't be a layer of a stack. Fit the stack to its transform.")
+
+    def _build(self) -> Any:
+        return self.Energy(self.schema_.blocks, rngs=nnx.Rngs(self.seed_), **self.options_)
+
+    def _feature_sizes(self) -> dict[str, int]:
+        of_the_past = {f"private_{past_of(name)}" for name in self.schema_.blocks}
+        return {name: size for name, size in super()._feature_sizes().items() if name not in of_the_past}
+
+    # Reading rows as sequences.
+
+    def _read(self, X: Any, y: Any = None, ignore: Collection[Any] = ()) -> Any:
+        X, y, starts = Sequences.split(X, y, self._schema.target, self.sequences)
+        return Sequences.of(super()._read(X, y, ignore), starts)
+
+    def _question(self, X: Any, view: Any) -> tuple[Any, Any]:
+        if self.sequences is not None and str(view) == str(self.sequences):
+            raise NotImplementedError(f"{view!r} names the sequences, and isn't predicted. MultiViewHarmonium can.")
+        X, _, starts = Sequences.split(X, None, None, self.sequences)
+        encoding, source = super()._question(X, view)
+        return encoding, Sequences.of(source, starts)
+
+    def _parts(self, source: Any, copies: int = 1, *, check_range: bool = True) -> Iterator[FrameChunk]:
+        """The chunks of one pass through some `Sequences`. They share a carry, so each continues the one before."""
+        carry: dict[Hashable, Any] = {}
+        start = 0
+        for data in super()._parts(source, copies, check_range=check_range):
+            stop = start + Encoded(data).n_rows
+            yield FrameChunk(data, source.is_first(start, stop), carry)
+            start = stop
+
+    def _input_views(self) -> tuple[Any, ...]:
+        return () if self.sequences is None else (self.sequences,)
+
+    def _check_inputs(self, given: Collection[Any]) -> None:
+        """No view is required: rows whose sequences aren't named are one sequence."""
+
+    # Filtering.
+
+    def _posterior(self) -> Filter:
+        return Filter(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
+
+    def _for_task(self, given: Data, task: Hashable) -> Data:
+        """Each task of `score` hides other values, so each has a carry of its own."""
+        chunk = FrameChunk.of(given).branch(task)
+        self._posterior().results(chunk, "means")  # The filter must pass even through a chunk with nothing to score.
+        return chunk
+
+    def _log_likelihood(self, data: Data) -> np.ndarray:
+        posterior = self._posterior()
+        found = posterior.results(data, "likelihood")
+        if "likelihood" in found:
+            return found["likelihood"][:, 0]
+        inputs = {name: x[:, 0] for name, x in found["inputs"].items()}
+        return log_likelihood(jax.random.key(self.seed_), posterior.energy, {**data, **inputs}, posterior.fill)
+
+    def _forecasts(self, source: Sequences, steps: int, variance: bool) -> Iterator[dict[str, tuple[Any, Any]]]:
+        """For each sequence, what `_infer` gives for `steps` missing frames after its last."""
+        blocks = tuple(self.schema_.blocks)
+        blank = {name: np.full((steps, *f.shape), np.nan, np.float32) for name, f in self.schema_.blocks.items()}
+        ends = {*source.starts[1:].tolist(), source.n_rows}
+        done = 0
+        for chunk in self._parts(source):
+            for rows in np.split(np.arange(len(chunk.first)), np.flatnonzero(chunk.first[1:]) + 1):
+                frames = {name: chunk[name][rows] for name in blocks}
+                self._infer(FrameChunk(frames, chunk.first[rows], chunk.carry), blocks, variance)
+                done += len(rows)
+                if done in ends:
+                    yield self._infer(FrameChunk(blank, np.zeros(steps, bool), chunk.carry), blocks, variance)
