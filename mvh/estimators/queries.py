@@ -182,7 +182,8 @@ class EnergyQueries(Estimator):
         return checked_moments(self._posterior(), data, names, variance, self.seed_)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        return predict(self._moments_of, self.schema_, self._input_variances, data, blocks, variance)
+        input_variances = self._input_variances if inputs_of(self.energy_) else {}
+        return predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
 
     def _feature_sizes(self) -> dict[str, int]:
         """The hidden blocks that `transform` returns, and their sizes."""

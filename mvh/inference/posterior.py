@@ -371,7 +371,11 @@ def _gibbs_moments(
     return means, {name: variances[name] for name in with_variance}, jnp.zeros(())
 
 
-_MOMENTS = {"exact": _exact_moments, "mean_field": _mean_field_moments, "gibbs": _gibbs_moments}
+_MOMENTS: dict[Method, Callable[..., tuple]] = {
+    "exact": _exact_moments,
+    "mean_field": _mean_field_moments,
+    "gibbs": _gibbs_moments,
+}
 
 
 def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:

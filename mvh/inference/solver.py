@@ -131,7 +131,9 @@ class Solver:
             means, variances = self._enumeration(factorisation, capped, free).moments(with_variance)
             return Solution(restore_totals(self.energy, state, free, means, {})[0], {}, variances, jnp.zeros(()))
 
-        means, naturals, change = capped, {}, jnp.zeros(())
+        means = capped
+        naturals: dict[str, Natural] = {}
+        change = jnp.zeros(())
         if self.order:
             means, naturals, change = MeanField(self, factorisation, free).run(capped, sweeps)
         core = self.core_posterior(factorisation, means)

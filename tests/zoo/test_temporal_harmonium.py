@@ -1,4 +1,4 @@
-"""The temporal harmonium, against the Gaussian mixture that its parameters define, and on series of known distributions."""
+"""The temporal harmonium, against the Gaussian mixture that its parameters define, and on known processes."""
 
 import copy
 

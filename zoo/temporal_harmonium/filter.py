@@ -262,7 +262,7 @@ class Filter:
 
     def _prepared(self, cache: dict[bytes, Prepared], variances: Tables, free: Tables) -> Prepared:
         key = b"".join(x[name].tobytes() for x in (variances, free) for name in sorted(x))
-        cache[key] = cache.pop(key, None) or _prepare(self.energy, variances, free)
+        cache[key] = cache.pop(key) if key in cache else _prepare(self.energy, variances, free)
         if len(cache) > _CACHED_PATTERNS:
             del cache[next(iter(cache))]
         return cache[key]
