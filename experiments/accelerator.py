@@ -1,7 +1,7 @@
 """Check every model of the zoo on JAX's default device against the CPU. It needs no data.
 
 Each model is fitted on both. The device's model is then loaded on the CPU, so that the two backends also answer from
-the same parameters. On a machine without an accelerator both are the CPU. docs/devices.md has the results.
+the same parameters. On a machine without an accelerator both are the CPU. docs/how-to/devices.md has the results.
 """
 
 import functools

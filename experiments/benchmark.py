@@ -1,7 +1,7 @@
 """One default MultiViewHarmonium against regressions tuned for each task, and against other people's tools.
 
 The parts are mfeat (five tasks, gaps, intervals, samples, time), each view from the others on six more data sets, pure
-noise, and an RBM's exact likelihood. Choose among them with --only. docs/benchmark.md has the figures.
+noise, and an RBM's exact likelihood. Choose among them with --only. docs/explanation/results.md has the figures.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from sklearn.metrics import normalized_mutual_info_score
 
 from mvh import zoo
 
-HOW = "docs/benchmark.md lists the files and their sources."
+HOW = "docs/reference/datasets.md lists the files and their sources."
 MFEAT = ("fou", "fac", "kar", "pix", "zer", "mor")
 TASKS = ((["pix"], "fou"), (["fou"], "pix"), (["zer"], "pix"), (["mor"], "pix"), (["fou", "zer", "mor"], "pix"))
 FACTORS = 20

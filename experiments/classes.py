@@ -1,6 +1,6 @@
 """Class and yes/no columns from numbers, with no target, beside logistic regression and the class shares.
 
-Each data set is split in half at random. docs/benchmark.md has the figures.
+Each data set is split in half at random. docs/explanation/results.md has the figures.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss
 
 from mvh import zoo
 
-HOW = "docs/datasets.md lists the files and their sources."
+HOW = "docs/reference/datasets.md lists the files and their sources."
 
 
 def tables(args: argparse.Namespace) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:

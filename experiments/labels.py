@@ -20,7 +20,7 @@ from mvh import zoo
 
 Labelled = tuple[mvh.Views, np.ndarray]
 
-HOW = "docs/datasets.md lists the files and their sources."
+HOW = "docs/reference/datasets.md lists the files and their sources."
 LABELS_OF_EACH_CLASS = 5
 
 

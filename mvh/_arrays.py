@@ -59,7 +59,7 @@ def dense(matrix: Matrix) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else np.asarray(matrix)
 
 
-def pieces(rows: Rows, width: int) -> Iterator[Rows]:
+def row_chunks(rows: Rows, width: int) -> Iterator[Rows]:
     """Split rows of `width` values into chunks small enough to stay in the CPU cache over several passes."""
     step = int(np.clip(_CHUNK_CELLS // max(width, 1), _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS))
     return (rows[start : start + step] for start in range(0, len(rows), step))
@@ -68,7 +68,7 @@ def pieces(rows: Rows, width: int) -> Iterator[Rows]:
 def sparse_row_chunks(matrix: Matrix, rows: Rows) -> Iterator[Rows]:
     """Split rows of a CSR matrix into chunks with about equal numbers of stored entries."""
     budget = max(_CHUNK_CELLS, matrix.shape[1])
-    for chunk in pieces(rows, 1):
+    for chunk in row_chunks(rows, 1):
         indices = as_array(chunk)
         stored = np.cumsum(matrix.indptr[indices + 1] - matrix.indptr[indices], dtype=np.int64)
         edges = np.unique([0, *np.searchsorted(stored, np.arange(budget, stored[-1], budget)), len(chunk)]).tolist()

@@ -1,7 +1,7 @@
 """Encoded data: the blocks of numbers that a model is fitted to, with their subsamples and marginal moments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ MAX_ROWS = 20_000
 """The default upper limit on the number of rows in a subsample."""
 _MAX_CELLS = 2**25
 _MIN_ROWS = 1000
+
+_CELLS_PER_READ = 2**18
 
 Data = dict[str, Any]
 """Block name -> a float32 array or `Stream` of shape (rows, *family.shape), scaled, with NaN for a missing value."""
@@ -107,6 +109,34 @@ class Encoded(dict[str, Any]):
             means[name] = stats.mean.astype(np.float32)
             variances[name] = np.where(stats.std > 1e-6 * np.abs(stats.mean), stats.std**2, 1).astype(np.float32)
         return Marginals(means, variances)
+
+    def n_observed(self, names: Sequence[str]) -> int:
+        """Count the rows that have the most often observed column of these blocks."""
+        return max(int(summary(self[name]).count.max()) for name in names)
+
+    def observed_rows(self, names: Sequence[str], most: int) -> np.ndarray:
+        """Find the positions of the rows in which any of these blocks is observed, in one pass over them.
+
+        If there are more than `most`, they are thinned evenly, to between `most` and half of that.
+        """
+        step = max(1, _CELLS_PER_READ // sum(math.prod(self[name].shape[1:]) for name in names))
+        kept = np.zeros(0, int)
+        stride = 1
+        n_found = 0
+        for start in range(0, self.n_rows, step):
+            parts = [self[name][start : min(start + step, self.n_rows)] for name in names]
+            observed = np.any([~np.isnan(x).reshape(len(x), -1).all(axis=1) for x in parts], axis=0)
+            rows = start + np.flatnonzero(observed)
+            kept = np.r_[kept, rows[-n_found % stride :: stride]]
+            n_found += len(rows)
+            while len(kept) > most:
+                kept = kept[::2]
+                stride *= 2
+        return kept
+
+    def has_missing(self, name: str) -> bool:
+        """Whether a block has any missing value."""
+        return bool(summary(self[name]).has_missing)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
         """Flatten like a dict, so that an energy's `initialize` can pass its data to `jax.jit` or `jax.tree.map`."""

@@ -93,28 +93,3 @@ def units_to_leave_out(grouping: Grouping) -> np.ndarray:
     if grouping.serial and grouping.labels is None:
         return np.arange(grouping.n_rows) * min(_SERIES_SEGMENTS, grouping.n_rows) // grouping.n_rows
     return grouping.units()
-
-
-def members_by_size(units: np.ndarray) -> list[np.ndarray]:
-    """Batch the units by size: for each size, return the row indices of its units, of shape (units, size)."""
-    order = np.argsort(units, kind="stable")
-    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
-    return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
-
-
-def left_out_residuals(operator: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Compute the residuals of a linear smoother on each unit of rows, had it been fitted without that unit.
-
-    Args:
-        operator: (rows, rows), any multiple of `I - H`, where `H` is the hat matrix. For kernel ridge regression, the
-            inverse of the regularised Gram matrix is such a multiple.
-        residuals: (rows, targets), `operator @ targets`.
-        units: (rows,), each row's unit, as `Grouping.units` returns it.
-
-    Returns:
-        The held-out residuals, of shape (rows, targets).
-    """
-    errors = np.empty_like(residuals)
-    for rows in members_by_size(units):
-        errors[rows] = np.linalg.solve(operator[rows[:, :, None], rows[:, None]], residuals[rows])
-    return errors

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy import sparse
 
-from mvh._arrays import Matrix, Rows, as_array, dense, index_rows, pieces, sparse_row_chunks, take
+from mvh._arrays import Matrix, Rows, as_array, dense, index_rows, row_chunks, sparse_row_chunks, take
 
 
 class Stream:
@@ -131,7 +131,7 @@ class Summary:
         return np.where(self.count > 0, self.low + self.excess, 0.0)
 
     @property
-    def gaps(self) -> bool:
+    def has_missing(self) -> bool:
         """Whether any entry is missing."""
         return bool(np.any(self.count < self.rows))
 
@@ -185,14 +185,16 @@ def summarise(matrix: Matrix, rows: Rows | None = None) -> Summary:
     rows = range(matrix.shape[0]) if rows is None else rows
     shape = matrix.shape[1:] or (1,)
     if sparse.issparse(matrix):
-        return merged((_summarise_sparse(take(matrix, chunk)) for chunk in sparse_row_chunks(matrix, rows)), shape)
-    chunks = pieces(rows, math.prod(shape))
-    return merged(
+        return merge_summaries(
+            (_summarise_sparse(take(matrix, chunk)) for chunk in sparse_row_chunks(matrix, rows)), shape
+        )
+    chunks = row_chunks(rows, math.prod(shape))
+    return merge_summaries(
         (_summarise_dense(np.asarray(take(matrix, chunk)).reshape(len(chunk), *shape)) for chunk in chunks), shape
     )
 
 
-def merged(parts: Iterable[Summary], shape: tuple[int, ...]) -> Summary:
+def merge_summaries(parts: Iterable[Summary], shape: tuple[int, ...]) -> Summary:
     """Pool the summaries of disjoint sets of rows, each row having this shape."""
     return functools.reduce(Summary.__add__, parts, empty_summary(shape))
 

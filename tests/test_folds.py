@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mvh
 from mvh._encoded import Encoded
-from mvh._folds import Grouping, left_out_residuals
+from mvh._folds import Grouping
 from mvh.estimators.fitting import MOST_VALIDATION_ROWS, validation_split
 from mvh.schema.schema import Schema
+from mvh.zoo._leave_one_out import left_out_residuals
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=40)
 

@@ -144,7 +144,7 @@ def test_no_submodule_shares_a_public_name(name):
 
 @pytest.mark.parametrize("module", PUBLIC.values(), ids=PUBLIC)
 def test_every_public_name_exists_and_is_documented(module):
-    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
     assert [name for name in module.__all__ if not getattr(module, name).__doc__ or name not in manual] == []
 
 

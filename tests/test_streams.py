@@ -32,7 +32,7 @@ def test_a_summary_is_what_numpy_gives(seed, rows, dtype, values, container):
         patch.setattr(_arrays, "_CHUNK_CELLS", 100)
         found = summarise(container(x))
     seen = np.ma.masked_invalid(x.astype(float))
-    assert (found.rows, found.gaps) == (rows, seen.mask.any())
+    assert (found.rows, found.has_missing) == (rows, seen.mask.any())
     assert_array_equal(found.count, seen.count(0))
     assert_array_equal([found.low, found.high], [seen.min(0).filled(np.nan), seen.max(0).filled(np.nan)])
     assert_array_equal(found.whole, (seen % 1 == 0).all(0).filled(True))

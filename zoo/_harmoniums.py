@@ -15,7 +15,6 @@ from mvh.families.names import FAMILIES
 from mvh.schema.schema import Schema
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, is_counts, n_classes, suits_factors
 from mvh.zoo.factor_mixture.initializer import FactorInitializer, estimate_suffices, is_fully_estimated
-from mvh.zoo.factor_mixture.missing import labelled_count
 from mvh.zoo.factor_mixture.model_selection import MAX_PROTOTYPES, select
 
 FACTOR_FAMILIES = ("gaussian", "truncated_gaussian", "double_relu")
@@ -140,4 +139,4 @@ class HarmoniumModel(EnergyModel):
             return False
         if not (is_fully_estimated(schema.blocks) and estimate_suffices(schema.blocks, data, target)):
             return False
-        return bool(trial._label_block()) or labelled_count(data, target) <= _FEW_LABELS
+        return bool(trial._label_block()) or data.n_observed(target) <= _FEW_LABELS

@@ -19,7 +19,7 @@ from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import kebab
 from mvh.evaluation.comparison import fit_and_compare
-from mvh.evaluation.tasks import described, fit_arguments
+from mvh.evaluation.tasks import dependence_arguments, fit_arguments
 from mvh.evaluation.trial import hold_out
 from mvh.schema.schema import resolve
 
@@ -79,7 +79,9 @@ def compare(args: Namespace) -> None:
     held = hold_out(models.values(), views, args.seed, **dependence)
     train = views[~held]
     test = views[held]
-    comparison, fitted = run_comparison(models, train, test, args.target, **described(views, ~held, **dependence))
+    comparison, fitted = run_comparison(
+        models, train, test, args.target, **dependence_arguments(views, ~held, **dependence)
+    )
     if args.output != "-":
         print_scores(comparison)
     if args.output:

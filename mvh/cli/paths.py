@@ -8,8 +8,8 @@ from pathlib import Path
 from mvh.cli.console import note
 from mvh.data.io.atomic import check_writable
 from mvh.data.io.files import files_of, read_all, readings_for, split_part, views_in
-from mvh.data.io.reading import Reading, fold
-from mvh.data.messages import listing, suggest
+from mvh.data.io.reading import Reading
+from mvh.data.messages import fold, listing, suggest
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.schema.encoding import Encoding

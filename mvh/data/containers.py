@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mvh._arrays import Matrix, Rows, as_array, dense, index_rows, pieces, take
+from mvh._arrays import Matrix, Rows, as_array, dense, index_rows, row_chunks, take
 from mvh.data.capacity import check_cells
 from mvh.data.messages import listing, plain
 
@@ -147,7 +147,7 @@ class Table:
         """Return a boolean mask of the rows in which every value is missing."""
         blank = np.empty(len(self), bool)
         dtype = None if self.is_numeric else object
-        for rows in pieces(range(len(self)), self.width):
+        for rows in row_chunks(range(len(self)), self.width):
             take(blank, rows)[:] = pd.isna(self.take(rows)._cells(np.arange(self.width), dtype)).all(axis=1)
         return blank
 

@@ -14,7 +14,7 @@ from sklearn.utils import check_scalar
 from mvh.data.messages import suggest
 from mvh.data.views import Views
 from mvh.datasets.correlogram import FEATURE_NAMES, autocorrelogram, to_rgb
-from mvh.estimators.checks import bar
+from mvh.estimators.checks import progress_bar
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 HEADERS = {"", "file", "filename", "file_name", "id", "image", "name", "path", "photo"}
@@ -57,7 +57,7 @@ def load_tagged_photos(
     indicators = pd.DataFrame([[tag in words for tag in vocabulary] for words in tagged.values()], list(tagged))
     index = pd.Index(photos, name="photo")
     features = []
-    with bar(len(photos), "Reading photos", progress) as meter:
+    with progress_bar(len(photos), "Reading photos", progress) as meter:
         for name in photos:
             features.append(_photo_features(root / name, max_side))
             meter.update()

@@ -283,7 +283,7 @@ def without_kinks(program: FlatJaxpr) -> FlatJaxpr | None:
     signed = {
         program.slots[name]
         for name, family in (program.visible | program.hidden).items()
-        if family._is_piecewise_quadratic
+        if family.is_piecewise_quadratic
     }
     if not signed:
         return None

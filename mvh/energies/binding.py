@@ -88,7 +88,7 @@ class BoundEnergy:
         if form.kind != "independent":
             raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
         natural = family._natural_from_gradient(jax.grad(lambda x: -self({**state, name: x})))
-        return family._given(natural, state[name]) if name in state else natural
+        return family._condition_on(natural, state[name]) if name in state else natural
 
     def quadratic(self, names: Sequence[str], state: Mapping[str, Array]) -> tuple[Array, Array]:
         """The information form of blocks in which the energy is jointly quadratic.

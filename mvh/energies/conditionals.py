@@ -61,10 +61,10 @@ def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Di
     family = blocks[name]
     # A block with a fixed total takes it from its own values. A view must have them, unless its family states a total.
     needs_values = name in energy.visible and family._declared_total() is None
-    own_total = family._has_fixed_total and (name in state or needs_values)
+    own_total = family.has_fixed_total and (name in state or needs_values)
     others = checked_state(state, blocks, [other for other in blocks if other != name or own_total], "state")
     if not others:  # A lone block's own values can only say how many rows are wanted.
-        own = jnp.zeros(jnp.shape(state[name])) if name in state else family._anchor()[None]
+        own = jnp.zeros(jnp.shape(state[name])) if name in state else family._reference_state()[None]
         others = checked_state({name: own}, blocks, [name], "state")
     if forms[name].kind == "independent":
         natural, proper = naturals(energy, name, others)
@@ -91,7 +91,7 @@ def naturals(energy: Energy, name: str, state: State) -> tuple[Natural, Array]:
     assert_batch(energy, state)
     with jax.default_matmul_precision("highest"):
         natural = jax.vmap(functools.partial(bind(energy).natural, name))(state)
-    proper = energy.blocks[name]._proper(natural)
+    proper = energy.blocks[name]._is_proper(natural)
     return jax.tree.map(lambda x: jnp.where(proper, x, jnp.nan), natural), proper.reshape(proper.shape[0], -1).all(1)
 
 

@@ -86,14 +86,14 @@ def summed_out(bound: BoundEnergy, names: Collection[str], state: Mapping[str, A
     """
     if obstacle := _obstacle(bound.structure, bound.blocks, names):
         raise ValueError(f"{list(names)} can't be summed out in closed form: {obstacle}.")
-    reference = {**state, **{name: bound.blocks[name]._anchor() for name in names}}
+    reference = {**state, **{name: bound.blocks[name]._reference_state() for name in names}}
     total = bound(reference)
     for component in _components(bound.structure, names):
         if _is_independent(bound.structure, component):
             family = bound.blocks[component[0]]
             natural = bound.natural(component[0], reference)
-            log_sum = family._log_gain(natural, reference[component[0]]).sum()
-            total -= jnp.where(family._proper(natural).all(), log_sum, jnp.nan)
+            log_sum = family._relative_log_partition(natural, reference[component[0]]).sum()
+            total -= jnp.where(family._is_proper(natural).all(), log_sum, jnp.nan)
         elif pair := _as_pair(bound.structure, component):
             total -= SpikeSlabConditional(bound, pair, reference).log_sum()
         else:

@@ -143,7 +143,7 @@ def analyse(program: FlatJaxpr) -> Structure:
     ]
     smooth = without_kinks(program)
     if smooth is not None:
-        piecewise = [i for i, family in enumerate(blocks.values()) if family._is_piecewise_quadratic]
+        piecewise = [i for i, family in enumerate(blocks.values()) if family.is_piecewise_quadratic]
         for i in piecewise:
             forms[i] = analyse(smooth).forms[i]
         terms = as_quadratic(terms, [i for i in piecewise if forms[i].kind == "independent"], n_blocks)
@@ -206,7 +206,7 @@ def _polynomial_form(program: FlatJaxpr, name: str, family: Family, degree: floa
     if step is not None:
         kind: Literal["gaussian", "generic"] = "gaussian" if isinstance(family, Gaussian) else "generic"
         return Form(kind, f"its elements multiply each other in {_operation_name(step)}")
-    if degree == 2 and (family.quadratic or family._midpoint is not None):  # On two values, x^2 is linear.
+    if degree == 2 and (family.quadratic or family._binary_midpoint is not None):  # On two values, x^2 is linear.
         return Form("independent")
     return Form("generic", f"the energy has degree {degree} in it")
 
@@ -281,10 +281,10 @@ def describe(energy: Energy) -> str:
 def _describe_conditional(family: Family, form: Form) -> str:
     """The table's entry for a block: its conditional distribution, or else the kernel that samples it."""
     if form.kind == "independent":
-        return "Multinomial given its total" if family._has_fixed_total else f"independent {type(family).__name__}"
+        return "Multinomial given its total" if family.has_fixed_total else f"independent {type(family).__name__}"
     if form.kind == "gaussian":
         return "full-covariance Gaussian"
-    if family._has_fixed_total:
+    if family.has_fixed_total:
         return "no closed form: Metropolis exchanges of tokens"
     if not family.discrete:
         return "no closed form: Metropolis-adjusted Langevin"

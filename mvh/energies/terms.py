@@ -40,7 +40,7 @@ class Unary(nnx.Module):
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        shape = (2, *family.shape) if family._is_piecewise_quadratic else family.shape
+        shape = (2, *family.shape) if family.is_piecewise_quadratic else family.shape
         self.bias = nnx.Param(jnp.zeros(shape))
         if getattr(family, "learn_variance", False):
             self.log_variance = nnx.Param(jnp.zeros(shape))
@@ -50,7 +50,7 @@ class Unary(nnx.Module):
         _check_and_announce(self, (self.family,), x)
         if not self.family.quadratic:
             return -_inner(x, self.bias[...])
-        x = self.family._sides(x)
+        x = self.family._split_at_zero(x)
         precision = jnp.ones(self.bias.shape) / self._variance()
         return _inner(x * x, 0.5 * precision) - _inner(x, self.bias[...] * precision)
 
@@ -61,13 +61,13 @@ class Unary(nnx.Module):
         """`x` less its mean under this term alone. For Gaussian kinds, the term is half the squared length of it."""
         if not self.family.quadratic:
             return x - self.family.mean(Natural(self.bias[...]))
-        if self.family._is_piecewise_quadratic:  # Both sides have at least the curvature of the wider one.
+        if self.family.is_piecewise_quadratic:  # Both sides have at least the curvature of the wider one.
             return (x - self.bias[...].mean(0)) * jnp.broadcast_to(self._variance(), self.bias.shape).max(0) ** -0.5
         return (x - self.bias[...]) * self._variance() ** -0.5
 
     def _start(self, natural: Natural) -> None:
         """Set the parameters so that this term alone gives the block these natural parameters."""
-        natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family._is_piecewise_quadratic else natural
+        natural = jax.tree.map(lambda x: jnp.stack([x, x]), natural) if self.family.is_piecewise_quadratic else natural
         self.bias[...] = natural.field if natural.precision is None else natural.field / natural.precision
         if natural.precision is not None and hasattr(self, "log_variance"):
             # Without a floor, a column that the hidden units can copy has unbounded likelihood.
@@ -96,9 +96,9 @@ class Coupling(nnx.Module):
         self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (first.size, second.size)))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
-        if first._has_fixed_total:
+        if first.has_fixed_total:
             self.first_token_bias = nnx.Param(jnp.zeros(second.size))
-        if second._has_fixed_total:
+        if second.has_fixed_total:
             self.second_token_bias = nnx.Param(jnp.zeros(first.size))
 
     def __call__(self, x: Array, y: Array) -> Array:
@@ -106,9 +106,9 @@ class Coupling(nnx.Module):
         left = _centred(self.first, x, self.first_offset[...])
         right = _centred(self.second, y, self.second_offset[...])
         total = -(left @ self.weight[...] @ right)
-        if self.first._has_fixed_total:
+        if self.first.has_fixed_total:
             total -= x.sum() * (self.first_token_bias[...] @ right)
-        if self.second._has_fixed_total:
+        if self.second.has_fixed_total:
             total -= y.sum() * (self.second_token_bias[...] @ left)
         return total
 
@@ -119,7 +119,7 @@ def _inner(x: Array, y: Array) -> Array:
 
 
 def _centred(family: Family, x: Array, offset: Array) -> Array:
-    if family._has_fixed_total:
+    if family.has_fixed_total:
         offset = x.sum() * (offset / jnp.maximum(offset.sum(), 1e-20))
     return (x - offset).ravel()
 

@@ -46,8 +46,8 @@ from mvh.estimators.registry import GENERAL_MODELS
 from mvh.estimators.settings import unsaved_arguments
 from mvh.schema import limits, results
 from mvh.schema.encoding import Encoding, family_name
-from mvh.schema.outliers import beyond_training, training_outliers
-from mvh.schema.row_order import Dependence, arranged, read_dependence
+from mvh.schema.outliers import out_of_range_warning, outlier_warnings
+from mvh.schema.row_order import Dependence, arrange_rows, read_dependence
 from mvh.schema.schema import Schema, in_memory, learn_schema
 from mvh.training import multihost
 from mvh.training.sharding import portable
@@ -141,7 +141,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             schema, data, column_notes = learn_schema(
                 views, self.families, scale=self.scale, target=self.target, supported=self._families
             )
-            for sentence in training_outliers(schema, views._tables, data):
+            for sentence in outlier_warnings(schema, views._tables, data):
                 checks.warn(sentence)
             data, row_notes = self._arranged(data, dependence)
             return self._fit_encoded(schema, data, column_notes + row_notes)
@@ -219,7 +219,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         """
         encoding, source = self._question(X, view)
         chunks = (results.probabilities(encoding, means) for means, _ in self._moments(source, [encoding], False))
-        return results.contain_probabilities(encoding, limits.gathered(chunks, source.n_rows), source.ids)
+        return results.wrap_probabilities(encoding, limits.gathered(chunks, source.n_rows), source.ids)
 
     def impute(self, X: Any, *, return_std: bool = False) -> Any:
         """Fill every missing value with its conditional mean or its most probable class. Observed values are kept.
@@ -254,7 +254,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         samples = self._sampled(int(n), source, seed)
         ids = pd.RangeIndex(n) if source is None else None
         return {
-            name: results.contain_values(view, samples[name], None if view.columns is None else ids)
+            name: results.wrap_values(view, samples[name], None if view.columns is None else ids)
             for name, view in schema.views.items()
         }
 
@@ -372,7 +372,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     # Hooks that a model implements. If one is left out, the public methods that need it raise NotImplementedError.
 
-    def _fit(self, data: Data) -> None:
+    def _fit(self, data: Encoded) -> None:
         """Learn from the training rows, and keep the result in attributes. `schema_` and `seed_` are already set.
 
         Args:
@@ -495,7 +495,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             if dependence.groups is not None or dependence.times is not None:
                 raise ValueError(f"The checkpoint {str(path)!r} is from a fit without groups or times. Delete it.")
             return Encoded(data, Grouping(n_rows(data), serial=True, legacy=True)), []
-        return arranged(data, dependence, streams=self._streams)
+        return arrange_rows(data, dependence, streams=self._streams)
 
     # Reading the caller's views.
 
@@ -552,11 +552,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         self._check_inputs(source.tables)
         to_check = dict(source.tables) if check_range else {}
         several_chunks = next(limits.chunks(source.n_rows, self.schema_.size, copies)).stop < source.n_rows
-        with checks.bar(source.n_rows, "Rows", self.progress if several_chunks else False) as shown:
+        with checks.progress_bar(source.n_rows, "Rows", self.progress if several_chunks else False) as shown:
             for rows in limits.chunks(source.n_rows, self.schema_.size, copies):
                 data = self.schema_.encode(source.tables, rows)
                 for name, table in list(to_check.items()):
-                    if sentence := beyond_training(self.schema_.views[name], table, data, rows.start):
+                    if sentence := out_of_range_warning(self.schema_.views[name], table, data, rows.start):
                         checks.warn(sentence)
                         del to_check[name]
                 yield data
@@ -582,7 +582,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             self.schema_ = schema
             self.notes_ = list(notes)
             self.seed_ = multihost.first(as_seed(self.random_state), "the seed")
-            self._fit(data)
+            self._fit(data if isinstance(data, Encoded) else Encoded(data))
             on_failure.pop_all()
         return self
 
@@ -640,7 +640,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         def in_containers(gathered: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict[Name, Any]:
             return {v.name: contain(v, gathered[v.name].values, source.ids, observed.get(v.name)) for v in views}
 
-        return in_containers(values, results.contain_values), in_containers(deviations, results.contain) if std else {}
+        return in_containers(values, results.wrap_values), in_containers(deviations, results.contain) if std else {}
 
     def _sampled(self, n: int, source: Input | None, seed: int) -> dict[Name, np.ndarray]:
         """Return each view's draws in the caller's units, `(n, columns)`, or `(n, rows, columns)` given a source."""

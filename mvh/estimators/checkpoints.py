@@ -30,7 +30,7 @@ from mvh.families import Gaussian
 from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
 from mvh.training import multihost
-from mvh.training.sharding import key_data, keyed_like
+from mvh.training.sharding import key_data, wrap_key_data_like
 
 SECONDS_BETWEEN_WRITES = 5.0
 """The least time between two writes of a checkpoint, unless one is forced."""
@@ -115,7 +115,7 @@ class Checkpoint:
             np.size(x) and np.shape(key_data(x)) != np.shape(y) for x, y in zip(leaves, stored, strict=True)
         ):
             raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other code. {_REMEDY}")
-        return jax.tree.unflatten(structure, map(keyed_like, leaves, stored))
+        return jax.tree.unflatten(structure, map(wrap_key_data_like, leaves, stored))
 
     def put(self, name: str, tree: Any, *, now: bool = False) -> None:
         """Set a section, and write the checkpoint if enough time has passed since the last write.

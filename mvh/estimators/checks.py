@@ -30,10 +30,10 @@ from mvh.training.sharding import chosen_devices, portable, spans_processes
 CHAINS_TO_CHECK = 128
 """`check_mixing` needs about this many chains, over all rows, to tell autocorrelation from noise."""
 
-NO_SKILL = 0.005
+NEGLIGIBLE_R_SQUARED = 0.005
 """An R squared up to this counts as no better than predicting the mean."""
 
-RUINED = 0.05
+HARMFUL_EXCESS_LOSS = 0.05
 """A view's predictions are clearly worse than its marginal distribution if their excess loss is above this.
 
 It is in nats for binary and categorical columns, and otherwise a share of the training mean's squared error.
@@ -44,7 +44,7 @@ _ROWS_TO_COMPARE = 64
 _COLUMNS_TO_COMPARE = 256
 
 
-def bar(total: int | None, description: str, progress: bool | None) -> tqdm:
+def progress_bar(total: int | None, description: str, progress: bool | None) -> tqdm:
     """Make a progress bar on standard error.
 
     Args:
@@ -73,14 +73,14 @@ def warn(message: str) -> None:
 # Diagnostics of a fitted model.
 
 
-def check_skill(score: float, rows: str = "held-out") -> None:
+def check_r_squared(score: float, rows: str = "held-out") -> None:
     """Warn if the model predicts no better than the training mean.
 
     Args:
         score: Its R squared on some rows. NaN means that they hold nothing to predict, and gives no warning.
         rows: What the warning calls those rows.
     """
-    if score <= NO_SKILL:
+    if score <= NEGLIGIBLE_R_SQUARED:
         warn(
             f"On {rows} rows the model predicts no better than the mean (score {score:.3f}). Check that the views'"
             " rows are paired correctly, and use mvh.compare to see whether any baseline does better. If one does, try"
@@ -98,7 +98,7 @@ def check_views(excess_losses: Mapping[Name, np.ndarray], rows: str = "held-out"
     for view, losses in excess_losses.items():
         excess = losses.mean(axis=1)
         standard_error = losses.std(axis=1) / np.sqrt(losses.shape[1])
-        if np.any((excess > RUINED) & (excess > 3 * standard_error)):
+        if np.any((excess > HARMFUL_EXCESS_LOSS) & (excess > 3 * standard_error)):
             warn_of_view(view, rows)
 
 
@@ -183,12 +183,12 @@ def _autocorrelation(before: np.ndarray, after: np.ndarray) -> float:
 # Input views, which a model conditions on. A missing value in one takes the training mean; a missing view is an error.
 
 
-def named(schema: Schema, inputs: Collection[str]) -> tuple[Name, ...]:
+def views_of_blocks(schema: Schema, inputs: Collection[str]) -> tuple[Name, ...]:
     """Return the names of the views that these blocks make up."""
     return tuple(view for view, blocks in schema.groups.items() if blocks[0] in inputs)
 
 
-def check_split(title: str, schema: Schema, inputs: Mapping[str, Family], visible: Mapping[str, Family]) -> None:
+def check_input_split(title: str, schema: Schema, inputs: Mapping[str, Family], visible: Mapping[str, Family]) -> None:
     """Raise ValueError unless an energy takes each view wholly as an input or wholly as visible units.
 
     At least one view must be visible, and so must the target.
@@ -210,13 +210,13 @@ def check_split(title: str, schema: Schema, inputs: Mapping[str, Family], visibl
                 f"The view {view!r} mixes kinds of column, so it is the blocks {list(blocks)}. {title} must put all of "
                 "them in self.inputs, or none."
             )
-    if schema.target in named(schema, inputs):
+    if schema.target in views_of_blocks(schema, inputs):
         raise ValueError(
             f"The target {schema.target!r} is an input of {title}, and so can't be predicted. Use another."
         )
 
 
-def require(title: str, inputs: Collection[Name], given: Collection[Name]) -> None:
+def require_inputs(title: str, inputs: Collection[Name], given: Collection[Name]) -> None:
     """Raise UnsuitableDataError unless every input view of the model called `title` is among those `given`."""
     for view in inputs:
         if view not in given:
@@ -226,7 +226,7 @@ def require(title: str, inputs: Collection[Name], given: Collection[Name]) -> No
             )
 
 
-def check_gaps(schema: Schema, inputs: Collection[Name], data: Data) -> None:
+def check_missing_inputs(schema: Schema, inputs: Collection[Name], data: Data) -> None:
     """Warn of missing values in these input views. Columns that aren't modelled, such as constant ones, don't count."""
     for name in inputs:
         view = schema.views[name]

@@ -1,11 +1,10 @@
 """Any energy as an estimator."""
 
-import copy
 import inspect
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -15,10 +14,10 @@ from mvh.data.messages import suggest
 from mvh.energies.base import Blocks, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import checks, scoring
+from mvh.estimators import checks, queries, scoring
+from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
-from mvh.estimators.queries import EnergyQueries
 from mvh.estimators.saving import check_model_size, named_arrays, set_arrays
 from mvh.estimators.train_config import (
     TrainConfig,
@@ -28,8 +27,10 @@ from mvh.estimators.train_config import (
     with_settings,
     without_optimizers,
 )
+from mvh.families.base import positive_integer
+from mvh.inference.partition import log_partition
 from mvh.inference.plan import graph_of, mean_field_holds
-from mvh.inference.posterior import is_exact
+from mvh.inference.posterior import Moments, Posterior, is_exact, posterior_for
 from mvh.schema.schema import Schema
 from mvh.training.contrastive import Contrastive
 from mvh.training.initializers import Initialization, Initializer, Quality, initializer_of
@@ -48,7 +49,7 @@ class ModelSpec(NamedTuple):
     """By default, the energy's `initialize` method or the initialisers of its terms."""
 
 
-class EnergyModel(EnergyQueries):
+class EnergyModel(Estimator):
     """A model made from your own `Energy` subclass, with inference and training derived from it.
 
     Args:
@@ -88,8 +89,13 @@ class EnergyModel(EnergyQueries):
     trainer: Any
     epochs: float | None
     optimizer: Any
-    devices: Any = None  # Older pickles lack it.
+    sweeps: int
+    devices: Any
     checkpoint: Any
+    energy_: BaseEnergy
+    history_: dict[str, np.ndarray]
+    _log_z: float | None
+    _input_variances: Data
 
     def __init__(
         self,
@@ -112,7 +118,13 @@ class EnergyModel(EnergyQueries):
     ) -> None:
         self._store(locals())
 
-    # What a model of the zoo declares, beside its `Energy`. `_feature_sizes` may be overridden too.
+    def score(self, X: Any, y: Any = None) -> float:
+        value = super().score(X, y)
+        if "validation_score" not in self.history_:  # Otherwise the fit has already judged it on held-out rows.
+            checks.check_r_squared(value, "these")
+        return value
+
+    # What a model of the zoo declares, beside its `Energy`.
 
     def _specify(self, data: Encoded) -> ModelSpec:
         """The energy's options, and perhaps its initialiser, given the training rows and `self.schema_`."""
@@ -132,6 +144,10 @@ class EnergyModel(EnergyQueries):
     def _train_config(self, default: TrainConfig, energy: BaseEnergy) -> TrainConfig:
         """This model's training defaults, given the engine's. The user's arguments are applied afterwards."""
         return default
+
+    def _feature_sizes(self) -> dict[str, int]:
+        """The hidden blocks that `transform` returns, and their sizes."""
+        return {name: family.size for name, family in self.energy_.hidden.items()}
 
     # Fitting.
 
@@ -154,7 +170,7 @@ class EnergyModel(EnergyQueries):
         """Build the energy, initialise it, and take gradient steps unless the initialiser leaves none to take."""
         self._log_z = None
         self._corrections = {}
-        with checks.bar(2, "Fitting", self.progress) as shown:
+        with checks.progress_bar(2, "Fitting", self.progress) as shown:
             self.options_, initializer = self._specify(data)
             blank = self._build()
             self._record_inputs(blank, data)
@@ -170,7 +186,7 @@ class EnergyModel(EnergyQueries):
             self._report_estimate(initializer)
         else:
             if self.epochs == 0 and initializer.score is not None and self._target_blocks():
-                checks.check_skill(initializer.score)  # No held-out rows will be scored later.
+                checks.check_r_squared(initializer.score)  # No held-out rows will be scored later.
             self._take_steps(initialization, data, checkpoint)
         return initializer.quality
 
@@ -210,7 +226,7 @@ class EnergyModel(EnergyQueries):
 
         check_model_size(cls.__name__, build, (cls, views, repr(self.options_)))
         energy = build()
-        checks.check_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
+        checks.check_input_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
         structure(energy)
         return energy
 
@@ -228,65 +244,105 @@ class EnergyModel(EnergyQueries):
         if inputs:
             rows = Encoded({name: data[name] for name in inputs})
             self._input_variances = rows.marginals().variances
-            checks.check_gaps(self.schema_, checks.named(self.schema_, inputs), rows.sample())
+            checks.check_missing_inputs(self.schema_, checks.views_of_blocks(self.schema_, inputs), rows.sample())
 
     # Judging a fit.
 
-    def _validate(self, energy: BaseEnergy, held: Data) -> float:
+    def _validate(self, energy: BaseEnergy, held_out: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
-        return scoring.skill(*self._affordable(energy, held))
+        return scoring.r_squared(*self._affordable(energy, held_out, self.sweeps))
 
-    def _affordable(self, energy: BaseEnergy, held: Data) -> tuple[Self, Data]:
-        """A quiet copy of the model with this energy, and as many of the rows as it can quickly be scored on."""
-        trial = self._trial(energy)
+    def _affordable(
+        self, energy: BaseEnergy, rows: Data, sweeps: int, few_rows: bool = False
+    ) -> tuple[queries.Candidate, Data]:
+        """An energy to be scored, and as many of the rows as it can quickly be scored on."""
         if not mean_field_holds(graph_of(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
-            trial.sweeps = max(self.sweeps // 5, 1)
-            held = Encoded(held).sample(128)
-        return trial, held
-
-    def _trial(self, energy: BaseEnergy) -> Self:
-        trial = copy.copy(self)
-        trial.energy_, trial._quiet = energy, True
-        return trial
+            sweeps = max(sweeps // 5, 1)
+            rows = Encoded(rows).sample(128)
+        posterior = posterior_for(energy, self.schema_.means, sweeps=sweeps, few_rows=few_rows)
+        return queries.Candidate(self.schema_, posterior, inputs_of(energy)), rows
 
     def _check_fit(self, rows: Data, validated: tuple[BaseEnergy, Data] | None) -> None:
         """Warn of a useless model or view, from some training rows or from early stopping's energy and held-out rows.
 
         This must cost little beside a short fit: one small program serves all the checks.
         """
-        trial, energy = self._trial(self.energy_), self.energy_
+        energy = self.energy_
         # Exact inference has one program for all its uses, which prediction will need anyway.
-        if validated is None and not is_exact(energy) and mean_field_holds(graph_of(energy), tuple(energy.blocks)):
-            trial.sweeps, trial._few = min(self.sweeps, _CHECK_SWEEPS), True
+        brief = not validated and not is_exact(energy) and mean_field_holds(graph_of(energy), tuple(energy.blocks))
+        sweeps = min(self.sweeps, _CHECK_SWEEPS) if brief else self.sweeps
         # A model that fails on the rows it saw will fail on others.
-        judge, shown = trial._affordable(*(validated or (energy, rows)))
-        scoring.check_predictions(judge, shown, "held-out" if validated else "its own training")
-        if hidden := tuple(self._feature_sizes()):
-            checks.check_collapse(trial._moments_of(rows, hidden).means)
+        candidate, shown = self._affordable(*(validated or (energy, rows)), sweeps, brief)
+        scoring.check_predictions(candidate, shown, "held-out" if validated else "its own training")
+        hidden = tuple(self._feature_sizes())
+        if hidden:
+            posterior = posterior_for(energy, self.schema_.means, sweeps=sweeps, few_rows=brief)
+            checks.check_collapse(posterior.moments(rows, hidden).means)
 
     def _report_estimate(self, initializer: Initializer) -> None:
         """Record a "fitted" initialiser's cross-validated score, and point out the views that it predicts badly."""
         score = np.nan if initializer.score is None else initializer.score
         self.history_ = {"step": np.zeros(1, int), "loss": np.full(1, np.nan), "validation_score": np.full(1, score)}
-        checks.check_skill(score)
-        if not score > checks.NO_SKILL:
+        checks.check_r_squared(score)
+        if not score > checks.NEGLIGIBLE_R_SQUARED:
             return
         for view, blocks in self.schema_.groups.items():
             scores = [initializer.block_scores.get(block, np.inf) for block in blocks]
-            if min(scores) < -checks.RUINED:
+            if min(scores) < -checks.HARMFUL_EXCESS_LOSS:
                 checks.warn_of_view(view)
-            elif max(scores) <= checks.NO_SKILL:
+            elif max(scores) <= checks.NEGLIGIBLE_R_SQUARED:
                 self.notes_.append(
                     f"On held-out rows, view {view!r} is predicted no better than by its mean or its class shares, so"
                     " its predictions stay near those. Check that its rows are paired with the right samples."
                 )
 
+    # Answering.
+
+    def _posterior(self) -> Posterior:
+        """The posterior behind every prediction, feature and draw."""
+        return posterior_for(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
+
+    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> Moments:
+        queries.warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
+        return queries.checked_moments(self._posterior(), data, names, variance, self.seed_)
+
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        found = super()._infer(data, blocks, variance)
+        input_variances = self._input_variances if inputs_of(self.energy_) else {}
+        found = queries.predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
         for name in self._corrections.keys() & set(blocks if variance else ()):
             whole = np.isnan(data[name]).reshape(len(data[name]), -1).all(axis=1)
             found[name] = found[name][0], np.maximum(found[name][1] + self._corrections[name][whole.astype(int)], 0)
         return found
+
+    def _feature_names(self) -> list[str]:
+        return self.schema_.feature_names(self._feature_sizes())
+
+    def _transform(self, data: Data) -> np.ndarray:
+        names = tuple(self._feature_sizes())
+        if not names:
+            self._unsupported("give latent features without hidden units")
+        means = self._moments_of(data, names).means
+        return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
+
+    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
+        return queries.sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
+
+    def _log_likelihood(self, data: Data) -> np.ndarray:
+        key = jax.random.key(self.seed_)
+
+        def log_z() -> float:
+            if self._log_z is None:
+                self._log_z = log_partition(key, self.energy_).value
+            return self._log_z
+
+        queries.warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
+        return queries.log_likelihood(key, self.energy_, data, self.schema_.means, log_z)
+
+    def _input_views(self) -> tuple[Name, ...]:
+        return queries.input_views(self.schema_, inputs_of(self.energy_))
+
+    def _check_inputs(self, given: Collection[Name]) -> None:
+        queries.require_inputs(self, given)
 
     # Saving.
 

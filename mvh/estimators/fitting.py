@@ -19,19 +19,17 @@ from mvh.energies.binding import bind
 from mvh.energies.marginals import free_energy
 from mvh.errors import DivergenceError
 from mvh.estimators.checkpoints import Checkpoint
-from mvh.estimators.checks import bar
+from mvh.estimators.checks import progress_bar
 from mvh.estimators.train_config import TrainConfig
-from mvh.families import NoisyReLU
 from mvh.inference import ais, posterior
-from mvh.inference.fixed_totals import counted
+from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.plan import graph_of
 from mvh.schema.schema import Schema
 from mvh.training import multihost
 from mvh.training.batches import BatchLoader
-from mvh.training.contrastive import data_base, sums_out
+from mvh.training.contrastive import base_from_moments, can_sum_out_hidden
 from mvh.training.loop import TrainLoop, TrainState
 from mvh.training.sharding import chosen_devices, spans_processes
-from mvh.zoo.factor_mixture.missing import labelled_count, labelled_rows
 
 LEAST_ROWS_TO_VALIDATE = 16
 MOST_VALIDATION_ROWS = 1000
@@ -67,12 +65,12 @@ def validation_split(schema: Schema, data: Encoded, seed: int, longest: int = 40
     """
     grouping = data.grouping
     target = () if schema.target is None else schema.groups[schema.target]
-    if not target or labelled_count(data, target) in (0, grouping.n_rows):
+    if not target or data.n_observed(target) in (0, grouping.n_rows):
         if grouping.n_rows < LEAST_ROWS_TO_VALIDATE:
             return NO_SPLIT
         scored = _one_fold(grouping, seed, longest)
     else:
-        rows = labelled_rows(data, target, 2 * _FOLDS * MOST_VALIDATION_ROWS)
+        rows = data.observed_rows(target, 2 * _FOLDS * MOST_VALIDATION_ROWS)
         if len(rows) < _LEAST_LABELS_TO_VALIDATE:
             return NO_SPLIT
         scored = rows[_one_fold(grouping.take(rows), seed, longest)]
@@ -107,12 +105,16 @@ _STEPS = 600
 
 def has_cheap_likelihood(energy: Energy, data: Data) -> bool:
     """Whether the model is a distribution in which most rows can be scored without sampling, up to log Z."""
-    if counted(energy) or any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
+    if multinomial_views(energy) or any(not family.has_energy for family in energy.blocks.values()):
         return False
     if posterior.is_exact(energy):
         return True
     # With inputs, every row would need an annealing of its own.
-    return not inputs_of(energy) and sums_out(graph_of(energy)) and _complete(Encoded(data).sample()).mean() > 0.5
+    return (
+        not inputs_of(energy)
+        and can_sum_out_hidden(graph_of(energy))
+        and _complete(Encoded(data).sample()).mean() > 0.5
+    )
 
 
 def likelihood_per_entry(energy: Energy, held: Data) -> float:
@@ -133,7 +135,7 @@ def likelihood_per_entry(energy: Energy, held: Data) -> float:
             return -math.inf
     except DivergenceError:
         return -math.inf
-    entries = sum(np.sum(~posterior.gaps_of(family, held[name])) for name, family in energy.visible.items())
+    entries = sum(np.sum(~posterior.missing_units(family, held[name])) for name, family in energy.visible.items())
     return float(rows.sum() / max(entries, 1)) if np.isfinite(rows).all() else -math.inf
 
 
@@ -145,7 +147,7 @@ def _complete(data: Data) -> np.ndarray:
 def _log_weights(energy: Energy, moments: Marginals, rows: int) -> Array:
     bound = bind(energy)
     start_key, run_key = jax.random.split(jax.random.key(0))
-    base = data_base(bound, *moments, rows)
+    base = base_from_moments(bound, *moments, rows)
     start = ais.draw_base(start_key, bound.blocks, base, _CHAINS)
     run = ais.anneal(run_key, bound, base, start, jnp.array([0.0, 1.0]), _STEPS)
     return ais.base_log_partition(bound.blocks, base) + run.log_weights
@@ -264,7 +266,7 @@ class Fitting:
         run = self.checkpoint.get("all rows", _Run(origin if first else loop.begin(origin), None, np.zeros((0, 3))))
         step = int(run.log[-1, 0]) if len(run.log) else first
         epoch = max(self.data.n_rows // self.config.batch_size, 1)
-        with self._saving_on_interrupt(), bar(stop, "Training", self.progress) as shown:
+        with self._saving_on_interrupt(), progress_bar(stop, "Training", self.progress) as shown:
             shown.update(step)
             for state, losses in loop.advance(run.state, step, stop):
                 parts = np.split(losses, range(epoch, len(losses), epoch))
@@ -290,7 +292,7 @@ class Fitting:
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):
             run = run._replace(log=np.array([[0, np.nan, score_of(model)]]))
-        with bar(None, "Training", self.progress) as shown:
+        with progress_bar(None, "Training", self.progress) as shown:
             shown.update(int(run.log[-1, 0]))
             while not self._finished(run.log, tolerance):
                 step = int(run.log[-1, 0])

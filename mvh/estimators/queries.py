@@ -16,12 +16,11 @@ from mvh.energies.base import Energy, inputs_of
 from mvh.estimators import checks
 from mvh.estimators.base import Estimator
 from mvh.families import Bernoulli, Categorical
-from mvh.families.base import positive_integer
 from mvh.inference.evidence import log_evidence
-from mvh.inference.fixed_totals import counted
+from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.partition import log_likelihood_given_totals, log_partition
-from mvh.inference.posterior import Moments, Posterior, choose_method, exact_log_likelihood, posterior_for
-from mvh.inference.rows import Rows, gaps_of
+from mvh.inference.posterior import Moments, Posterior, choose_method, exact_log_likelihood
+from mvh.inference.rows import Rows, missing_units
 from mvh.schema.schema import Schema
 
 _ROWS_TO_CHECK = 16
@@ -102,7 +101,7 @@ def log_likelihood(
         fill: as for `posterior_for`.
         log_z: a way to get log Z that remembers it. It is used only if log Z is the same for all rows.
     """
-    if counted(energy):
+    if multinomial_views(energy):
         return log_likelihood_given_totals(key, energy, data, fill)
     if choose_method(energy) == "exact":
         return exact_log_likelihood(energy, data, fill)
@@ -112,23 +111,23 @@ def log_likelihood(
         normaliser = log_partition(key, energy, inputs=inputs).value
     else:
         normaliser = log_z() if log_z else log_partition(key, energy).value
-    observed = {name: ~gaps_of(family, data[name]) for name, family in energy.visible.items()}
+    observed = {name: ~missing_units(family, data[name]) for name, family in energy.visible.items()}
     return log_evidence(key, energy, data | inputs, observed) - normaliser
 
 
 def input_views(schema: Schema, inputs: Collection[str]) -> tuple[Name, ...]:
     """The views that these input blocks make up."""
-    return checks.named(schema, inputs)
+    return checks.views_of_blocks(schema, inputs)
 
 
 def require_inputs(model: Estimator, given: Collection[Name]) -> None:
     """Refuse a call that is given only these views, if it lacks one that the model is conditional on."""
-    checks.require(type(model).__name__, model._input_views(), given)
+    checks.require_inputs(type(model).__name__, model._input_views(), given)
 
 
 def warn_of_missing_inputs(schema: Schema, inputs: Collection[str], data: Data) -> None:
     """Warn if one of these input blocks has missing values, which take the training mean."""
-    checks.check_gaps(schema, input_views(schema, inputs), data)
+    checks.check_missing_inputs(schema, input_views(schema, inputs), data)
 
 
 class Candidate(Estimator):
@@ -151,70 +150,3 @@ class Candidate(Estimator):
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         means, variances, _ = self.posterior.moments(data, blocks, variance=variance)
         return {name: (means[name], variances.get(name)) for name in blocks}
-
-
-class EnergyQueries(Estimator):
-    """The hooks of an estimator that has an `energy_` over its blocks."""
-
-    sweeps: int
-    energy_: Energy
-    history_: dict[str, np.ndarray]
-    _log_z: float | None
-    _input_variances: Data
-    _quiet = _few = False
-    """Set on a throwaway copy: to give no warnings, and to take the cheapest way for a few rows."""
-
-    def score(self, X: Any, y: Any = None) -> float:
-        value = super().score(X, y)
-        if "validation_score" not in self.history_:  # Otherwise the fit has already judged it on held-out rows.
-            checks.check_skill(value, "these")
-        return value
-
-    def _posterior(self) -> Posterior:
-        """The posterior behind every prediction, feature and draw."""
-        sweeps = positive_integer(self.sweeps, "sweeps")
-        return posterior_for(self.energy_, self.schema_.means, sweeps=sweeps, few_rows=self._few)
-
-    def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> Moments:
-        if self._quiet:
-            return self._posterior().moments(data, names, variance=variance)
-        warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
-        return checked_moments(self._posterior(), data, names, variance, self.seed_)
-
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
-        input_variances = self._input_variances if inputs_of(self.energy_) else {}
-        return predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
-
-    def _feature_sizes(self) -> dict[str, int]:
-        """The hidden blocks that `transform` returns, and their sizes."""
-        return {name: family.size for name, family in self.energy_.hidden.items()}
-
-    def _feature_names(self) -> list[str]:
-        return self.schema_.feature_names(self._feature_sizes())
-
-    def _transform(self, data: Data) -> np.ndarray:
-        names = tuple(self._feature_sizes())
-        if not names:
-            self._unsupported("give latent features without hidden units")
-        means = self._moments_of(data, names).means
-        return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
-
-    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        return sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
-
-    def _log_likelihood(self, data: Data) -> np.ndarray:
-        key = jax.random.key(self.seed_)
-
-        def log_z() -> float:
-            if self._log_z is None:
-                self._log_z = log_partition(key, self.energy_).value
-            return self._log_z
-
-        warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
-        return log_likelihood(key, self.energy_, data, self.schema_.means, log_z)
-
-    def _input_views(self) -> tuple[Name, ...]:
-        return input_views(self.schema_, inputs_of(self.energy_))
-
-    def _check_inputs(self, given: Collection[Name]) -> None:
-        require_inputs(self, given)

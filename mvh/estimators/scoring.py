@@ -50,7 +50,7 @@ def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
             given[block] = data[block].copy()
             given[block][:, held_out] = np.nan
             offset += held_out.size
-        yield given
+        yield data | given  # The union keeps whatever a subclass of the data carries.
 
 
 def _modelled_views(model: Predictor) -> list[Name]:
@@ -60,7 +60,7 @@ def _modelled_views(model: Predictor) -> list[Name]:
 # R squared.
 
 
-def skill(model: Predictor, data: Data) -> float:
+def r_squared(model: Predictor, data: Data) -> float:
     """Compute `Estimator.score` on encoded data.
 
     Args:
@@ -114,7 +114,7 @@ def _task_errors(model: Predictor, data: Data, given: Data, blocks: tuple[str, .
         for block, mask in scored.items():
             truth = data[block].astype(np.float64)
             predictions = np.asarray(inferred[block][0]), model.schema_.means[block]
-            if model.schema_.blocks[block]._has_fixed_total:
+            if model.schema_.blocks[block].has_fixed_total:
                 errors += [_error_in_proportions(truth, prediction, mask) for prediction in predictions]
             else:
                 errors += [np.sum((truth - prediction)[mask] ** 2) for prediction in predictions]
@@ -139,9 +139,9 @@ def check_predictions(model: Predictor, data: Data, rows: str) -> None:
         data: The encoded rows to judge it on.
         rows: What the warning calls those rows, such as "held-out".
     """
-    score = skill(model, data)
-    checks.check_skill(score, rows)
-    if score > checks.NO_SKILL:
+    score = r_squared(model, data)
+    checks.check_r_squared(score, rows)
+    if score > checks.NEGLIGIBLE_R_SQUARED:
         checks.check_views(excess_losses(model, data), rows)
 
 
@@ -161,7 +161,7 @@ def excess_losses(model: Predictor, data: Data) -> dict[Name, np.ndarray]:
     schema = model.schema_
     excess = {}
     for view in _modelled_views(model):
-        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block]._has_fixed_total)
+        blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block].has_fixed_total)
         model_loss, marginal_loss, n_scored = np.zeros((3, len(blocks), n_rows(data)))
         for given in _tasks(schema, data, view) if blocks else ():
             inferred = model._infer(given, schema.groups[view], False)

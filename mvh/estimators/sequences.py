@@ -103,7 +103,7 @@ class Sequences(NamedTuple):
                 decoded[name] = results.contain(view, view.decode_std(blocks).reshape(*batch, -1), index)
             else:
                 values = results.to_values(view, view.decode(blocks).reshape(*batch, -1))
-                decoded[name] = results.contain_values(view, values, index)
+                decoded[name] = results.wrap_values(view, values, index)
         return decoded
 
 

@@ -61,7 +61,10 @@ class SharedFolder:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, step_prefix=_SUBFOLDER_PREFIX, enable_async_checkpointing=False, save_root_metadata=False
         )
-        with multihost.beyond_reach("a checkpoint"), ocp.CheckpointManager(self._path, options=options) as manager:
+        with (
+            multihost.external_collectives("a checkpoint"),
+            ocp.CheckpointManager(self._path, options=options) as manager,
+        ):
             yield manager
 
 

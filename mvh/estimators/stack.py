@@ -1,7 +1,6 @@
 """Energy models on top of each other, as one estimator. `stack_training.py` has the steps of its fit."""
 
 import copy
-import functools
 import math
 import numbers
 import warnings
@@ -17,22 +16,23 @@ from sklearn.utils.validation import check_is_fitted
 from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.errors import FitWarning
-from mvh.estimators import checks as diagnostics
-from mvh.estimators import queries, scoring
+from mvh.estimators import checks, queries, scoring
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import SWEEPS, EnergyModel
-from mvh.estimators.fitting import TrainConfig, check_settings
+from mvh.estimators.fitting import NO_SPLIT, Fitting, validation_split
 from mvh.estimators.stack_training import (
-    FineTuning,
+    TOP_DOWN_WEIGHTS,
     LayerTemplates,
     Level,
+    Pretrained,
+    fine_tuning_config,
     links_of,
     naming_layer,
+    pretrain,
     stacked_energy,
-    train_greedily,
-    tuning_recipe,
 )
+from mvh.estimators.train_config import TrainConfig, check_settings, without_optimizers
 from mvh.families.base import positive_integer
 from mvh.inference.posterior import GIBBS_SWEEPS, Moments, StackedPosterior, choose_method, posterior_for
 from mvh.inference.rows import Rows
@@ -42,6 +42,8 @@ from mvh.schema import limits
 TUNED_SWEEPS = 3
 """The default number of mean-field sweeps in a fine-tuned stack."""
 
+_LONGEST_RUN = 16
+"""The most consecutive rows of a series that are held out together."""
 _OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
 """The arguments that only the stack may set, and the defaults that its layers must keep."""
 
@@ -74,15 +76,12 @@ class Stack(Estimator):
     """
 
     _streams = True
-    devices: Any = None  # Older pickles lack it.
 
     _levels: list[Level]
     """The fitted models of each level."""
     _tower: StackedEnergy
     """Their energies, joined for inference."""
     _tuned: bool
-    _quiet = False
-    """Set on a throwaway copy, to give no warnings."""
 
     def __init__(
         self,
@@ -164,7 +163,9 @@ class Stack(Estimator):
         schema = self._schema
         name = self._wanted(view)
         if name in self._input_views():
-            raise NotImplementedError(f"The view {name!r} is an input, so this stack has no law for it. An RDBN has.")
+            raise NotImplementedError(
+                f"The view {name!r} is an input, so this stack has no distribution for it. An RDBN has."
+            )
         blocks = schema.groups[name]
         source = self._read(X)
         index, layer = next((i, x) for i, x in enumerate(self._tower.parts) if blocks[0] in x.energy.visible)
@@ -214,11 +215,6 @@ class Stack(Estimator):
         default = GIBBS_SWEEPS if method == "gibbs" else TUNED_SWEEPS if self._tuned else SWEEPS
         return posterior_for(energy, self.schema_.means, sweeps=int(sweeps or default), inference=method)
 
-    def _method(self) -> tuple[bool, int]:
-        """Whether inference is by Gibbs sampling, and its sweeps."""
-        posterior = self._posterior()
-        return posterior.method == "gibbs", posterior.sweeps
-
     def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool) -> Moments:
         posterior = self._posterior()
         found = posterior.moments(data, names, variance=variance)
@@ -233,11 +229,9 @@ class Stack(Estimator):
 
     def _check_answer(self, data: Data, change: np.ndarray, sweeps: int) -> None:
         """Warn of missing inputs, and of mean field that has not converged."""
-        if self._quiet:
-            return
         queries.warn_of_missing_inputs(self.schema_, self._tower.inputs, data)
         if not self._tuned:  # A fine-tuned stack has learned to answer in its number of sweeps.
-            diagnostics.check_convergence(change, sweeps)
+            checks.check_convergence(change, sweeps)
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         input_variances = self._levels[0][0]._input_variances if self._tower.inputs else {}
@@ -275,9 +269,10 @@ class Stack(Estimator):
     def _check_inputs(self, given: Collection[Name]) -> None:
         queries.require_inputs(self, given)
 
-    # Fitting.
+    # What a stack of the zoo declares.
 
-    def _plan(self, rows: int) -> LayerTemplates:
+    def _layer_templates(self, data: Encoded) -> LayerTemplates:
+        """The unfitted layers, from the bottom up, given the training rows and `self.schema_`."""
         layers = self.layers
         if not isinstance(layers, list | tuple) or not layers or not all(isinstance(x, EnergyModel) for x in layers):
             raise ValueError(
@@ -285,7 +280,7 @@ class Stack(Estimator):
                 f" got {layers!r}."
             )
         for i, layer in enumerate(layers):
-            if getattr(layer, "_sequential", False):
+            if layer._sequential:
                 raise ValueError(f"Layer {i + 1} models rows in time order, which a stack can't. Fit it on its own.")
             for name, default in _OF_THE_STACK.items():
                 if getattr(layer, name) is not default:
@@ -294,73 +289,121 @@ class Stack(Estimator):
                     )
         return layers
 
-    def _fit(self, data: Data) -> None:
+    def _fine_tuning_epochs(self, data: Encoded) -> float | None:
+        """What `fine_tune=True` means: a number of epochs, or None to stop early."""
+        return None
+
+    def _train_config(self, default: TrainConfig) -> TrainConfig:
+        """This model's settings for fine-tuning, given the engine's."""
+        return default
+
+    # Fitting.
+
+    def _fit(self, data: Encoded) -> None:
+        """Split the rows, pretrain greedily, fine-tune, and refit on all rows."""
+        templates = self._checked_templates(data)
+        checkpoint = Checkpoint(self.checkpoint, self, data)
+        self._tuned = bool(self.fine_tune)
+        self.history_: dict[str, np.ndarray] = {}
+
+        def pretrain_on(rows: Encoded, section: Checkpoint) -> Pretrained:
+            return pretrain(templates, self.schema_, rows, self.seed_, section, self.progress, self.devices)
+
+        if not self._tuned:
+            greedy = pretrain_on(data, checkpoint)
+            self._finish(greedy, stacked_energy(greedy.levels, self.schema_.stems), data)
+            return
+
+        # Split. Pretraining must not see the held-out rows either, or they would favour taking no steps.
+        epochs = self._fine_tuning_epochs(data) if isinstance(self.fine_tune, bool | np.bool_) else self.fine_tune
+        split = validation_split(self.schema_, data, self.seed_, _LONGEST_RUN) if epochs is None else NO_SPLIT
+        held_out = split.scored_rows(data) if len(split.held) else None
+
+        # Pretrain.
+        greedy = pretrain_on(split.training_rows(data), checkpoint.within("first"))
+        weight = self._initial_top_down_weight(greedy, held_out)
+        stacked = stacked_energy(greedy.levels, self.schema_.stems, weight)
+
+        # Fine-tune.
+        sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
+        config = self._train_config(fine_tuning_config(stacked, greedy.quality, sweeps, epochs))
+        section = checkpoint.within("fine-tuning")
+        fitting = Fitting(self.schema_, data, config, self.seed_, section, self.progress, self.devices)
+        if held_out is None:
+            stacked, self.history_ = fitting.train(stacked)
+            self._finish(greedy, stacked, data)
+            return
+        stopped = fitting.stop_early(stacked, split, self._validate)
+        self.history_ = stopped.history
+        self._check_views(self._candidate(stopped.model), held_out, "held-out")
+
+        # Refit on all rows.
+        if stopped.is_repeated:
+            greedy = pretrain_on(data, checkpoint.within("again"))
+            stacked = stacked_energy(greedy.levels, self.schema_.stems, weight)
+        self._finish(greedy, fitting.refit(stopped, stacked), data)
+
+    def _checked_templates(self, data: Encoded) -> LayerTemplates:
+        """The layers, with every argument checked before any of them is trained."""
         self._check_inference()
-        tune, plan = self.fine_tune, self._plan(len(next(iter(data.values()))))
+        templates = self._layer_templates(data)
+        tune = self.fine_tune
         if not isinstance(tune, bool | np.bool_) and not (isinstance(tune, numbers.Real) and 0 <= tune < math.inf):
             raise ValueError(f"fine_tune must be True, False or a number of epochs; got {tune!r}.")
-        for i, layer in enumerate(plan):  # Before the layers below have been trained.
+        for i, layer in enumerate(templates):
             if isinstance(layer, EnergyModel):
                 with naming_layer(i):
                     check_settings(layer)
-        checkpoint, self._tuned = Checkpoint(self.checkpoint, self, data), bool(tune)
-        self.history_: dict[str, np.ndarray] = {}
-        doubts: list[tuple[int, str]] = []
+        return templates
 
-        def greedy(rows: Data, checkpoint: Checkpoint) -> list[Level]:
-            levels, doubts[:] = train_greedily(
-                plan, self.schema_, rows, self.seed_, checkpoint, self.progress, self.devices
+    def _initial_top_down_weight(self, greedy: Pretrained, held_out: Data | None) -> float:
+        """The weight of each level above from which fine-tuning begins: the best on the held-out rows."""
+        stems = self.schema_.stems
+        obstacle = stacked_energy(greedy.levels, stems).obstacle()
+        if obstacle:
+            raise ValueError(
+                f"Fine-tuning differentiates through mean field, which needs a closed form. {obstacle}. Set"
+                " fine_tune=False."
             )
-            return levels
+        if held_out is None or len(greedy.levels) == 1:
+            return TOP_DOWN_WEIGHTS[0]
+        return max(TOP_DOWN_WEIGHTS, key=lambda w: self._validate(stacked_energy(greedy.levels, stems, w), held_out))
 
-        if tune:
-            epochs = self._tuning_epochs(data) if isinstance(tune, bool | np.bool_) else tune
-            sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
-            recipe = functools.partial(self._tuning_recipe, sweeps=sweeps, epochs=epochs)
-            tuning = FineTuning(
-                self.schema_, data, greedy, recipe, self._validate, checkpoint, self.devices, self._check_views
-            )
-            self._levels, self._tower, self.history_ = tuning.run(epochs is None, self.seed_, self.progress)
-            if "validation_score" in self.history_:
-                diagnostics.check_skill(self.history_["validation_score"].max())
-        else:
-            self._levels = greedy(data, checkpoint)
-            self._tower = stacked_energy(self._levels, self.schema_.stems)
-        gibbs, _ = self._method()
-        # Sampling is too slow to check every fit by, and it is probabilities that a layer above can ruin.
+    def _finish(self, greedy: Pretrained, stacked: StackedEnergy, data: Encoded) -> None:
+        """Keep the trained energies in their layers, and warn of a stack that predicts badly."""
+        self._levels = greedy.levels
+        self._tower = stacked
+        for model, part in zip((model for level in self._levels for model in level), stacked.parts, strict=True):
+            model.energy_ = part.energy
+        gibbs = self._posterior().method == "gibbs"
+        # Sampling is too slow to check every fit by, and it is class probabilities that a layer above can ruin.
         has_classes = any(family.n_values for family in self.schema_.blocks.values())
-        if "validation_score" not in self.history_ and len(self._levels) > 1 and (has_classes or not gibbs):
-            self._check_views(self._tower, Encoded(data).sample(128), "its own training", self.inference)
+        if "validation_score" in self.history_:
+            checks.check_r_squared(self.history_["validation_score"].max())
+        elif len(self._levels) > 1 and (has_classes or not gibbs):
+            self._check_views(self._candidate(stacked, self.inference), data.sample(128), "its own training")
         # Private units may have nothing in common, so an upper layer that finds nothing is no cause for alarm.
-        for level, doubt in doubts:
+        for level, message in greedy.warnings:
             if level or len(self.history_.get("step", ())):
-                self.notes_.append(doubt)
+                self.notes_.append(message)
             else:
-                warnings.warn(doubt, FitWarning, stacklevel=4)
+                warnings.warn(message, FitWarning, stacklevel=5)
 
-    def _tuning_epochs(self, data: Data) -> float | None:
-        """What `fine_tune=True` means: None to stop early."""
-        return None
+    def _validate(self, stacked: StackedEnergy, held_out: Data) -> float:
+        return float(np.nan_to_num(scoring.r_squared(self._candidate(stacked), held_out)))
 
-    def _tuning_recipe(self, tower: StackedEnergy, sweeps: int, epochs: float | None) -> TrainConfig:
-        return tuning_recipe(tower, sweeps, epochs)
+    def _check_views(self, candidate: queries.Candidate, rows: Data, which: str) -> None:
+        checks.check_views(scoring.excess_losses(candidate, rows), which)
 
-    def _validate(self, tower: StackedEnergy, held: Data) -> float:
-        return float(np.nan_to_num(scoring.skill(self._trial(tower, None), held)))
-
-    def _check_views(
-        self, tower: StackedEnergy, rows: Data, which: str = "held-out", inference: str | None = None
-    ) -> None:
-        diagnostics.check_views(scoring.excess_losses(self._trial(tower, inference), rows), which)
-
-    def _trial(self, tower: StackedEnergy, inference: str | None) -> "Stack":
-        """A copy of the stack with this tower and this inference, which gives no warnings."""
-        trial = copy.copy(self)
-        trial._quiet, trial._tower, trial.inference = True, tower, inference
-        trial.sweeps = None if self.inference == "gibbs" and inference is None else self.sweeps
-        return trial
+    def _candidate(self, stacked: StackedEnergy, inference: str | None = None) -> queries.Candidate:
+        """A stack to be scored: by mean field unless told otherwise, since that is what fine-tuning trains."""
+        sweeps = None if self.inference == "gibbs" and inference is None else self.sweeps
+        return queries.Candidate(self.schema_, self._posterior_of(stacked, inference, sweeps), stacked.inputs)
 
     # Saving.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_optimizers(super().__getstate__())
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         weights = [np.asarray(layer.trust[...]) for layer in self._tower.parts if layer.links]

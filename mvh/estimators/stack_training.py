@@ -30,7 +30,7 @@ from mvh.families import Family, Gaussian
 from mvh.inference import stacked as tower_rows
 from mvh.inference.stacked import Link, StackedEnergy, StackLayer
 from mvh.schema import limits
-from mvh.schema.detection import claim
+from mvh.schema.detection import claim_block_name
 from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
 from mvh.training.initializers import Quality, n_parameters
@@ -118,7 +118,11 @@ def links_of(model: EnergyModel, stems: dict[Name, str]) -> dict[Name, Link]:
     touched = {name: near[name].intersection(model.schema_.blocks) for name in hidden}
     for view, blocks in model.schema_.groups.items():
         if private := tuple(name for name, found in touched.items() if found and found <= set(blocks)):
-            names = [stems[view]] if len(private) == 1 else [claim(f"{stems[view]}_{name}", taken) for name in private]
+            names = (
+                [stems[view]]
+                if len(private) == 1
+                else [claim_block_name(f"{stems[view]}_{name}", taken) for name in private]
+            )
             links[view] = Link(blocks, private, tuple(names))
     return links
 
@@ -148,7 +152,9 @@ def _ignores_level_above(model: EnergyModel, link: Link) -> bool:
     """
     energy, near = model.energy_, structure(model.energy_).neighbours
     gaussian = (name for name in link.private if isinstance(energy.hidden[name], Gaussian))
-    return any(energy.visible[name]._midpoint is not None for own in gaussian for name in near[own] & set(link.view))
+    return any(
+        energy.visible[name]._binary_midpoint is not None for own in gaussian for name in near[own] & set(link.view)
+    )
 
 
 class Pretrained(NamedTuple):

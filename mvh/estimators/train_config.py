@@ -13,9 +13,8 @@ import optax
 from mvh.data.messages import suggest
 from mvh.energies.base import Energy
 from mvh.estimators.settings import NotSaved, unsaved_arguments
-from mvh.families import NoisyReLU
 from mvh.families.base import positive_integer
-from mvh.inference.fixed_totals import counted
+from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import CD, PCD, ParallelTempering
@@ -69,7 +68,9 @@ def default_config(energy: Energy, n_views: int, quality: Quality = "random") ->
     exact = is_exact(energy)
     warm = quality != "random"
     trainer: Trainer
-    if counted(energy) and not warm:  # Large totals saturate hidden units: chains stick, and errors have no gradient.
+    if (
+        multinomial_views(energy) and not warm
+    ):  # Large totals saturate hidden units: chains stick, and errors have no gradient.
         trainer = CD()
     elif not mean_field_holds(graph_of(energy), tuple(energy.blocks)) or not (n_views > 1 or warm):
         trainer = _likelihood_trainer(energy)
@@ -80,7 +81,7 @@ def default_config(energy: Energy, n_views: int, quality: Quality = "random") ->
     rate = min(0.2 / math.sqrt(columns), 0.02)
     if gibbs_plan(graph_of(energy)).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
         rate /= 8
-    elif counted(energy):  # A step moves a hidden unit's field once for each token.
+    elif multinomial_views(energy):  # A step moves a hidden unit's field once for each token.
         rate /= 4
     if warm:  # Longer steps would lose much of what the initialiser found before they gained anything.
         rate = 2e-4 if quality == "fitted" else 1e-3 if exact else 3e-3
@@ -100,7 +101,7 @@ def default_config(energy: Energy, n_views: int, quality: Quality = "random") ->
 
 
 def _likelihood_trainer(energy: Energy) -> Trainer:
-    if any(isinstance(family, NoisyReLU) for family in energy.blocks.values()):
+    if any(not family.has_energy for family in energy.blocks.values()):
         return CD()  # These units have no energy to temper, and long chains of them can run away.
     if is_exact(energy) or _has_generic_block(energy):  # One sweep is enough, or all that is affordable.
         return PCD()

@@ -31,7 +31,7 @@ from mvh.evaluation.plots import (
     plotted_kind,
 )
 from mvh.evaluation.scorers import SCORERS
-from mvh.evaluation.tasks import described, is_sequential, without_sequences
+from mvh.evaluation.tasks import dependence_arguments, is_sequential, without_sequences
 from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some, split_seed
 from mvh.evaluation.verdict import Verdict, by_model, find_model, format_number, format_task, judge, metric_sign
 from mvh.schema.schema import Schema, learn_schema
@@ -82,7 +82,7 @@ def write_report(
     train = Views(train)
     test = None if test is None else Views(test)
     labels = None if labels is None else align_labels(labels, train)
-    dependence = described(train, groups=groups, time=time)
+    dependence = dependence_arguments(train, groups=groups, time=time)
     if model is None:
         schema, _, notes = learn_schema(train, None, scale=True, target=None, supported=None)
     else:
@@ -146,7 +146,7 @@ def _score_beside_baselines(model: Estimator, train: Views, test: Views | None, 
     try:
         held = hold_out([model], train, split_seed(model), **dependence)
         copy, kept, held_out = refit_without_some(model, train, held=held, **dependence)
-        comparison = beside_baselines(copy, kept, held_out, **described(train, ~held, **dependence))
+        comparison = beside_baselines(copy, kept, held_out, **dependence_arguments(train, ~held, **dependence))
     except (ValueError, *FAILURES) as error:  # The caller didn't choose this split, so its failure is only a remark.
         return _Scored(model, None, None, [str(error)])
     remark = f"To get these scores, a copy of the model was fitted on {kept.shape[0]:,} rows."

@@ -18,7 +18,7 @@ from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
 from mvh.families import Categorical
 from mvh.schema.row_order import read_dependence
-from mvh.schema.schema import Schema, learn_schema, requests, resolve
+from mvh.schema.schema import Schema, learn_schema, requested_families, resolve
 from mvh.schema.sequences import in_time_order, split_sequences, time_order
 from mvh.schema.survey import looks_like_classes
 
@@ -85,7 +85,7 @@ def common_encoding(models: Collection[Estimator], train: Views) -> tuple[Schema
     train = without_sequences(train, models)
     categorical = set()
     for model in models:
-        families = requests(model.families, train)
+        families = requested_families(model.families, train)
         categorical |= {name for name, f in families.items() if f == "categorical" or isinstance(f, Categorical)}
         if model.target is not None:
             target = resolve(model.target, train, " as the target: it must be a view of train")
@@ -144,7 +144,9 @@ def without_sequences(views: Views, models: Iterable[object], keep_for: object =
     return views
 
 
-def described(views: Views, rows: Any = slice(None), *, groups: Any = None, time: Any = None) -> dict[str, Any]:
+def dependence_arguments(
+    views: Views, rows: Any = slice(None), *, groups: Any = None, time: Any = None
+) -> dict[str, Any]:
     """Check the `groups` and `time` of `views`, and return those of `views[rows]` as keyword arguments for `fit`.
 
     An argument that carries no information is left out. So are the groups if those rows are all in one.
@@ -164,7 +166,7 @@ def fit_arguments(model: Estimator, views: Views, *, groups: Any = None, time: A
 
     A model of sequences takes no `time`. For such a model, ValueError is raised unless each sequence is in time order.
     """
-    arguments = described(views, groups=groups, time=time)
+    arguments = dependence_arguments(views, groups=groups, time=time)
     times = arguments.pop("time", None) if is_sequential(model) else None
     if isinstance(times, pd.Series):
         starts = split_sequences(in_time_order(views), getattr(model, "sequences", None))[1]

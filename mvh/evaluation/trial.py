@@ -13,9 +13,16 @@ from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
 from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.comparison import Result, compare, score_model, tabulate, title_of
-from mvh.evaluation.tasks import common_encoding, described, fit_arguments, is_sequential, plan_tasks, without_sequences
-from mvh.schema.row_order import Dependence, arranged, read_dependence
-from mvh.schema.schema import Schema, requests
+from mvh.evaluation.tasks import (
+    common_encoding,
+    dependence_arguments,
+    fit_arguments,
+    is_sequential,
+    plan_tasks,
+    without_sequences,
+)
+from mvh.schema.row_order import Dependence, arrange_rows, read_dependence
+from mvh.schema.schema import Schema, requested_families
 from mvh.schema.sequences import time_order
 from mvh.zoo._reference import REPORT_BASELINES
 
@@ -67,7 +74,7 @@ def hold_out(
 
 def _hold_out_ranks(data: Data, dependence: Dependence, seed: int) -> np.ndarray:
     """(rows,): the order, from 0, in which rows are held out. Rows that must stay together have the same rank."""
-    rows, _ = arranged(data, Dependence(dependence.groups), streams=False)
+    rows, _ = arrange_rows(data, Dependence(dependence.groups), streams=False)
     units = rows.grouping.units()[np.argsort(rows.positions)]
     ranks = np.random.default_rng(seed).permutation(rows.grouping.n_units)[units]
     if dependence.times is None or not np.ptp(dependence.times):
@@ -81,7 +88,10 @@ def _hold_out_ranks(data: Data, dependence: Dependence, seed: int) -> np.ndarray
 def _needed_in_training(models: Collection[Estimator], views: Views, schema: Schema) -> Iterator[np.ndarray]:
     """Yield boolean tables, (rows, conditions). Training must keep one row for each condition that any row meets."""
     binomial = {
-        name for model in models for name, family in requests(model.families, views).items() if family == "binomial"
+        name
+        for model in models
+        for name, family in requested_families(model.families, views).items()
+        if family == "binomial"
     }
     for name, view in schema.views.items():
         layout = ColumnLayout.of(view)
@@ -117,7 +127,7 @@ def refit_without_some(
     copy = clone(model)
     if "checkpoint" in copy.get_params():
         copy.set_params(checkpoint=None)
-    arguments = fit_arguments(model, train, **described(views, ~held, groups=groups, time=time))
+    arguments = fit_arguments(model, train, **dependence_arguments(views, ~held, groups=groups, time=time))
     return copy.fit(train, **arguments), train, views[held]
 
 

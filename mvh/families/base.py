@@ -110,13 +110,13 @@ class Family(_Shaped):
     energy's distribution invariant, so the methods and checks that rely on that pass them over.
     """
 
-    _has_fixed_total: ClassVar[bool] = False
+    has_fixed_total: ClassVar[bool] = False
     """Whether the block is conditioned on the sum of its values, as a `Multinomial` is.
 
     No update changes that sum, so the units are not independent of each other.
     """
 
-    _is_piecewise_quadratic: ClassVar[bool] = False
+    is_piecewise_quadratic: ClassVar[bool] = False
     """Whether each side of zero has a field and a precision of its own, as for a `DoubleReLU`."""
 
     _approximates: ClassVar[str] = "the distribution of its log_prob"
@@ -295,18 +295,18 @@ class Family(_Shaped):
         return _concrete_values(self)
 
     @property
-    def _bounded(self) -> bool:
+    def _is_bounded(self) -> bool:
         """Whether the block's support is bounded, so that no coupling can make its normaliser infinite."""
-        return self._has_fixed_total or all(map(math.isfinite, self.bounds))
+        return self.has_fixed_total or all(map(math.isfinite, self.bounds))
 
     @property
-    def _midpoint(self) -> float | None:
+    def _binary_midpoint(self) -> float | None:
         """The midpoint of an element's values if it has only two, and else None. On two values, x^2 is linear in x."""
         return sum(self.bounds) / 2 if self.n_values == 2 or self.shape != self.unit_shape else None
 
     def _n_independent_units(self) -> int:
         """How many independent random variables the block has. A block with a fixed total counts as one."""
-        return 1 if self._has_fixed_total else math.prod(self.unit_shape)
+        return 1 if self.has_fixed_total else math.prod(self.unit_shape)
 
     def _declared_total(self) -> int | None:
         """The sum of the block's values, if the family itself states it."""
@@ -316,14 +316,14 @@ class Family(_Shaped):
         """For a block with a fixed total, the total to use when no data gives one."""
         return self._declared_total() or self.size
 
-    def _anchor(self, x: Array | None = None) -> Array:
+    def _reference_state(self, x: Array | None = None) -> Array:
         """One example, `shape`, at which to evaluate the part of an energy that is constant in this block.
 
         Each unit has its first value, or 0. A block with a fixed total takes that of `x`.
         """
         return jnp.broadcast_to(jnp.asarray(self.values(), float)[0] if self.n_values else 0.0, self.shape)
 
-    def _beyond(self, x: Array) -> Array:
+    def _out_of_bounds(self, x: Array) -> Array:
         """Per unit, whether `x` lies outside `bounds`."""
         return self.per_unit((x < self.bounds[0]) | (x > self.bounds[1])) > 0
 
@@ -336,7 +336,7 @@ class Family(_Shaped):
         values = jnp.asarray(self._listed, x.dtype)
         return values[jnp.abs(x[..., None] - values).argmin(-1)]
 
-    def _sides(self, x: Array) -> Array:
+    def _split_at_zero(self, x: Array) -> Array:
         """One example's values. A piecewise quadratic family stacks their positive and negative parts on a new axis."""
         return x
 
@@ -352,28 +352,28 @@ class Family(_Shaped):
             return Natural(*jax.jvp(gradient, (jnp.zeros(self.shape),), (-jnp.ones(self.shape),)))
         # The energy may be quadratic in a two-valued unit. A parabola's slope halfway between two points is that of the
         # chord through them, so the midpoint gives the right field.
-        point = 0.5 if self._midpoint is None else self._midpoint
+        point = 0.5 if self._binary_midpoint is None else self._binary_midpoint
         return Natural(gradient(jnp.full(self.shape, point, float)))
 
-    def _given(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
+    def _condition_on(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
         """The parameters of the `free` units, given the block's current values `x`.
 
         Independent units don't depend on those, so only a family with a fixed total overrides this.
         """
         return natural
 
-    def _proper(self, natural: Natural) -> Array:
+    def _is_proper(self, natural: Natural) -> Array:
         """For each element, whether these parameters define a distribution."""
         finite = jnp.isfinite(natural.field)
         if natural.precision is not None:
             return finite & jnp.isfinite(natural.precision) & (natural.precision > 0)
-        return finite if self._bounded else finite & jnp.isfinite(self.log_partition(natural))
+        return finite if self._is_bounded else finite & jnp.isfinite(self.log_partition(natural))
 
     def _named(self, natural: Natural) -> dict[str, Array]:
         """The natural parameters under the names that an exported function returns them by."""
         return {"field": natural.field} | ({} if natural.precision is None else {"precision": natural.precision})
 
-    def _log_gain(self, natural: Natural, reference: Array) -> Array:
+    def _relative_log_partition(self, natural: Natural, reference: Array) -> Array:
         """Per unit, the log of the sum over x of `base(x) exp(energy(reference) - energy(x))`.
 
         Subtracting it from the energy at the reference state sums the block out.
@@ -386,7 +386,7 @@ class Family(_Shaped):
         exponent = natural.field * x
         if natural.precision is not None:
             exponent -= 0.5 * natural.precision * x**2
-        return jnp.where(self._beyond(x), -jnp.inf, self.per_unit(exponent) + self.log_base(x))
+        return jnp.where(self._out_of_bounds(x), -jnp.inf, self.per_unit(exponent) + self.log_base(x))
 
     def _logits(self, natural: Natural, method: str) -> Array:
         """The unnormalised log probability of each value, on a new last axis. `method` names the caller in errors."""
@@ -449,7 +449,7 @@ def outside(family: Family, x: np.ndarray) -> np.ndarray:
     return (x < low) | (x > high) | (np.abs(x - x.round()) > 0 if family.n_values else False)
 
 
-def in_words(family: Family) -> str:
+def describe_support(family: Family) -> str:
     """The values that `outside` accepts, as a phrase to follow "the family takes" in an error message."""
     low, high = family.bounds
     if family._listed is not None or family.n_values == 2:

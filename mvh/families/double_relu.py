@@ -29,7 +29,7 @@ class DoubleReLU(QuadraticFamily):
 
     # A `Natural` holds the parameters above zero, and is `extended` by those below. A plain one stands for the same
     # parameters on both sides, which is a Gaussian.
-    _is_piecewise_quadratic = True
+    is_piecewise_quadratic = True
 
     def _halves(self, natural: Natural) -> tuple[TruncatedGaussian, Natural]:
         """The family and parameters of |x| given its sign. They have a new first axis: positive, then negative."""
@@ -91,7 +91,7 @@ class DoubleReLU(QuadraticFamily):
         below = Natural(*jax.jvp(gradient, (-point,), (tangent,)))
         return extended(above, below)
 
-    def _proper(self, natural: Natural) -> Array:
+    def _is_proper(self, natural: Natural) -> Array:
         field, precision = self._halves(natural)[1]
         assert precision is not None
         decays = (precision > 0) | ((precision == 0) & (field < 0))  # At zero precision, a side is exponential.
@@ -101,5 +101,5 @@ class DoubleReLU(QuadraticFamily):
         below = super()._named(extra_of(natural) or natural)
         return super()._named(natural) | {f"{name}_below": x for name, x in below.items()}
 
-    def _sides(self, x: Array) -> Array:
+    def _split_at_zero(self, x: Array) -> Array:
         return jnp.stack([jnp.maximum(x, 0), jnp.minimum(x, 0)])

@@ -51,7 +51,7 @@ class Multinomial(Family):
     total: int | None
 
     discrete = True
-    _has_fixed_total = True
+    has_fixed_total = True
 
     def __init__(self, n: int | Sequence[int], *, total: int | None = None) -> None:
         super().__init__(n)
@@ -103,7 +103,7 @@ class Multinomial(Family):
         floored = jnp.maximum(mean, MIN_MARGIN * jnp.minimum(jnp.maximum(self._sum(mean), 1) / self.size, 1))
         return Natural(jnp.log(floored / self._sum(floored)))
 
-    def _given(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
+    def _condition_on(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
         """The free columns are multinomial, with the total that they hold in `x`."""
         free = jnp.broadcast_to(free, natural.field.shape)
         total = jnp.broadcast_to(self._sum(jnp.where(free, x, 0)), free.shape)
@@ -112,7 +112,7 @@ class Multinomial(Family):
     def _declared_total(self) -> int | None:
         return self.total
 
-    def _anchor(self, x: Array | None = None) -> Array:
+    def _reference_state(self, x: Array | None = None) -> Array:
         """The state with the whole total in its first column."""
         total = self._default_total() if x is None else x.sum()
         return jnp.zeros(self.size).at[0].set(total).reshape(self.shape)
@@ -188,7 +188,7 @@ class CountsGivenTotal(FamilyDistribution):
 
 
 @jax.tree_util.register_static
-class Gapped(Multinomial):
+class PartlyObservedMultinomial(Multinomial):
     """A multinomial block whose free columns are missing values, so that their total is unknown.
 
     In a partly observed row, the missing columns are independent Poisson counts, at the rates that the observed counts
@@ -206,8 +206,8 @@ class Gapped(Multinomial):
             key, extended(natural, _Allocation(jnp.where(self._is_partial(natural), drawn, total), free))
         )
 
-    def _given(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
-        natural = super()._given(natural, x, free)
+    def _condition_on(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
+        natural = super()._condition_on(natural, x, free)
         current_total, free = self._allocation(natural)
         partial = self._is_partial(natural)
         log_odds = jnp.where(

@@ -175,7 +175,7 @@ def clamped_log_weights(
     def run_and_refit(base: Base, setting: tuple[Array, Array, Array]) -> tuple[Base, Array]:
         key, first_beta, length = setting
         draw_key, run_key = jax.random.split(key)
-        initial = base | {name: blocks[name]._given(base[name], values[name]) for name in clamp}
+        initial = base | {name: blocks[name]._condition_on(base[name], values[name]) for name in clamp}
         state = draw_base(draw_key, blocks, initial, chains)
         log_mass = base_log_partition(blocks, initial)
         for name, mask in held.items():

@@ -141,7 +141,7 @@ def _checked_observations(
             masks[name] = np.broadcast_to(np.asarray(observed.get(name, True), bool), shape)
         except ValueError:
             raise ValueError(f"observed[{name!r}] must broadcast to {shape}; got {np.shape(observed[name])}.") from None
-        kept = masks[name] | family._has_fixed_total  # The missing entries of a multinomial make up its total.
+        kept = masks[name] | family.has_fixed_total  # The missing entries of a multinomial make up its total.
         rows[name] = np.where(kept.reshape(shape + (1,) * (x.ndim - len(shape))), x, 0)
         if not np.isfinite(rows[name]).all():
             row = np.argwhere(~np.isfinite(rows[name]))[0, 0]

@@ -58,7 +58,7 @@ def export(energy: Energy, *, platforms: Sequence[str] = ("cpu", "cuda", "tpu"))
         if forms[name].kind == "generic":
             continue
         # A multinomial block's own values give its totals, and those of a model's only block give the number of rows.
-        needs_itself = family._has_fixed_total or len(state) == 1
+        needs_itself = family.has_fixed_total or len(state) == 1
         arguments = {other: x for other, x in state.items() if other != name or needs_itself}
         function = jax.jit(functools.partial(_conditional, energy, name))
         exported[name] = jax.export.export(function, platforms=targets)(arguments)

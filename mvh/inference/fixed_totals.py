@@ -16,9 +16,9 @@ from jax.typing import ArrayLike
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import BoundEnergy, input_rows
 from mvh.families import Family, Multinomial, Natural
-from mvh.families.multinomial import Gapped
+from mvh.families.multinomial import PartlyObservedMultinomial
 
-SHORT = 16
+MAX_MISSING_TOTAL = 16
 """The largest total with which a wholly missing view is inferred.
 
 Inferred counts act as evidence for the hidden state that produced them. Thousands of them would outweigh everything
@@ -26,12 +26,12 @@ that is observed in the other views.
 """
 
 
-def counted(energy: Energy) -> dict[str, Multinomial]:
+def multinomial_views(energy: Energy) -> dict[str, Multinomial]:
     """The energy's multinomial views."""
     return {name: family for name, family in energy.visible.items() if isinstance(family, Multinomial)}
 
 
-def conditions(
+def normaliser_conditions(
     energy: Energy, inputs: Mapping[str, ArrayLike] | None, totals: Mapping[str, ArrayLike] | None
 ) -> tuple[dict[str, np.ndarray], bool]:
     """Check and broadcast everything that Z depends on besides the parameters.
@@ -46,7 +46,7 @@ def conditions(
         with no batch axis.
     """
     rows, single = input_rows(energy, inputs) if inputs is not None or inputs_of(energy) else ({}, True)
-    views = counted(energy)
+    views = multinomial_views(energy)
     asked = {} if totals is None else totals
     if not isinstance(asked, Mapping) or not asked.keys() <= views.keys():
         raise ValueError(f"`totals` must map some of the multinomial views {list(views)} to numbers; got {totals!r}.")
@@ -65,12 +65,16 @@ def conditions(
     return {name: np.broadcast_to(x, (*lengths, *x.shape[1:])) for name, x in rows.items()}, single
 
 
-def with_gaps(energy: BoundEnergy) -> BoundEnergy:
+def allow_missing_counts(energy: BoundEnergy) -> BoundEnergy:
     """The same energy for inference on data, where a free column of a multinomial view is a missing value.
 
     Clamping some columns of a chain leaves the total as it is, but a missing value leaves the total unknown.
     """
-    views = {name: Gapped(family.shape) for name, family in energy.visible.items() if isinstance(family, Multinomial)}
+    views = {
+        name: PartlyObservedMultinomial(family.shape)
+        for name, family in energy.visible.items()
+        if isinstance(family, Multinomial)
+    }
     return dataclasses.replace(energy, visible=energy.visible | views)
 
 
@@ -81,16 +85,16 @@ def fill_partial_counts(energy: BoundEnergy, state: State, free: Mapping[str, Ar
     views in `names` are changed.
     """
     state = dict(state)
-    for name, family in with_gaps(energy).visible.items():
-        if isinstance(family, Gapped) and name in names:
+    for name, family in allow_missing_counts(energy).visible.items():
+        if isinstance(family, PartlyObservedMultinomial) and name in names:
             field = -jax.grad(lambda x, name=name: energy({**state, name: x}))(state[name])
-            mean = family.mean(family._given(Natural(field), state[name], free[name]))
+            mean = family.mean(family._condition_on(Natural(field), state[name], free[name]))
             state[name] = jnp.where(free[name] & ~free[name].all(), mean, state[name])
     return state
 
 
-def shortened(energy: BoundEnergy, state: State, free: Mapping[str, Array]) -> State:
-    """One example with each wholly missing multinomial view scaled down to a total of at most `SHORT`."""
+def cap_totals(energy: BoundEnergy, state: State, free: Mapping[str, Array]) -> State:
+    """One example with each wholly missing multinomial view scaled down to a total of at most `MAX_MISSING_TOTAL`."""
     return state | {name: state[name] / ratio for name, ratio in _cap_ratios(energy, state, free).items()}
 
 
@@ -103,8 +107,12 @@ def restore_totals(
     for name, ratio in _cap_ratios(energy, state, free).items():
         if name in variances:
             # Counts of total t and probability p have the variance t p (1 - p) + t (t - 1) var(p).
-            from_sampling = means[name] * (1 - means[name] / SHORT)
-            from_p = jnp.maximum(variances[name] - from_sampling, 0) * (ratio * SHORT - 1) / (SHORT - 1)
+            from_sampling = means[name] * (1 - means[name] / MAX_MISSING_TOTAL)
+            from_p = (
+                jnp.maximum(variances[name] - from_sampling, 0)
+                * (ratio * MAX_MISSING_TOTAL - 1)
+                / (MAX_MISSING_TOTAL - 1)
+            )
             variances[name] = jnp.where(ratio > 1, ratio * (from_sampling + from_p), variances[name])
         means[name] = means[name] * ratio
     return means, variances
@@ -112,11 +120,13 @@ def restore_totals(
 
 def _cap_ratios(energy: BoundEnergy, state: State, free: Mapping[str, Array]) -> State:
     """Multinomial view -> the factor by which it is scaled down, which is 1 unless it is wholly missing."""
-    views = [name for name, family in energy.visible.items() if family._has_fixed_total]
-    return {name: jnp.where(free[name].all(), jnp.maximum(state[name].sum() / SHORT, 1), 1) for name in views}
+    views = [name for name, family in energy.visible.items() if family.has_fixed_total]
+    return {
+        name: jnp.where(free[name].all(), jnp.maximum(state[name].sum() / MAX_MISSING_TOTAL, 1), 1) for name in views
+    }
 
 
-def following(views: Mapping[str, Family], chains: State, data: State) -> State:
+def match_totals(views: Mapping[str, Family], chains: State, data: State) -> State:
     """Scale persistent chains to the totals of a batch. They are matched by rank, so that each changes little.
 
     Chains that kept their first totals would hold too many or too few counts for good, and bias every gradient.

@@ -30,7 +30,7 @@ from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
 from mvh.families import Categorical
 from mvh.families.base import Family, Natural, n_states, states
-from mvh.families.multinomial import MAX_LOG_ODDS, Gapped
+from mvh.families.multinomial import MAX_LOG_ODDS, PartlyObservedMultinomial
 from mvh.inference.plan import InferencePlan, is_one_class, self_interacting_blocks
 
 LOG_2PI = math.log(2 * math.pi)
@@ -245,7 +245,7 @@ class GaussianMixturePosterior:
                 blocks[name], coefficients.emissions[name].field, state[name], factorisation.free[name]
             )
             for name in plan.emissions
-            if blocks[name]._has_fixed_total
+            if blocks[name].has_fixed_total
         }
         self.logits = jnp.zeros(1)
         if plan.indicator:
@@ -311,7 +311,7 @@ class GaussianMixturePosterior:
         for name in core.plan.emissions:
             family = core.energy.blocks[name]
             natural = jax.tree.map(lambda x: x[k], core.coefficients.emissions[name])
-            natural = family._given(natural, self.state[name], self.factorisation.free[name])
+            natural = family._condition_on(natural, self.state[name], self.factorisation.free[name])
             draws[name] = self._where_free(name, family.sample(next(keys), natural), self.state[name])
         failed = jnp.isnan(self.weights).any()  # `categorical` would hide a NaN.
         return {name: jnp.where(failed, jnp.nan, x) for name, x in draws.items()}
@@ -332,8 +332,8 @@ class GaussianMixturePosterior:
         if isinstance(family, Categorical):
             from_own_mean = jnp.einsum("h...c,h...->...c", response, jnp.einsum("h...c,...c->h...", response, mean))
             return field + 0.5 * diagonal - from_own_mean
-        assert family._midpoint is not None
-        return field + diagonal * (family._midpoint - mean)
+        assert family._binary_midpoint is not None
+        return field + diagonal * (family._binary_midpoint - mean)
 
     def _component_logits(self, indicator: str, field: Array) -> Array:
         """The log weight of each component, up to `log_weight`, given the indicator's field with the core at zero."""
@@ -433,7 +433,7 @@ class MultinomialEmission:
         free_total = jnp.where(free, x, 0).sum()
 
         # If some columns are missing, the observed ones are a multinomial of their own, with the total that they have.
-        self.unknown_total = isinstance(family, Gapped) & free.any() & ~free.all()
+        self.unknown_total = isinstance(family, PartlyObservedMultinomial) & free.any() & ~free.all()
         log_odds = jnp.where(self.unknown_total, log_free - log_observed, 0)
         of_free = jnp.where(
             self.unknown_total, observed.sum() * jax.nn.softplus(log_odds), free_total * (log_free + peak)

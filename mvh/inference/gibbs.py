@@ -144,7 +144,7 @@ def _run_chains(
         free[name] = ~jnp.broadcast_to(mask, (1, *units))[0] if shared else ~jnp.broadcast_to(mask, (chains, *units))
 
     def run_chain(solver: Solver, free: State, state: State, key: Array) -> tuple[State, State]:
-        factorisation = solver.pattern(free)
+        factorisation = solver.factorise(free)
         state = {name: state[name] for name in blocks}
         final, failures = _iterate(key, blocks, lambda key, s: solver.sweep(key, factorisation, s, free), state, steps)
         return final | {name: state[name] for name in held}, failures | dict.fromkeys(held, jnp.asarray(steps))

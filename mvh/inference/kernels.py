@@ -214,8 +214,8 @@ class IndependentGibbs(SingleBlockKernel):
     def draw(self, key: Array, energy: BoundEnergy, state: State, fixed: Array) -> Array:
         family = energy.blocks[self.name]
         natural = jax.vmap(lambda example: energy.natural(self.name, example))(state)
-        natural = family._given(natural, state[self.name], ~fixed)
-        proper = family._proper(natural)
+        natural = family._condition_on(natural, state[self.name], ~fixed)
+        proper = family._is_proper(natural)
         # A rejection sampler might never terminate on NaN, so improper parameters are replaced before the draw.
         safe = jax.tree.map(lambda x: jnp.where(proper, x, 1), natural)
         return jnp.where(proper, family.sample(key, safe), jnp.nan)
@@ -305,7 +305,7 @@ def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, fr
 
 
 def _generic_kernel(name: str, family: Family) -> GenericKernel:
-    if family._has_fixed_total:
+    if family.has_fixed_total:
         return CountExchange(name)
     if not family.discrete:
         return MALA(name)
@@ -420,7 +420,9 @@ class MALA(GenericKernel):
         reflect = family.bounds[0] == 0
 
         def potential(x: Array) -> Array:
-            return energy(x) - jnp.where(free, jnp.where(family._beyond(x), -jnp.inf, family.log_base(x)), 0).sum()
+            return (
+                energy(x) - jnp.where(free, jnp.where(family._out_of_bounds(x), -jnp.inf, family.log_base(x)), 0).sum()
+            )
 
         evaluate = _value_and_gradient(potential, x)
 

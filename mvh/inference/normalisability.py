@@ -70,7 +70,7 @@ def _poisson_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
         if not isinstance(family, Poisson) or energy.structure.form[counts].kind != "independent":
             continue
         for name in energy.structure.neighbours[counts]:
-            if not energy.blocks[name]._bounded and energy.structure.degree([counts, name]) <= 2:
+            if not energy.blocks[name]._is_bounded and energy.structure.degree([counts, name]) <= 2:
                 slopes = jax.jacfwd(lambda x, c=counts, n=name: energy.natural(c, {**state, n: x}).field)(state[name])
                 reason = (
                     f"the rates of the Poisson block {counts!r} grow exponentially with the unbounded block {name!r}. "
@@ -96,7 +96,7 @@ def _curvature_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
     else:
         return {}
 
-    precision = precision_by_sides(energy, names, state)
+    precision = two_sided_hessian(energy, names, state)
     scale = jax.lax.rsqrt(jnp.where(jnp.diag(precision) > 0, jnp.diag(precision), 1))
     precision *= scale * scale[:, None]
     n_real = sum(energy.blocks[name].size for name in names if name in real)
@@ -112,7 +112,7 @@ def _curvature_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
     return {reason: improper}
 
 
-def precision_by_sides(energy: BoundEnergy, names: Sequence[str], state: State) -> Array:
+def two_sided_hessian(energy: BoundEnergy, names: Sequence[str], state: State) -> Array:
     """The Hessian in some blocks, with each piecewise quadratic (double ReLU) unit written as p - m for p, m >= 0.
 
     If this quadratic form is negative in some direction, the energy falls in that direction too, since a unit's own
@@ -127,7 +127,7 @@ def precision_by_sides(energy: BoundEnergy, names: Sequence[str], state: State) 
         (d + k, d + k), for d units of which k are piecewise quadratic. Each p takes its unit's place, and the m come
         last.
     """
-    two_sided = [name for name in names if energy.blocks[name]._is_piecewise_quadratic]
+    two_sided = [name for name in names if energy.blocks[name].is_piecewise_quadratic]
     if not two_sided:
         return energy.quadratic(names, state)[1]
 

@@ -25,10 +25,10 @@ from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
 from mvh.inference import ais
 from mvh.inference.evidence import Rows, checked_rows, exact_log_sums, log_evidence, row_seed
-from mvh.inference.fixed_totals import SHORT, conditions, counted, rescaled
+from mvh.inference.fixed_totals import MAX_MISSING_TOTAL, multinomial_views, normaliser_conditions, rescaled
 from mvh.inference.kernels import assert_batch_shapes
 from mvh.inference.normalisability import check_chains, check_couplings
-from mvh.inference.posterior import gaps_of
+from mvh.inference.rows import missing_units
 from mvh.inference.summation import SummationPlan, cheapest_plan, log_sum
 from mvh.inference.tempering import Base, neutral_base, without_noisy_relu
 
@@ -120,7 +120,7 @@ def log_partition(
             "This energy has no exact log Z: no set of blocks with at most 2^25 states leaves the rest in closed "
             "form. Use method='ais', or fewer hidden units."
         )
-    conditional = inputs is not None or bool(totals or inputs_of(energy) or counted(energy))
+    conditional = inputs is not None or bool(totals or inputs_of(energy) or multinomial_views(energy))
     if method == "auto" and plan and plan.work > (_MAX_ROW_WORK if conditional else _MAX_WORK):
         plan = None
 
@@ -131,7 +131,7 @@ def log_partition(
             return _ais_log_partition(key, energy, _checked_examples(energy, data), lengths, chains)
 
         # Z is computed once for each distinct row of inputs and totals.
-        rows, single = conditions(energy, inputs, totals)
+        rows, single = normaliser_conditions(energy, inputs, totals)
         assert_batch_shapes(inputs_of(energy), rows)
         flat = np.hstack([x.reshape(len(x), -1) for x in rows.values()])
         _, distinct, inverse = np.unique(flat, axis=0, return_index=True, return_inverse=True)
@@ -164,10 +164,10 @@ def log_likelihood_given_totals(key: Array, energy: Energy, data: Rows, fill: Ro
     Returns:
         (rows,), in nats.
     """
-    observed = {name: ~gaps_of(family, data[name]) for name, family in energy.visible.items()}
+    observed = {name: ~missing_units(family, data[name]) for name, family in energy.visible.items()}
     values = {name: np.where(np.isnan(x), fill[name], x) for name, x in data.items()}
     totals = {}
-    for name, family in counted(energy).items():
+    for name, family in multinomial_views(energy).items():
         seen = observed[name].reshape(-1, family.size)
         if np.any(seen.any(axis=1) != seen.all(axis=1)):
             raise ValueError(
@@ -177,7 +177,7 @@ def log_likelihood_given_totals(key: Array, energy: Energy, data: Rows, fill: Ro
         counts = values[name].reshape(-1, family.size).astype(float)
         total = counts.sum(axis=1)
         # Z is a sum over integer counts, so fractional ones are scaled to the nearest integer total.
-        totals[name] = np.round(np.where(seen[:, 0], total, np.minimum(total, SHORT)))
+        totals[name] = np.round(np.where(seen[:, 0], total, np.minimum(total, MAX_MISSING_TOTAL)))
         values[name] = (counts * (totals[name] / np.where(total > 0, total, 1))[:, None]).reshape(-1, *family.shape)
     inputs = {name: values[name] for name in inputs_of(energy)} or None
     return log_evidence(key, energy, values, observed) - log_partition(key, energy, inputs=inputs, totals=totals).value
@@ -224,7 +224,7 @@ def _ais_log_partition(
     if data is not None:
         # Multinomial rows of any total show the proportions, once they are scaled to the total that Z is given.
         data = dict(data)
-        for name, family in counted(energy).items():
+        for name, family in multinomial_views(energy).items():
             data[name] = np.asarray(rescaled(family, jnp.asarray(data[name]), typical[name][0].sum()))
     base, typical = _base_from_short_run(fit_key, energy, typical, data)
 
@@ -325,7 +325,10 @@ def _draw_base(key: Array, energy: Energy, base: Base, chains: int) -> tuple[Sta
     """Draws from the base and its log Z, both at the totals that the energy is conditioned on."""
     blocks = without_noisy_relu(bind(energy)).blocks
     totals = energy.totals if isinstance(energy, Given) else {}
-    base = base | {name: blocks[name]._given(base[name], blocks[name]._anchor(x[...])) for name, x in totals.items()}
+    base = base | {
+        name: blocks[name]._condition_on(base[name], blocks[name]._reference_state(x[...]))
+        for name, x in totals.items()
+    }
     return ais.draw_base(key, blocks, base, chains), ais.base_log_partition(blocks, base)
 
 

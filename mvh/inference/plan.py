@@ -155,7 +155,7 @@ def self_interacting_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan
     def qualifies(name: str) -> bool:
         coupled = structure.neighbours[name].intersection(plan.core)
         return (
-            model.blocks[name]._midpoint is not None
+            model.blocks[name]._binary_midpoint is not None
             and structure.degree([name]) == 1
             and bool(coupled)
             and coupled <= set(plan.dense)
@@ -188,7 +188,7 @@ def _plan_around(model: ModelGraph | BoundEnergy, indicator: str | None) -> Infe
         if structure.neighbours[name] == {indicator}
         and structure.form[name].kind == "independent"
         and structure.degree([name]) <= 1 + family.quadratic
-        and not family._is_piecewise_quadratic
+        and not family.is_piecewise_quadratic
     )
 
     # Gaussian blocks join for as long as their joint precision depends on no block.

@@ -20,11 +20,11 @@ from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
 from mvh.inference import stacked
-from mvh.inference.fixed_totals import restore_totals, shortened, with_gaps
+from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, restore_totals
 from mvh.inference.gaussian_mixture import Masks
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
-from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, gaps_of, group_rows, map_rows
-from mvh.inference.solver import Solver, settle, solve_rows, with_hidden
+from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, map_rows, missing_units
+from mvh.inference.solver import Solver, initialize_chain, solve_rows, with_hidden
 from mvh.inference.stacked import StackedEnergy
 
 Method = Literal["exact", "mean_field", "gibbs"]
@@ -237,7 +237,7 @@ class EnergyPosterior:
         """Group the rows by which views are held fixed, which is each group's context, and then by their masks."""
         graph = graph_of(self.energy)
         plan = posterior_plan(graph)
-        missing = {name: gaps_of(family, data[name]) for name, family in graph.visible.items()}
+        missing = {name: missing_units(family, data[name]) for name, family in graph.visible.items()}
         complete = _complete_views(missing)
         if not plan.rest or one_program:
             complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
@@ -335,13 +335,13 @@ def _run(job: _Job, held: frozenset[str], energy: Energy, values: State, free: M
         return job.function(solver, *with_hidden(energy.hidden, values, free), extra, *job.settings)
 
     with jax.default_matmul_precision("highest"):
-        return solve_rows(with_gaps(bind(energy)), held, one, free, values, extra)
+        return solve_rows(allow_missing_counts(bind(energy)), held, one, free, values, extra)
 
 
 def _exact_moments(
     solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
 ) -> tuple[State, State, Array]:
-    found = solver.infer(shortened(solver.energy, state, free), free, sweeps, with_variance)
+    found = solver.infer(cap_totals(solver.energy, state, free), free, sweeps, with_variance)
     means, variances = restore_totals(solver.energy, state, free, found.means, found.variances)
     # A block that is held has no variance.
     return means, {name: variances.get(name, jnp.zeros_like(means[name])) for name in with_variance}, found.change
@@ -351,11 +351,13 @@ def _mean_field_moments(
     solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
 ) -> tuple[State, State, Array]:
     energy = solver.energy
-    found = solver.infer(shortened(energy, state, free), free, sweeps)
+    found = solver.infer(cap_totals(energy, state, free), free, sweeps)
     means, _unused = restore_totals(energy, state, free, found.means, {})
     if not with_variance:
         return means, {}, found.change
-    chain = solver.gibbs_moments(jax.random.key(0), settle(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps)
+    chain = solver.gibbs_moments(
+        jax.random.key(0), initialize_chain(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps
+    )
     sampled, variances = restore_totals(energy, state, free, *chain)
     # Give the expected squared distance from the mean that is reported, which is that of mean field.
     return means, {name: variances[name] + (sampled[name] - means[name]) ** 2 for name in with_variance}, found.change
@@ -365,7 +367,7 @@ def _gibbs_moments(
     solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
 ) -> tuple[State, State, Array]:
     energy = solver.energy
-    initial = settle(energy, shortened(energy, state, free), free)
+    initial = initialize_chain(energy, cap_totals(energy, state, free), free)
     chain = solver.gibbs_moments(jax.random.key(0), initial, free, _MEAN_FACTOR * sweeps)
     means, variances = restore_totals(energy, state, free, *chain)
     return means, {name: variances[name] for name in with_variance}, jnp.zeros(())
@@ -391,7 +393,7 @@ def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) 
         state = solver.sweep(jax.random.fold_in(key, t), factorisation, state, free)
         return jax.tree.map(lambda new, old: jnp.where(2 * t < sweeps, new, old), state, halfway), state
 
-    state = settle(solver.energy, state, free)
+    state = initialize_chain(solver.energy, state, free)
     return jax.lax.fori_loop(0, sweeps, step, (state, state))
 
 

@@ -40,7 +40,7 @@ class RowGroup(NamedTuple):
     """Whatever else the caller knows about all of them."""
 
 
-def gaps_of(family: Family, x: np.ndarray) -> np.ndarray:
+def missing_units(family: Family, x: np.ndarray) -> np.ndarray:
     """Which units of a table are missing: (rows, *shape) -> (rows, *unit_shape)."""
     return np.isnan(x).reshape(len(x), *family.unit_shape, -1).any(axis=-1)
 
@@ -130,7 +130,9 @@ def scan_rows(
             tables = {name: data[name][padded] for name in fill}
             values = {name: np.where(np.isnan(x), fill[name], x).astype(np.float32) for name, x in tables.items()}
             free = {
-                name: gaps_of(family, tables[name][:1])[0] if name in group.shared else gaps_of(family, tables[name])
+                name: missing_units(family, tables[name][:1])[0]
+                if name in group.shared
+                else missing_units(family, tables[name])
                 for name, family in views.items()
             }
             own = jax.tree.map(operator.itemgetter(padded), extra)

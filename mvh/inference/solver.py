@@ -17,7 +17,7 @@ from mvh.energies.binding import BoundEnergy, bind
 from mvh.energies.conditionals import SpikeSlabConditional, with_covariance
 from mvh.energies.marginals import bounded_map
 from mvh.families.base import Family, Natural, n_states
-from mvh.inference.fixed_totals import fill_partial_counts, restore_totals, shortened, with_gaps
+from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, fill_partial_counts, restore_totals
 from mvh.inference.gaussian_mixture import (
     Coefficients,
     Enumeration,
@@ -80,7 +80,7 @@ class Solver:
 
         What depends on the parameters alone is computed now, once for all the solvers.
         """
-        bound = with_gaps(bind(energy))
+        bound = allow_missing_counts(bind(energy))
         common = None if bound.inputs else cls(bound)
 
         def solver_at(inputs: State, coefficients: Coefficients | None = None) -> Solver:
@@ -100,8 +100,6 @@ class Solver:
     def factorise(self, free: Masks) -> Factorisation | None:
         """The core's factorisation for these free units, which the other methods take. None if there is no core."""
         return self.core.factorise(free) if self.core else None
-
-    pattern = factorise
 
     def core_posterior(self, factorisation: Factorisation | None, state: State) -> GaussianMixturePosterior | None:
         """The distribution of the core's free units given the rest of `state`."""
@@ -126,7 +124,7 @@ class Solver:
             factorisation: `factorise(free)`, if it is at hand.
         """
         factorisation = factorisation or self.factorise(free)
-        capped = shortened(self.energy, state, free)
+        capped = cap_totals(self.energy, state, free)
         if self.enumerated:
             means, variances = self._enumeration(factorisation, capped, free).moments(with_variance)
             return Solution(restore_totals(self.energy, state, free, means, {})[0], {}, variances, jnp.zeros(()))
@@ -138,7 +136,9 @@ class Solver:
             means, naturals, change = MeanField(self, factorisation, free).run(capped, sweeps)
         core = self.core_posterior(factorisation, means)
         means, _ = restore_totals(self.energy, state, free, {**means, **(core.means() if core else {})}, {})
-        naturals = {name: self.energy.blocks[name]._given(x, means[name], free[name]) for name, x in naturals.items()}
+        naturals = {
+            name: self.energy.blocks[name]._condition_on(x, means[name], free[name]) for name, x in naturals.items()
+        }
         return Solution(means, naturals, core.variances(with_variance) if core else {}, change)
 
     def log_evidence(self, factorisation: Factorisation | None, state: State, free: Masks) -> Array:
@@ -207,7 +207,7 @@ class Solver:
         for name in (name for group in self.order for name in group):
             if self.energy.structure.form[name].kind == "independent":
                 family = self.energy.blocks[name]
-                natural = family._given(self.energy.natural(name, state), state[name], free[name])
+                natural = family._condition_on(self.energy.natural(name, state), state[name], free[name])
                 mask = family.per_element(free[name])
                 means[name] = jnp.where(mask, family.mean(natural), state[name])
                 variances[name] = jnp.where(mask, family.variance(natural), 0)
@@ -282,7 +282,7 @@ class MeanField:
                 state |= means
                 continue
             family = self.energy.blocks[name]
-            natural = family._given(energy.natural(name, state), state[name], self.free[name])
+            natural = family._condition_on(energy.natural(name, state), state[name], self.free[name])
             if core and name in core.core.self_interacting:
                 natural = Natural(core.without_self_interaction(name, natural.field))
                 mean = 0.7 * family.mean(natural) + 0.3 * state[name]  # Undamped, parallel updates may oscillate.
@@ -311,7 +311,7 @@ def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free:
     return {**values, **initial}, {**free, **all_free}
 
 
-def settle(energy: BoundEnergy, state: State, free: Masks) -> State:
+def initialize_chain(energy: BoundEnergy, state: State, free: Masks) -> State:
     """Make one example, whose free units hold means, a valid first state for a Markov chain.
 
     A generic kernel must begin in the support of its block, so free discrete units are rounded to it.

@@ -27,8 +27,8 @@ from mvh.families import Gaussian
 from mvh.families.base import Natural, extra_of
 from mvh.inference.gaussian_mixture import Masks
 from mvh.inference.plan import InferencePlan, graph_of, mean_field_holds, posterior_plan
-from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, gaps_of, group_rows, is_all_or_nothing, map_rows
-from mvh.inference.solver import Solver, settle, vmap_masks, with_hidden
+from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, is_all_or_nothing, map_rows, missing_units
+from mvh.inference.solver import Solver, initialize_chain, vmap_masks, with_hidden
 
 Value = TypeVar("Value")
 
@@ -299,7 +299,7 @@ class StackedSampler:
             if any(solver.plan.indicator in link.private for link in layer.links):
                 solver = _without_core(solver)
             if averaged == "all" or (averaged == "bottom" and layer.level == 0):
-                initial = settle(solver.energy, state, mask)
+                initial = initialize_chain(solver.energy, state, mask)
                 states[i], variances = solver.gibbs_moments(chain_key, initial, mask, self.sweeps)
                 if layer.level == 0:
                     view_variances |= {name: variances[name] for name in layer.energy.visible}
@@ -320,7 +320,7 @@ def _without_core(solver: Solver) -> Solver:
 
 
 def _draw(key: Array, solver: Solver, state: State, free: Masks, sweeps: int) -> State:
-    return solver.draw(key, solver.factorise(free), settle(solver.energy, state, free), free, sweeps)
+    return solver.draw(key, solver.factorise(free), initialize_chain(solver.energy, state, free), free, sweeps)
 
 
 def _one_sweep_is_exact(layer: StackLayer, energy: BoundEnergy) -> bool:
@@ -403,7 +403,7 @@ def _groups(stack: StackedEnergy, data: Rows, samples: bool) -> Iterator[RowGrou
     width += sum(family.size for family in stack.inputs.values())
     dense = max(sum(graph.blocks[name].size for name in posterior_plan(graph).dense) for graph in graphs)
 
-    missing = {name: gaps_of(family, data[name]) for name, family in stack.visible.items()}
+    missing = {name: missing_units(family, data[name]) for name, family in stack.visible.items()}
     linked = [link.view for layer in stack.parts if layer.level == 0 for link in layer.links]
     others = tuple(name for name in missing if not any(name in view for view in linked))
     views = [*linked, others] if others else linked

@@ -128,7 +128,7 @@ def log_sum(energy: BoundEnergy, plan: SummationPlan, values: State, observed: M
     budget = _GAUSSIAN_CHUNK_ELEMENTS if plan.gaussian else _CHUNK_ELEMENTS
     chunk = min(plan.states, max(budget // plan.elements, 1))
     integrated = (*plan.independent, *plan.gaussian, *itertools.chain(*plan.paired))
-    reference = {name: energy.blocks[name]._anchor(values.get(name)) for name in integrated}
+    reference = {name: energy.blocks[name]._reference_state(values.get(name)) for name in integrated}
 
     def log_term(assignment: State) -> Array:
         state = values | reference | assignment
@@ -154,7 +154,7 @@ def _integrate(energy: BoundEnergy, plan: SummationPlan, state: State, observed:
         total = energy(state)
         for name in plan.independent:
             # A free unit holds a reference value. This replaces that value's weight with the sum over all its values.
-            log_ratio = energy.blocks[name]._log_gain(energy.natural(name, state), state[name])
+            log_ratio = energy.blocks[name]._relative_log_partition(energy.natural(name, state), state[name])
             total -= jnp.sum(jnp.where(observed[name], 0, log_ratio) if name in observed else log_ratio)
         return total
 

@@ -104,7 +104,7 @@ def detect_encoding(
         elif not is_categorical:
             _check_resolution(table, stats, varying)
         kind = f"{family_name(family)}{family.shape[-1] if is_categorical else ''}"
-        name = stem if len(parts) == 1 else claim(f"{stem}_{kind}", taken)
+        name = stem if len(parts) == 1 else claim_block_name(f"{stem}_{kind}", taken)
         blocks[name] = family
         positions[name] = units
         if len(parts) > 1:
@@ -162,7 +162,7 @@ def is_valid_block_name(name: Name) -> bool:
     )
 
 
-def claim(name: Name, taken: set[str]) -> str:
+def claim_block_name(name: Name, taken: set[str]) -> str:
     """Return a valid block name that resembles `name` and is not in `taken`, and add it to `taken`."""
     safe = str(name) if is_valid_block_name(name) else "view_" + re.sub(r"\W+", "_", str(name))
     while safe in taken:

@@ -122,7 +122,7 @@ class Encoding:
             part = table.take(rows)
             codes = part.numbers(columns)
             outside = support.outside(family, codes)
-            takes = support.in_words(family)
+            takes = support.describe_support(family)
             remedy = f"Correct it, or fit with another family: families={{{table.name!r}: 'gaussian'}}"
             _raise_at_first(
                 outside, codes, part, columns, f"but the {family_name(family)} family takes {takes}. {remedy}"

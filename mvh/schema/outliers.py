@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from mvh._arrays import pieces
+from mvh._arrays import row_chunks
 from mvh._encoded import Data, Encoded
 from mvh._streams import summary
 from mvh.data.containers import Name, Table
@@ -24,7 +24,7 @@ _MIN_COLUMNS = 4
 _SAMPLE_ROWS = 1000
 
 
-def training_outliers(schema: Schema, tables: Mapping[Name, Table], data: Data) -> Iterator[str]:
+def outlier_warnings(schema: Schema, tables: Mapping[Name, Table], data: Data) -> Iterator[str]:
     """Yield a warning for each continuous block with training rows extreme enough to dominate its variances."""
     for name, view in schema.views.items():
         for block in (block for block, family in view.blocks.items() if not family.discrete):
@@ -44,7 +44,7 @@ def training_outliers(schema: Schema, tables: Mapping[Name, Table], data: Data) 
             )
 
 
-def beyond_training(view: Encoding, table: Table, data: Data, first_row: int) -> str | None:
+def out_of_range_warning(view: Encoding, table: Table, data: Data, first_row: int) -> str | None:
     """Return a warning about the first new row with a value outside `view.limits`, or None if there is no such row.
 
     Args:
@@ -94,7 +94,7 @@ def _outlying_rows(block: np.ndarray) -> tuple[np.ndarray, int, float]:
 
     # Scan the rows only if a row made of every column's most extreme value would be an outlier.
     extremes = distances(np.stack([summary(block).low, summary(block).high])).max(axis=0, keepdims=True)
-    chunks = pieces(range(len(block)), sample[0].size) if is_outlier(extremes)[0] else ()
+    chunks = row_chunks(range(len(block)), sample[0].size) if is_outlier(extremes)[0] else ()
     rows = np.concatenate(
         [np.zeros(0, int), *(chunk[0] + np.flatnonzero(is_outlier(distances(block[chunk]))) for chunk in chunks)]
     )

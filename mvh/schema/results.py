@@ -89,7 +89,7 @@ def contain(view: Encoding, values: np.ndarray, index: pd.Index | None, table: T
     return result.infer_objects() if values.dtype == object else result
 
 
-def contain_values(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
+def wrap_values(view: Encoding, values: np.ndarray, index: pd.Index | None, table: Table | None = None) -> Any:
     """Wrap values as `contain` does, and restore the dtype of each column that was a pandas categorical.
 
     The dtype is the column's in `table` if that has all the labels, and otherwise the one that it had in training.
@@ -135,7 +135,7 @@ def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray
     return np.hstack(list(by_column.values()))
 
 
-def contain_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
+def wrap_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
     """Put the result of `probabilities` in the container that suits the view.
 
     A binary or multinomial view keeps its own shape. Otherwise, rows with ids give a DataFrame with a column for each

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mvh._arrays import pieces
+from mvh._arrays import row_chunks
 from mvh._encoded import Data, Encoded
 from mvh._folds import Grouping
 from mvh._streams import reordered, summary
@@ -64,7 +64,7 @@ def read_dependence(views: Views, groups: Any, time: Any) -> Dependence:
     return dependence
 
 
-def arranged(data: Data, dependence: Dependence, *, streams: bool) -> tuple[Encoded, list[str]]:
+def arrange_rows(data: Data, dependence: Dependence, *, streams: bool) -> tuple[Encoded, list[str]]:
     """Put encoded rows in their canonical order, and determine their grouping for validation.
 
     Args:
@@ -170,7 +170,7 @@ def _fingerprints(data: Mapping[str, Any], rows: range | np.ndarray) -> _Fingerp
     weights = np.random.default_rng(0).integers(2**64, size=len(mean), dtype=np.uint64) | np.uint64(1)
     weights = weights[:, None] * (side[:, None] == np.arange(2))
     start = 0
-    for part in pieces(rows, len(mean)):
+    for part in row_chunks(rows, len(mean)):
         values = np.hstack([x[part].reshape(len(part), -1) for x in data.values()])
         standard = np.nan_to_num((values - mean) / std, copy=False, nan=0.0)
         bits = np.nan_to_num(values + np.float32(0), copy=False, nan=np.pi).view(np.uint32)  # Adding 0 turns -0 into 0.

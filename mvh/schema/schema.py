@@ -21,7 +21,14 @@ from mvh.data.messages import listing, plain, suggest
 from mvh.data.views import Views
 from mvh.families import Categorical, Family
 from mvh.schema import limits
-from mvh.schema.detection import Request, check_request, claim, detect_encoding, is_valid_block_name, raise_labels_error
+from mvh.schema.detection import (
+    Request,
+    check_request,
+    claim_block_name,
+    detect_encoding,
+    is_valid_block_name,
+    raise_labels_error,
+)
 from mvh.schema.encoding import Encoding
 from mvh.training import multihost
 from mvh.training.multihost import pooled
@@ -173,10 +180,10 @@ def learn_schema(
     if total < 2:
         raise ValueError(f"Fitting needs at least 2 rows; got {total}.")
     target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
-    requested = requests(families, tables)
+    requested = requested_families(families, tables)
 
     taken = {str(name) for name in tables if is_valid_block_name(name)}
-    stems = {name: str(name) if is_valid_block_name(name) else claim(name, taken) for name in tables}
+    stems = {name: str(name) if is_valid_block_name(name) else claim_block_name(name, taken) for name in tables}
     encodings = {}
     summaries = {}
     notes = list(views._notes)
@@ -214,7 +221,7 @@ def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
     raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
 
 
-def requests(families: Any, names: Collection[Name]) -> dict[Name, Request]:
+def requested_families(families: Any, names: Collection[Name]) -> dict[Name, Request]:
     """Validate a model's `families` argument, and return it as view name -> the requested family."""
     if isinstance(families, Mapping):
         return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}

@@ -1,9 +1,8 @@
 """Rows as the frames of sequences: their order in time, and the row at which each sequence starts."""
 
-import dataclasses
 import graphlib
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,39 +11,6 @@ from mvh._arrays import as_array
 from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.schema import limits
-
-
-class Frames(NamedTuple):
-    """The input of a call to a sequence model: matched tables, with the boundaries of their sequences.
-
-    Attributes:
-        tables: view name -> its table, with the training columns.
-        n_rows: the number of frames.
-        ids: the ids of the frames, if they have any.
-        starts: (sequences,), the first row of each sequence.
-        labelled: whether the caller said which sequence each row belongs to.
-    """
-
-    tables: dict[Name, Table]
-    n_rows: int
-    ids: pd.Index | None
-    starts: np.ndarray
-    labelled: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Trail:
-    """The state that accompanies a chunk of encoded rows, so that filtering continues from the previous chunk.
-
-    Attributes:
-        first: which of the chunk's rows begin a sequence.
-        filters: the filters of the current pass over the chunks, which have processed the earlier chunks.
-        found: the results of the filters that have already processed this chunk.
-    """
-
-    first: np.ndarray
-    filters: dict[Any, Any]
-    found: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 def in_time_order(views: Views) -> Views:

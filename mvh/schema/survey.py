@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh._streams import Summary, empty_summary, merged, summarise
+from mvh._streams import Summary, empty_summary, merge_summaries, summarise
 from mvh.data.containers import Table, is_non_numeric
 from mvh.data.io.cells import is_number
 from mvh.data.messages import plain
@@ -96,7 +96,7 @@ def survey(table: Table, all_labels: bool) -> Survey:
     """Compute the statistics of a view's columns. With `all_labels`, numbers count as labels too."""
     classes = _find_classes(table, all_labels)
     own = _summarise_numeric(table, np.setdiff1d(np.arange(table.width), list(classes)))
-    total = merged(multihost.gather(own, f"the survey of view {table.name!r}"), (table.width,))
+    total = merge_summaries(multihost.gather(own, f"the survey of view {table.name!r}"), (table.width,))
     count = total.count.astype(float)
     low = total.low
     high = total.high
@@ -148,7 +148,7 @@ def _summarise_numeric(table: Table, numeric: np.ndarray) -> Summary:
         stats = summarise(table.matrix, table.present_rows())
     else:
         parts = (table.take(rows).raw_numbers(numeric) for rows in limits.chunks(len(table), table.width))
-        stats = merged(map(summarise, parts), numeric.shape)
+        stats = merge_summaries(map(summarise, parts), numeric.shape)
     stats = dataclasses.replace(stats, rows=len(table)).placed(numeric, (table.width,))
     infinite = np.flatnonzero(np.isinf(stats.low) | np.isinf(stats.high))
     if len(infinite):

@@ -40,10 +40,10 @@ def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> Non
     cls = energy if isinstance(energy, type) else type(energy)
     if not issubclass(cls, Energy):
         raise TypeError(f"Pass a subclass of mvh.Energy, or an instance of one; got {energy!r}.")
-    CHECKS.run(Examination(energy, random_state), cls.__name__)
+    CHECKS.run(EnergyVariants(energy, random_state), cls.__name__)
 
 
-class Examination:
+class EnergyVariants:
     """The settings of an energy's parameters at which the checks run.
 
     Attributes:
@@ -66,12 +66,12 @@ class Examination:
         return self.constrain(self.given)
 
     @functools.cached_property
-    def shaken(self) -> EnergyCase:
+    def perturbed(self) -> EnergyCase:
         """The energy with as much noise added to its parameters as leaves it normalisable.
 
         Initial weights are near 0, where a wrong conditional would look right.
         """
-        candidates = (self.constrain(self.constrained.shaken(scale)) for scale in (0.6, 0.2, 0.05))
+        candidates = (self.constrain(self.constrained.perturbed(scale)) for scale in (0.6, 0.2, 0.05))
         return next((case for case in candidates if not soundness.fault_of(case)), self.constrained)
 
     def constrain(self, case: EnergyCase) -> EnergyCase:
@@ -81,7 +81,7 @@ class Examination:
         return _case_after_hook("constrain", case, _constrained(case.energy))
 
 
-def declaration(variants: Examination) -> None:
+def declaration(variants: EnergyVariants) -> None:
     """An energy declares its blocks, holds each parameter once, and gives one example's energy as a real scalar."""
     if isinstance(variants.energy, type):
         variants.energy = _instantiate(variants.energy, variants.seed)
@@ -92,7 +92,7 @@ def declaration(variants: Examination) -> None:
         raise Fault(str(error)) from error
 
 
-def families(variants: Examination) -> None:
+def families(variants: EnergyVariants) -> None:
     """Its families pass `check_family`."""
     for family in dict.fromkeys(f for f in variants.energy.blocks.values() if type(f) not in FAMILIES.values()):
         try:
@@ -150,7 +150,7 @@ def parameters_used(case: EnergyCase) -> None:
     require(not unread, f"it never reads the parameters {unread}", remedy)
 
 
-def constrain(variants: Examination) -> None:
+def constrain(variants: EnergyVariants) -> None:
     """`constrain` compiles, so it has no `if` on an array. It changes only values, and keeps a valid distribution."""
     if variants.constrained is variants.given:
         return
@@ -159,7 +159,7 @@ def constrain(variants: Examination) -> None:
         raise Fault(f"after constrain(), {fault}")
 
 
-def initialize(variants: Examination) -> None:
+def initialize(variants: EnergyVariants) -> None:
     """`initialize` takes name -> (rows, *shape) NumPy arrays, changes only values, and leaves a valid distribution."""
     if type(variants.energy).initialize is Energy.initialize:
         raise Inconclusive
@@ -258,7 +258,7 @@ def _constrained(energy: Energy) -> Energy:
     return energy
 
 
-def _on(which: str, check: Callable[[EnergyCase], None]) -> Callable[[Examination], None]:
+def _on(which: str, check: Callable[[EnergyCase], None]) -> Callable[[EnergyVariants], None]:
     """Adapt a check of one `EnergyCase` to run on the variant of this name."""
     return functools.wraps(check)(lambda variants: check(getattr(variants, which)))
 

@@ -311,7 +311,7 @@ def match(case: FamilyCase) -> None:
 def tails(case: FamilyCase) -> None:
     """Every result stays finite at large fields, wherever they define a distribution."""
     reference = case.reference_at(_EXTREME_FIELDS)
-    proper = ~reference.infinite & (reference.resolved | case.family._bounded | case.family.quadratic)
+    proper = ~reference.infinite & (reference.resolved | case.family._is_bounded | case.family.quadratic)
     found = case.results(reference.natural, proper)
     results = {name: reference.by_unit(found[name]) for name in ("mean", "variance", "gradient", "draws")}
     for name, x in ({"log_partition": reference.total(found["log_partition"])[..., None]} | results).items():

@@ -69,7 +69,7 @@ class EnergyCase:
         vars(other).pop("typical", None)
         return other
 
-    def shaken(self, scale: float, only: int | None = None) -> "EnergyCase":
+    def perturbed(self, scale: float, only: int | None = None) -> "EnergyCase":
         """A case with `scale` times `noise` added to every parameter, or to the one whose number is `only`."""
         graph, params, *others = nnx.split(self.energy, nnx.Param, ...)
         leaves, tree = jax.tree.flatten(params)
@@ -110,7 +110,7 @@ class EnergyCase:
             return None
         inputs = {name: row[name][0] for name in self.inputs} or None
         totals = {
-            name: row[name].sum() for name, family in self.energy.visible.items() if family._has_fixed_total
+            name: row[name].sum() for name, family in self.energy.visible.items() if family.has_fixed_total
         } or None
         try:
             return log_partition(jax.random.key(0), self.energy, method="exact", inputs=inputs, totals=totals).value
@@ -199,9 +199,9 @@ def n_nodes(case: EnergyCase, unit: Unit) -> int:
     """About how many nodes a unit needs on a grid."""
     family = case.blocks[unit[0]]
     kind = case.structure.form[unit[0]].kind
-    if family._has_fixed_total:
+    if family.has_fixed_total:
         return math.comb(family._default_total() + family.size - 1, family.size - 1)
-    smooth = family.bounds == (-math.inf, math.inf) and not family._is_piecewise_quadratic
+    smooth = family.bounds == (-math.inf, math.inf) and not family.is_piecewise_quadratic
     return family.n_values or (64 if kind == "generic" else _SMOOTH_NODES if smooth and family.quadratic else 40)
 
 
@@ -239,7 +239,7 @@ class Grid:
         self.base = base
         self.free = {name: np.zeros(family.unit_shape, bool) for name, family in case.blocks.items()}
         for name, i in units:
-            self.free[name].ravel()[slice(None) if case.blocks[name]._has_fixed_total else i] = True
+            self.free[name].ravel()[slice(None) if case.blocks[name].has_fixed_total else i] = True
         pilots = self._pilots()
         flat = np.hstack(self._values_in(pilots[0]))
         self._centre = np.median(flat, axis=0)
@@ -308,7 +308,7 @@ class Grid:
     def _axis(self, unit: Unit, samples: np.ndarray, factor: float) -> Axis:
         """A rule for one unit that covers the pilots' `samples` with a margin. `factor` scales its number of nodes."""
         family = self.case.blocks[unit[0]]
-        if family._has_fixed_total:
+        if family.has_fixed_total:
             values = compositions(round(samples[0].sum()), family.size, 2**20)
             return Axis(values, np.zeros(len(values)), [])
         if family.n_values:

@@ -45,7 +45,7 @@ def normaliser(case: EnergyCase) -> None:
         flat &= np.isfinite(case.log_mass(far)) & np.isfinite(case.log_mass(near))
         require(not flat.any(), f"it has no finite normaliser: it doesn't rise far out in the blocks {names}", remedy)
     try:
-        if not all(family._bounded for family in case.blocks.values()):
+        if not all(family._is_bounded for family in case.blocks.values()):
             for state in _random_and_extreme_states(case), case.typical:
                 check_couplings(case.energy, take_rows(state, slice(4)))
             case.exact_log_partition(take_rows(case.draws, slice(1)))
@@ -87,7 +87,8 @@ def true_gradients(case: EnergyCase) -> None:
     for i, (keys, x) in enumerate(leaves[:64]):
         slope = np.sum(x * case.noise(i, x), dtype=float)
         differences = [
-            (case.shaken(step, i).energies(state) - unperturbed).sum() / step for step in (0.005, -0.005, 0.02, -0.02)
+            (case.perturbed(step, i).energies(state) - unperturbed).sum() / step
+            for step in (0.005, -0.005, 0.02, -0.02)
         ]
         fine = np.mean(differences[:2])
         coarse = np.mean(differences[2:])
@@ -122,7 +123,7 @@ def _random_and_extreme_states(case: EnergyCase) -> Rows:
     for name, family in case.blocks.items():
         if family.n_values:
             state[name][0], state[name][1] = np.asarray(family.values())[[0, -1]]
-        elif family.discrete and not family._has_fixed_total:
+        elif family.discrete and not family.has_fixed_total:
             state[name][0] = family.bounds[0]
     return state
 
@@ -139,7 +140,7 @@ def _rays(case: EnergyCase) -> Iterator[tuple[list[str], Rows, Rows]]:
     Yields:
         The unbounded blocks that move, the nearer points, and the farther ones.
     """
-    names = [name for name, family in case.blocks.items() if not family._bounded]
+    names = [name for name, family in case.blocks.items() if not family._is_bounded]
     rng = np.random.default_rng(case.seed)
     start = take_rows(case.draws, slice(_RAYS))
     for moving in [[name] for name in names] + [names] * (len(names) > 1):

@@ -69,7 +69,7 @@ class UnitDistributions:
     def infinite(self) -> np.ndarray:
         """`(settings, units)`: whether a tail falls too slowly for the normaliser to be finite."""
         sides = [sign for sign, end in zip((-1, 1), self.family.bounds, strict=True) if math.isinf(end)]
-        if not sides or self.family._has_fixed_total:
+        if not sides or self.family.has_fixed_total:
             return np.zeros(self.log_partition.shape, bool)
         far = self._log_weights(np.outer(sides, FAR).reshape(-1, 1))
         return np.any(far[..., 1::2] > far[..., ::2] - LEAST_FALL, axis=-1)
@@ -81,7 +81,7 @@ class UnitDistributions:
         The outermost nodes must add almost nothing to the variance, and for a continuous unit every second node must
         hold half of the mass.
         """
-        if self.family.n_values or self.family._has_fixed_total:
+        if self.family.n_values or self.family.has_fixed_total:
             return np.isfinite(self.log_partition)
         squares = self.masses * (self.values[:, 0] - self.mean) ** 2
         accurate = ~self.infinite & (squares[..., -20:].sum(axis=-1) < 1e-6 * self.variance[..., 0])
@@ -111,7 +111,7 @@ class UnitDistributions:
 def quadrature_nodes(family: Family) -> tuple[np.ndarray, np.ndarray]:
     """One unit's nodes, `(nodes, elements)`, and the log of their weights, which are 1 for a discrete unit."""
     low, high = family.bounds
-    if family._has_fixed_total:
+    if family.has_fixed_total:
         values = compositions(family._default_total(), family.size, _MOST_VALUES)
     elif family.n_values:
         if family.n_values > _MOST_VALUES:

@@ -15,13 +15,13 @@ import numpy as np
 from scipy import sparse
 
 from mvh import _streams
-from mvh._arrays import pieces
+from mvh._arrays import row_chunks
 from mvh._encoded import Encoded, n_rows
 from mvh._streams import Stream, as_stream, summary
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.families.base import Family
 from mvh.inference.kernels import assert_batch_shapes
-from mvh.inference.posterior import gaps_of
+from mvh.inference.rows import missing_units
 
 _MAX_STORED_PERMUTATION = 2**16
 """Up to this many rows, an epoch's permutation is stored. Beyond, each position is computed when it is needed."""
@@ -93,7 +93,7 @@ class BatchLoader:
         self.views = views or tuple((name,) for name in blocks)
         self.target = target
         self._marginals = Encoded(self.data).marginals()
-        self._incomplete = [name for name, x in self.data.items() if summary(x).gaps]
+        self._incomplete = [name for name, x in self.data.items() if summary(x).has_missing]
 
     def batch(self, step: int) -> Batch:
         """The batch of one step, counting from 0."""
@@ -111,7 +111,7 @@ class BatchLoader:
         values = {name: self.data[name][rows] for name in self.blocks}
         missing = {}
         for name in self._incomplete:
-            missing[name] = gaps_of(self.blocks[name], values[name])
+            missing[name] = missing_units(self.blocks[name], values[name])
             values[name] = np.where(np.isnan(values[name]), self._marginals.means[name], values[name])
         values, missing = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (values, missing))
         return Batch(values, missing, *self._marginals, self.views, self.target)  # type: ignore[arg-type]
@@ -136,8 +136,10 @@ def checked_streams(energy: Energy, data: Mapping[str, Any]) -> dict[str, Stream
             )
         if not len(x) or np.isinf([x.summary.low, x.summary.high]).any():
             raise ValueError(f"data[{name!r}] must have rows, and no infinities. Mark unknown values with NaN.")
-        if name not in energy.visible and x.summary.gaps:
-            rows = (run[i] for run in pieces(range(len(x)), family.size) for i in np.argwhere(np.isnan(x[run]))[:, 0])
+        if name not in energy.visible and x.summary.has_missing:
+            rows = (
+                run[i] for run in row_chunks(range(len(x)), family.size) for i in np.argwhere(np.isnan(x[run]))[:, 0]
+            )
             raise ValueError(
                 f"data[{name!r}] holds NaN in row {next(rows)}. An input is never inferred: fill its gaps, or make it a"
                 " visible block."

@@ -16,14 +16,12 @@ from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State
 from mvh.energies.binding import BoundEnergy, bind
 from mvh.energies.marginals import summed_out
-from mvh.families import NoisyReLU
 from mvh.families.base import positive_integer
 from mvh.inference.ais import Moments, fit_base
-from mvh.inference.fixed_totals import following, shortened, with_gaps
+from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, match_totals
 from mvh.inference.kernels import Clamp, sweep
 from mvh.inference.plan import ModelGraph, gibbs_plan
-from mvh.inference.posterior import with_hidden
-from mvh.inference.solver import Solver, settle, solve_rows, vmap_masks
+from mvh.inference.solver import Solver, initialize_chain, solve_rows, vmap_masks, with_hidden
 from mvh.inference.tempering import Base, neutral_base, tempered_sweep
 from mvh.training.batches import Batch
 from mvh.training.prng import fast_key
@@ -76,7 +74,7 @@ class CD(Contrastive):
         self, key: Array, energy: BoundEnergy, data: State, carry: None, batch: Batch
     ) -> tuple[State, None]:
         # Hidden units that aren't summed out were drawn in the positive phase, so the visible ones go first.
-        order = energy.structure.groups if sums_out(energy) else energy.structure.groups[::-1]
+        order = energy.structure.groups if can_sum_out_hidden(energy) else energy.structure.groups[::-1]
         return _repeat(lambda key, state: sweep(key, energy, state, order=order), key, data, self.k), None
 
 
@@ -113,7 +111,7 @@ class Persistent(Contrastive):
         self, key: Array, differentiable: BoundEnergy, frozen: BoundEnergy, data: State, carry: Carry, batch: Batch
     ) -> tuple[Array, Carry]:
         if not frozen.inputs:
-            chains = following(frozen.visible, carry, data)
+            chains = match_totals(frozen.visible, carry, data)
             return super()._negative_phase(key, differentiable, frozen, data, chains, batch)
         batch_key, restart_key, chain_key = jax.random.split(key, 3)
         short = _mean_energy(differentiable, _run_chains(batch_key, frozen, data, self.k))
@@ -182,12 +180,12 @@ class ParallelTempering(Persistent):
         self, key: Array, energy: BoundEnergy, data: State, carry: State, batch: Batch
     ) -> tuple[State, State]:
         betas = jnp.linspace(1, 0, self.temperatures)
-        base = data_base(energy, batch.means, batch.variances, batch.size)
+        base = base_from_moments(energy, batch.means, batch.variances, batch.size)
         replicas = _repeat(lambda key, state: tempered_sweep(key, energy, state, betas, base)[0], key, carry, self.k)
         return jax.tree.map(lambda x: x[0], replicas), replicas
 
 
-def data_base(
+def base_from_moments(
     energy: BoundEnergy, means: Mapping[str, ArrayLike], variances: Mapping[str, ArrayLike], rows: int
 ) -> Base:
     """A base distribution to temper towards: neutral hidden units, and visible ones with the moments of some `rows`."""
@@ -195,7 +193,7 @@ def data_base(
     return neutral_base(energy.hidden) | fit_base(energy.visible, moments, rows)
 
 
-def sums_out(model: ModelGraph | BoundEnergy) -> bool:
+def can_sum_out_hidden(model: ModelGraph | BoundEnergy) -> bool:
     """Whether, given the visible units, the hidden units or spike-and-slab pairs are independent with a closed form."""
     structure = model.structure
     partners = {name: set(pair) for pair in structure.pairs for name in pair}
@@ -214,13 +212,13 @@ def _mean_energy(energy: BoundEnergy, state: State) -> Array:
     NoisyReLU block, which has no energy to sum.
     """
     state = jax.lax.stop_gradient(state)
-    if not sums_out(energy):
+    if not can_sum_out_hidden(energy):
         return jax.vmap(energy)(state).mean()
     structure = energy.structure
     at_mean = [
         name
         for name, family in energy.hidden.items()
-        if (structure.degree([name]) <= 1 or isinstance(family, NoisyReLU))
+        if (structure.degree([name]) <= 1 or not family.has_energy)
         and structure.neighbours[name].isdisjoint(energy.hidden)
     ]
     summed = [name for name in energy.hidden if name not in at_mean]
@@ -241,15 +239,15 @@ def _complete_data(key: Array, energy: BoundEnergy, batch: Batch, sweeps: int) -
     # An input is never inferred, so the column means in its missing entries count as observed.
     missing = {name: mask for name, mask in batch.gaps.items() if name not in energy.inputs}
     state = jax.vmap(lambda values: with_hidden(energy.hidden, values, {})[0])(batch.values)
-    if not missing and sums_out(energy):
+    if not missing and can_sum_out_hidden(energy):
         return state
     free = {name: missing.get(name, jnp.full(f.unit_shape, name in energy.hidden)) for name, f in energy.blocks.items()}
 
     def initial_state(free: State, example: State) -> State:
-        return settle(energy, shortened(energy, example, free), free)
+        return initialize_chain(energy, cap_totals(energy, example, free), free)
 
     state = vmap_masks(initial_state, energy.blocks, free, state)
-    return _run_chains(key, with_gaps(energy), state, max(sweeps, _MIN_POSITIVE_SWEEPS), missing)
+    return _run_chains(key, allow_missing_counts(energy), state, max(sweeps, _MIN_POSITIVE_SWEEPS), missing)
 
 
 def _run_chains(key: Array, energy: BoundEnergy, state: State, sweeps: int, missing: State | None = None) -> State:
@@ -265,7 +263,7 @@ def _run_chains(key: Array, energy: BoundEnergy, state: State, sweeps: int, miss
     free = {name: missing.get(name, jnp.full(f.unit_shape, name not in held)) for name, f in energy.blocks.items()}
 
     def run_chain(solver: Solver, free: State, state: State, key: Array) -> State:
-        factorisation = solver.pattern(free)
+        factorisation = solver.factorise(free)
         times = sweeps if solver.order else 1  # If all the free blocks are drawn together, one sweep is exact.
         return _repeat(lambda key, s: solver.sweep(key, factorisation, s, free), key, state, times)
 
@@ -283,7 +281,7 @@ def _repeat(transition: Callable[[Array, State], State], key: Array, state: Stat
 
 def _draws_hidden_last(energy: BoundEnergy) -> bool:
     """Whether a chain can end its sweep on the hidden units, whose fields the loss needs anyway and can then reuse."""
-    return sums_out(energy) and not gibbs_plan(energy).core and not energy.inputs
+    return can_sum_out_hidden(energy) and not gibbs_plan(energy).core and not energy.inputs
 
 
 def _cycle_rows(state: State, count: int) -> State:

@@ -21,13 +21,12 @@ from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError
-from mvh.families import NoisyReLU
 from mvh.families.base import positive_integer
 from mvh.inference.gibbs import init_state
 from mvh.inference.kernels import sweep
 from mvh.inference.normalisability import check_couplings
-from mvh.inference.posterior import with_hidden
 from mvh.inference.precision import precise_if_factorising
+from mvh.inference.solver import with_hidden
 from mvh.training import multihost
 from mvh.training.batches import Batch, BatchLoader, batch_at, checked_streams
 from mvh.training.multihost import pooled
@@ -140,7 +139,7 @@ class TrainLoop:
     """The fixed parts of a run. A step depends only on these, its number and the state, so a run can resume."""
 
     key: Array
-    feed: BatchLoader
+    loader: BatchLoader
     trainer: Trainer
     optimizer: optax.GradientTransformation
     rate: float = 1.0
@@ -153,7 +152,7 @@ class TrainLoop:
         """The state before the first step."""
         check_trainer(self.trainer)
         refuse_shared_parameters(model)
-        return init_train_state(self.key, model, self.feed.batch(0), self._snapshot, self.optimizer, self.average)
+        return init_train_state(self.key, model, self.loader.batch(0), self._snapshot, self.optimizer, self.average)
 
     def advance(self, state: TrainState, start: int, stop: int) -> Iterator[tuple[TrainState, np.ndarray]]:
         """Run the steps from `start` up to `stop`, counting from 0.
@@ -164,7 +163,7 @@ class TrainLoop:
         Raises:
             DivergenceError: If a loss is huge or a parameter is not finite.
         """
-        loader = self.feed
+        loader = self.loader
         batch_elements = loader.batch_size * sum(family.size for family in loader.blocks.values())
         chunk = int(np.clip(_CHUNK_ELEMENTS // batch_elements, 1, _CHUNK_STEPS))
         parallel = DataParallel(self.devices, loader.batch_size) if self.devices else None
@@ -307,10 +306,10 @@ def check_normalisable(energy: Energy, step: int, data: Mapping[str, Any] | None
     """
     blocks = energy.blocks
     graph = structure(energy)
-    unbounded = [name for name, family in blocks.items() if not family._bounded]
+    unbounded = [name for name, family in blocks.items() if not family._is_bounded]
     coupled = any(a in graph.neighbours[b] for a, b in itertools.combinations(unbounded, 2))
     coupled |= any(graph.form[name].kind == "gaussian" for name in unbounded)
-    if not coupled or energy._normalisable or any(isinstance(family, NoisyReLU) for family in blocks.values()):
+    if not coupled or energy._normalisable or any(not family.has_energy for family in blocks.values()):
         return
     state = init_state(jax.random.key(0), energy, 2)
     if data is not None:

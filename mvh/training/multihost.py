@@ -21,7 +21,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mvh._arrays import Rows, as_array
 from mvh._encoded import n_rows
-from mvh._streams import Stream, as_stream, merged
+from mvh._streams import Stream, as_stream, merge_summaries
 from mvh.errors import DivergenceError
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ def is_single_process() -> bool:
 
 
 @contextlib.contextmanager
-def beyond_reach(topic: str) -> Iterator[None]:
+def external_collectives(topic: str) -> Iterator[None]:
     """Synchronise, and then run a block in which another library, such as Orbax, uses collectives of its own.
 
     The other processes can't receive an error while they wait in those, so one raised here is not forwarded. JAX ends
@@ -166,7 +166,7 @@ def pooled(data: Mapping[str, Any]) -> dict[str, Any]:
         return dict(data)
     local = {name: as_stream(x) for name, x in data.items()}
     starts = np.cumsum([0, *gather(n_rows(local), "the count of rows")])
-    summaries = {name: merged(gather(x.summary, "a summary"), x.shape[1:]) for name, x in local.items()}
+    summaries = {name: merge_summaries(gather(x.summary, "a summary"), x.shape[1:]) for name, x in local.items()}
     return {
         name: Stream(
             functools.partial(_fetch, name, x, starts),

@@ -13,10 +13,9 @@ from mvh.energies.base import Energy, State
 from mvh.energies.binding import bind
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.fixed_totals import with_gaps
+from mvh.inference.fixed_totals import allow_missing_counts
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
-from mvh.inference.posterior import with_hidden
-from mvh.inference.solver import Solver, solve_rows, vmap_masks
+from mvh.inference.solver import Solver, solve_rows, vmap_masks, with_hidden
 from mvh.inference.stacked import StackedEnergy, StackedSolver
 from mvh.training.batches import Batch
 from mvh.training.trainer import Carry, Trainer
@@ -67,7 +66,7 @@ class MultiPrediction(Trainer):
 
     def loss(self, key: Array, energy: Energy, carry: Carry, batch: Batch) -> tuple[Array, Carry]:
         task_key, noise_key, likelihood_key = jax.random.split(key, 3)
-        bound = with_gaps(bind(energy))
+        bound = allow_missing_counts(bind(energy))
         plan = gibbs_plan(bound)
         # With one task for the whole batch, its rows can share one factorisation.
         shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))

@@ -142,7 +142,9 @@ class DataParallel:
         values = multihost.first([np.asarray(key_data(x)) for x in leaves], "the start of training")
 
         def put(x: Any, value: np.ndarray, sharding: NamedSharding) -> jax.Array:
-            return keyed_like(x, jax.make_array_from_callback(value.shape, sharding, lambda index: value[index]))
+            return wrap_key_data_like(
+                x, jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
+            )
 
         return jax.tree.map(put, state, jax.tree.unflatten(tree, values), self._state_shardings(state))
 
@@ -235,7 +237,7 @@ def unreplicate(tree: T) -> T:
     def fetch(x: Any) -> Any:
         if not isinstance(getattr(x, "sharding", None), NamedSharding):
             return x
-        return keyed_like(x, jnp.asarray(np.asarray(key_data(x))))
+        return wrap_key_data_like(x, jnp.asarray(np.asarray(key_data(x))))
 
     return jax.tree.map(fetch, tree)
 
@@ -245,7 +247,7 @@ def key_data(x: Any) -> Any:
     return jax.random.key_data(x) if _is_key(x) else x
 
 
-def keyed_like(original: Any, data: Any) -> Any:
+def wrap_key_data_like(original: Any, data: Any) -> Any:
     """The inverse of `key_data`: `data` as a key of the same type as `original`, if that is a key."""
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(original)) if _is_key(original) else data
 

@@ -10,6 +10,7 @@ from typing import Any
 from jax import Array
 from sklearn.base import BaseEstimator
 
+from mvh._pickling import restore_with_defaults
 from mvh.energies.base import Energy
 from mvh.training.batches import Batch
 
@@ -55,6 +56,9 @@ def check_trainer(trainer: object) -> None:
     """Raise ValueError unless this is an instance with `init` and `loss`."""
     if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
         raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_with_defaults(self, state)
 
 
 class Snapshot:

@@ -118,9 +118,10 @@ def test_a_full_gaussian_conditional_has_each_rows_covariance():
 
 def test_rows_share_a_factorisation_that_the_inputs_leave_alone():
     def factorised(energy):
-        route = posterior._Route(frozenset(), frozenset({"x"}))
         values, free = {"u": INPUTS, "x": INPUTS}, {"x": np.ones(2, bool)}
-        text = posterior._run.trace(posterior._moments, route, (1, ()), energy, values, free, None).jaxpr.pretty_print()
+        text = posterior._run.trace(
+            posterior._Job(posterior._exact_moments, (1, ())), frozenset(), energy, values, free, None
+        ).jaxpr.pretty_print()
         return next(line for line in text.splitlines() if "= cholesky" in line)
 
     assert "[3,1,1]" in factorised(Spread()) and "[1,1]" in factorised(Spread(varying=False))

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 
 import mvh
 from mvh.estimators.base import Estimator
-from mvh.estimators.scoring import skill
+from mvh.estimators.scoring import r_squared
 from mvh.schema import limits
 from mvh.schema.schema import Schema
 from tests.estimators.helpers import Normal, make_arrays, make_frames
@@ -64,7 +64,7 @@ def errors(inputs, outputs, test_inputs, test_outputs):
 
 def test_score(model):
     ratios = [np.divide(*errors(X[i], X[o], TEST[i], TEST[o])) for i, o in ["ab", "ba"]]
-    assert_allclose([model.score(TEST), skill(model, model._encode(TEST))], 1 - np.mean(ratios), atol=1e-6)
+    assert_allclose([model.score(TEST), r_squared(model, model._encode(TEST))], 1 - np.mean(ratios), atol=1e-6)
     targeted = Normal(ridge=0, target="b").fit(X["a"], X["b"])
     assert_allclose(targeted.score(TEST["a"], TEST["b"]), 1 - ratios[0], atol=1e-6)
     with pytest.raises(ValueError, match="pass it as y"):

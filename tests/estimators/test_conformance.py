@@ -12,7 +12,7 @@ from mvh.estimators.registry import model_class, model_names
 from mvh.testing import energy as energies
 from mvh.testing import estimator as estimators
 from mvh.testing.estimator import scrambled
-from mvh.testing.estimator_case import LABEL, ROWS, EstimatorCase, awkward
+from mvh.testing.estimator_data import LABEL, ROWS, EstimatorCase, awkward
 from mvh.testing.soundness import fault_of
 
 EVERYTHING = ("std", "transform", "sample", "score_samples")
@@ -118,7 +118,7 @@ def test_a_model_keeps_the_contract(name):
 @pytest.mark.parametrize("name", ENERGIES)
 def test_an_energy_agrees_with_enumeration_and_quadrature(name):
     views, options = ENERGIES[name]
-    examination = energies.Examination(model_class(name).Energy(views, rngs=nnx.Rngs(0), **options), 0)
+    examination = energies.EnergyVariants(model_class(name).Energy(views, rngs=nnx.Rngs(0), **options), 0)
     assert set(energies.CHECKS) - set(energies.CHECKS.run(examination, name)) <= {"initialize", "update_groups"}
-    assert examination.shaken is not examination.constrained
-    assert not fault_of(examination.constrain(examination.given.shaken(2))), "Z must be finite at any parameters."
+    assert examination.perturbed is not examination.constrained
+    assert not fault_of(examination.constrain(examination.given.perturbed(2))), "Z must be finite at any parameters."

@@ -90,7 +90,7 @@ def test_rows_are_independent_whatever_is_missing(own):
 def test_a_candidate_scores_as_the_stack_does(own):
     views, labels = make_views(30, seed=3)
     candidate = queries.Candidate(own.schema_, own._posterior(), ())
-    assert scoring.skill(candidate, own._encode(views, labels)) == pytest.approx(own.score(views, labels))
+    assert scoring.r_squared(candidate, own._encode(views, labels)) == pytest.approx(own.score(views, labels))
 
 
 def test_saving_and_pickling(own, tmp_path):

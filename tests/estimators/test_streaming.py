@@ -103,7 +103,7 @@ def test_every_container_streams_the_same_blocks(kind, rows, tmp_path, small_lim
         assert_allclose(data[name][batch], x[batch].astype(np.float32), atol=1e-7, strict=True)
         found = data[name].summary
         assert_allclose([found.mean, found.std], [np.nanmean(x, axis=0), np.nanstd(x, axis=0)], atol=1e-12)
-        assert found.gaps == (name == "reals")
+        assert found.has_missing == (name == "reals")
 
 
 def test_labels_and_absent_rows_stream_as_they_are_encoded(small_limits):
@@ -115,7 +115,7 @@ def test_labels_and_absent_rows_stream_as_they_are_encoded(small_limits):
     for block, x in model._encode(views).items():
         assert_array_equal(model.data_[block][np.arange(60)[::-1]], x[::-1])
         assert_allclose(model.schema_.means[block], np.nanmean(x, axis=0), atol=1e-6)
-        assert model.data_[block].summary.gaps
+        assert model.data_[block].summary.has_missing
     stage = make_mixed()["stage"][5:].reindex(mvh.Views(views).index)
     assert_array_equal(model.data_["m_categorical3"][:][:, 0] == 1, pd.get_dummies(stage))
 

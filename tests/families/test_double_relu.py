@@ -9,7 +9,7 @@ from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.families import DoubleReLU, Natural
 from mvh.families.base import extended
-from mvh.inference.normalisability import precision_by_sides
+from mvh.inference.normalisability import two_sided_hessian
 from mvh.inference.plan import graph_of, mean_field_holds
 from tests.families.harmoniums import KEY, assert_follows, log_joint, pair, product
 
@@ -100,7 +100,7 @@ def test_a_harmonium_agrees_with_quadrature():
 
 def test_the_curvature_check_sees_each_side():
     energy, point = pair(mvh.Gaussian(1), DoubleReLU(1)), {"x": np.zeros(1), "h": np.zeros(1)}
-    found = jax.jit(lambda energy: precision_by_sides(bind(energy), ["x", "h"], point))(energy)
+    found = jax.jit(lambda energy: two_sided_hessian(bind(energy), ["x", "h"], point))(energy)
     own, above, below = np.concatenate([1 / np.ravel(jax.jit(mvh.Unary._variance)(u)) for u in (energy.x, energy.h)])
     w = np.asarray(energy.link.weight).item()
     np.testing.assert_allclose(found, [[own, -w, w], [-w, above, 0], [w, 0, below]], atol=1e-6)

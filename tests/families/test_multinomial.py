@@ -10,7 +10,7 @@ from mvh import zoo
 from mvh.families import Multinomial, Natural
 from mvh.families.multinomial_sampler import poisson_quantile
 from mvh.inference import posterior
-from mvh.inference.fixed_totals import SHORT, following
+from mvh.inference.fixed_totals import MAX_MISSING_TOTAL, match_totals
 from mvh.inference.kernels import exchange
 from tests.families.harmoniums import KEY, assert_follows, bags, log_joint, pair, product
 
@@ -22,7 +22,7 @@ SPINS = product([-1, 1], 2)
 @jax.jit
 def evaluate(field, x, free):
     family = Multinomial(4)
-    natural = family._given(Natural(field), x, free)
+    natural = family._condition_on(Natural(field), x, free)
     law = family.distribution(natural)
     draws = law.sample(KEY, (DRAWS,))
     return draws, law.log_prob(draws), law.mean, law.variance, family.log_partition(natural).sum(), law.log_prob(x + 20)
@@ -143,14 +143,14 @@ def test_missing_values_take_the_total_of_their_row_and_a_missing_view_the_mean_
         found.variances["x"][0, 2:], weights @ (rates + rates**2) - (weights @ rates) ** 2, rtol=1e-3
     )
 
-    weights, counts = special.softmax(prior + SHORT * per_token), depth * shares
+    weights, counts = special.softmax(prior + MAX_MISSING_TOTAL * per_token), depth * shares
     variance = weights @ (counts * (1 - shares) + counts**2) - (weights @ counts) ** 2
     np.testing.assert_allclose([found.means["x"][1], found.variances["x"][1]], [weights @ counts, variance], rtol=1e-3)
 
 
 def test_persistent_chains_take_the_totals_of_the_batch_by_rank():
     chains, data = np.array([[9.0, 1], [0, 0], [2, 2]]), np.array([[6.0, 0], [10, 10], [1, 1]])
-    moved = jax.jit(lambda a, b: following({"x": Multinomial(2)}, {"x": a}, {"x": b}))(chains, data)
+    moved = jax.jit(lambda a, b: match_totals({"x": Multinomial(2)}, {"x": a}, {"x": b}))(chains, data)
     np.testing.assert_allclose(moved["x"], [[18, 2], [1, 1], [3, 3]])
 
 

@@ -55,7 +55,7 @@ def evaluate(family, field):
             law.variance,
             family.log_partition(natural),
             matched,
-            family._proper(natural),
+            family._is_proper(natural),
         )
 
     return jax.device_get(run(mvh.Natural(np.array(field, np.float32))))
@@ -167,8 +167,8 @@ def test_an_unbounded_view_is_never_given_gaussian_hidden_units():
     ("capability", "usual", "exception"),
     [
         ("has_energy", True, mvh.NoisyReLU),
-        ("_has_fixed_total", False, mvh.Multinomial),
-        ("_is_piecewise_quadratic", False, mvh.DoubleReLU),
+        ("has_fixed_total", False, mvh.Multinomial),
+        ("is_piecewise_quadratic", False, mvh.DoubleReLU),
     ],
 )
 def test_a_capability_has_a_default_and_leaves_its_name_free(capability, usual, exception):

@@ -8,7 +8,7 @@ from flax import nnx
 
 import mvh
 from mvh.testing import agreement, check_energy
-from mvh.testing.energy import CHECKS, Examination
+from mvh.testing.energy import CHECKS, EnergyVariants
 from mvh.testing.reference import EnergyCase
 from tests.energies.helpers import lying_jvp
 
@@ -80,7 +80,7 @@ def case():
 @pytest.mark.parametrize("check", ["conditionals", "free_energy", "log_partition", "sampler"])
 def test_a_wrong_derivation_is_caught(check, case):
     """The engine is given other parameters than the energy that it is compared with."""
-    misled, truth = case.with_parameters(case.energy), case.shaken(4.0)
+    misled, truth = case.with_parameters(case.energy), case.perturbed(4.0)
     misled._evaluate = truth._evaluate
     getattr(agreement, check)(truth)
     with pytest.raises(Exception, match="but the energy itself gives"):
@@ -124,7 +124,7 @@ class Binary(mvh.Energy):
     ],
 )
 def test_a_sound_class_is_given_views_that_suit_it(cls, views, untried):
-    variants = Examination(cls, 0)
+    variants = EnergyVariants(cls, 0)
     assert set(CHECKS) - set(CHECKS.run(variants, "It")) == untried
     assert variants.energy.visible == views
 

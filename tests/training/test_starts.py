@@ -9,12 +9,12 @@ from scipy import linalg
 
 from mvh._folds import Grouping
 from mvh.zoo.factor_mixture.components import principal_components
-from mvh.zoo.factor_mixture.estimate import Smoothing, find_prototypes, fit_factors, smoothed_mixture
+from mvh.zoo.factor_mixture.estimate import Smoothing, find_mixture_components, fit_factors, smoothed_mixture
 from mvh.zoo.factor_mixture.intervals import noise_multiples
-from mvh.zoo.factor_mixture.missing import completed_tables
+from mvh.zoo.factor_mixture.missing import imputed_tables
 from mvh.zoo.factor_mixture.validation import Fold, Search
 
-RAW = Smoothing(trust=(1.0, 1.0, 1.0), shrinkage=0.003)
+RAW = Smoothing(cross_view=(1.0, 1.0, 1.0), shrinkage=0.003)
 
 
 def factor_tables(rows, widths=(8, 6, 7), shared=2, seed=0):
@@ -36,7 +36,7 @@ def total_covariance(start):
 @pytest.mark.parametrize("prototypes", [0, 200])
 def test_the_start_has_the_covariance_that_made_the_data(prototypes):
     tables, truth = factor_tables(4000)
-    smoothing = Smoothing(RAW.trust, RAW.shrinkage, neighbours=64)
+    smoothing = Smoothing(RAW.cross_view, RAW.shrinkage, neighbours=64)
     start = fit_factors(tables, smoothing, 5 if prototypes else 2, [1, 1, 1], prototypes)
     assert_allclose(total_covariance(start), truth, atol=5 * np.sqrt(2 / 4000))
     assert_allclose(start.weights @ start.centres, 0, atol=1e-6)
@@ -73,7 +73,7 @@ def test_completion_restores_covariances_that_means_would_halve():
     tables, truth = factor_tables(3000)
     rng = np.random.default_rng(1)
     gappy = [np.where((rng.random((3000, 1)) < 0.3) | (rng.random(x.shape) < 0.15), np.nan, x) for x in tables]
-    filled = np.hstack(completed_tables(gappy, Grouping(3000), lambda part: fit_factors(part, RAW, 2, [1, 1, 1], 0)))
+    filled = np.hstack(imputed_tables(gappy, Grouping(3000), lambda part: fit_factors(part, RAW, 2, [1, 1, 1], 0)))
     seen = ~np.isnan(joined := np.hstack(gappy))
     assert_allclose(filled[:3000][seen], joined[seen], atol=1e-9)
     assert_allclose(np.cov(filled.T), truth, atol=0.15)
@@ -99,15 +99,15 @@ def test_calibration_leaves_a_true_model_alone_and_undoes_inflated_noise():
     widths=st.lists(st.integers(1, 50), min_size=1, max_size=3),
     levels=st.sampled_from([2, 1000]),
     damping=st.sampled_from([0.0, 1.0]),
-    trust=st.sampled_from([0.1, 1.0]),
+    cross_view=st.sampled_from([0.1, 1.0]),
 )
-def test_any_table_gives_a_proper_mixture(rows, widths, levels, damping, trust):
+def test_any_table_gives_a_proper_mixture(rows, widths, levels, damping, cross_view):
     rng = np.random.default_rng(rows)
     tables = [rng.integers(levels, size=(rows, n)) / levels for n in widths]
     tables = [x - x.mean(axis=0) for x in tables]
     components = principal_components(tables)
-    smoothing = Smoothing((trust, 1.0, 0.55)[: len(widths)], 0.003, damping, neighbours=2)
-    mixture = smoothed_mixture(components, smoothing, find_prototypes(components, rows, 2))
+    smoothing = Smoothing((cross_view, 1.0, 0.55)[: len(widths)], 0.003, damping, neighbours=2)
+    mixture = smoothed_mixture(components, smoothing, find_mixture_components(components, rows, 2))
     assert np.linalg.eigvalsh(mixture.within)[0] > 0 and np.isclose(mixture.weights.sum(), 1)
     start = fit_factors(tables, smoothing, 4, [2] * len(widths), rows)
     assert np.linalg.eigvalsh(total_covariance(start))[0] > 0

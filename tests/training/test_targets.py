@@ -13,7 +13,7 @@ from mvh.estimators.fitting import validation_split
 from mvh.schema.schema import Schema
 from mvh.zoo.factor_mixture import missing as targets
 from mvh.zoo.factor_mixture.components import principal_components
-from mvh.zoo.factor_mixture.estimate import Smoothing, class_prototypes, fit_factors
+from mvh.zoo.factor_mixture.estimate import Smoothing, class_mixture_components, fit_factors
 from mvh.zoo.factor_mixture.labels import tempered
 
 
@@ -39,9 +39,9 @@ def test_prototypes_keep_the_classes_shares_and_overstate_no_variance(sizes, ext
     labels = np.eye(len(sizes))[np.repeat(np.arange(len(sizes)), np.add(sizes, np.arange(len(sizes)) == 0))]
     x = np.random.default_rng(extra).normal(size=(len(labels), 3)) + labels.argmax(axis=1)[:, None]
     components = principal_components([x - x.mean(axis=0)])
-    found = class_prototypes(components, labels, len(sizes) + extra, near)
-    assert len(found.weights) == len(sizes) + extra and found.chances.max(axis=0).min() > 0.99
-    assert_allclose(found.weights @ found.chances, labels.mean(axis=0), atol=5e-3)
+    found = class_mixture_components(components, labels, len(sizes) + extra, near)
+    assert len(found.weights) == len(sizes) + extra and found.class_probabilities.max(axis=0).min() > 0.99
+    assert_allclose(found.weights @ found.class_probabilities, labels.mean(axis=0), atol=5e-3)
     assert np.linalg.eigvalsh(components.covariance - found.covariance).min() > -0.01
 
 
@@ -66,9 +66,9 @@ def test_labels_spread_along_clusters_only_if_they_follow_them():
     angle = rng.uniform(0, 2 * np.pi, 400)
     x = (1 + ring)[:, None] * np.c_[np.cos(angle), np.sin(angle)] + rng.normal(0, 0.05, (400, 2))
     known = np.arange(400) < 16
-    chances = completed(x, ring, known)
-    assert_array_equal(chances[known], ring[known])
-    assert np.mean((chances > 0.5) == ring) > 0.95
+    class_probabilities = completed(x, ring, known)
+    assert_array_equal(class_probabilities[known], ring[known])
+    assert np.mean((class_probabilities > 0.5) == ring) > 0.95
     assert np.mean((completed(x, x[:, 0] > 0, known) > 0.5) == (x[:, 0] > 0)) > 0.85
 
 
@@ -76,8 +76,8 @@ def test_spread_chances_are_near_the_true_ones():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 3))
     truth = special.expit(2 * x[:, 0])
-    chances = completed(x, rng.random(600) < truth, np.arange(600) < 300)
-    assert np.abs(chances - truth)[300:].mean() < 0.08
+    class_probabilities = completed(x, rng.random(600) < truth, np.arange(600) < 300)
+    assert np.abs(class_probabilities - truth)[300:].mean() < 0.08
 
 
 @pytest.mark.parametrize("most", [1, 7, 64, 10_000])

@@ -125,7 +125,7 @@ def test_the_radial_layer_is_kernel_ridge_and_leaves_its_own_unit_out(monkeypatc
     monkeypatch.setattr(kernels, "_choose", lambda *_: (kernels.Kernel(), 0.1))
     rng, layer = np.random.default_rng(0), KernelRidgeLayer(3, 2, 32)
     x, y = rng.normal(size=(25, 3)), rng.normal(size=(20, 2))
-    errors = kernels.start_radial(layer, x[:20], y, units)
+    errors = kernels.fit_kernel_ridge_layer(layer, x[:20], y, units)
     found, places = jax.jit(jax.vmap(lambda x: layer(x)[1]))(x), x @ np.asarray(layer.projection[...], float)
     gram = Matern(3**0.5, nu=1.5)(places)
 

@@ -13,7 +13,7 @@ from sklearn.cluster import kmeans_plusplus
 
 from mvh import DivergenceError
 from mvh._encoded import Encoded
-from mvh.estimators.checks import bar
+from mvh.estimators.checks import progress_bar
 from mvh.schema.limits import check_dense_size
 from mvh.zoo._linalg import column_moments, nearest
 from mvh.zoo.baselines import gaussian_process as gp
@@ -166,7 +166,7 @@ class GPLVM(LatentBaseline):
 
         state = jax.jit(optimizer.init)(params)
         targets = jax.device_put(targets)
-        with bar(steps, type(self).__name__, self.progress) as progress:
+        with progress_bar(steps, type(self).__name__, self.progress) as progress:
             for i in range(steps):
                 params, state, value = step(params, state, targets, i / steps)
                 if not np.isfinite(value):
@@ -204,7 +204,7 @@ class GPLVM(LatentBaseline):
             views = list(self._views.values())
             factors = tuple(tuple(self._layout.factors(view).tolist()) for view in self._views)
             is_given = tuple(bool(observed[columns].any()) for columns in views)
-            with bar(len(x), "New rows", self.progress) as progress, jax.default_matmul_precision("highest"):
+            with progress_bar(len(x), "New rows", self.progress) as progress, jax.default_matmul_precision("highest"):
                 for first in range(0, len(x), _NEW_ROW_BATCH):
                     # The last batch is padded with its final row, so that there is one shape and one compilation.
                     rows = np.minimum(np.arange(first, first + _NEW_ROW_BATCH), len(x) - 1)

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from mvh._arrays import group_by_mask
 from mvh._encoded import Encoded
-from mvh.estimators.checks import bar
+from mvh.estimators.checks import progress_bar
 from mvh.schema.limits import UnsuitableDataError
 from mvh.zoo._linalg import column_moments, fill
 from mvh.zoo.baselines.columns import Data, Moments, Name
@@ -130,7 +130,7 @@ class GroupNMF(LatentBaseline):
         weights = np.where(observed, 1.0, _MISSING_WEIGHT)
         weighted = x * weights
         complete = observed[:, observed.any(axis=0)].all()
-        with bar(steps, "GroupNMF", self.progress) as progress:
+        with progress_bar(steps, "GroupNMF", self.progress) as progress:
             for _ in range(steps):
                 denominator = h.T @ h @ w if complete else h.T @ (h @ w * weights)
                 w *= h.T @ weighted / (denominator + 1e-30)

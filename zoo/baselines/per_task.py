@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from mvh._arrays import group_by_mask
 from mvh._encoded import Encoded
 from mvh._folds import Grouping, units_to_leave_out
-from mvh.estimators.checks import bar
+from mvh.estimators.checks import progress_bar
 from mvh.zoo._leave_one_out import members_by_size
 from mvh.zoo._linalg import chunks, column_moments, evenly_spaced, fill
 from mvh.zoo.baselines.calibration import CalibratedBaseline
@@ -113,7 +113,7 @@ class PerTaskBaseline(CalibratedBaseline):
         variances = np.zeros_like(means)
         observed = self._observed_blocks(means)
         means[:, self._empty] = 0.0
-        with bar(len(means), type(self).__name__, self.progress) as progress:
+        with progress_bar(len(means), type(self).__name__, self.progress) as progress:
             for rows in group_by_mask(observed):
                 given = tuple(name for name, flag in zip(columns.blocks, observed[rows[0]], strict=True) if flag)
                 inputs = np.ix_(rows, columns.indices(given))

@@ -13,9 +13,9 @@ from mvh._folds import units_to_leave_out
 from mvh.energies.base import Energy
 from mvh.families import Gaussian
 from mvh.training.initializers import TermInitializer, initializer_for
-from mvh.zoo._kernel_ridge import start_radial
+from mvh.zoo.conditional_rdbn.kernel_ridge import fit_kernel_ridge_layer
 from mvh.zoo.conditional_rdbn.terms import Conditioning, Standardised, is_heavy_tailed
-from mvh.zoo.factor_mixture.scaling import LEAST_DISCRETE_SCALE, as_parameter
+from mvh.zoo.factor_mixture.scaling import MIN_DISCRETE_SCALE, as_parameter
 
 
 class ConditioningInitializer(TermInitializer):
@@ -52,7 +52,7 @@ def initialize_conditioning(term: Conditioning, own: Mapping[str, Any], data: Ma
             layer = term.radial[name]
             rows = known[np.linspace(0, len(known) - 1, min(len(known), layer.in_use.size)).astype(int)]
             units = units_to_leave_out(grouping.take(rows))
-            errors = start_radial(layer, x[rows], np.nan_to_num(y[rows]).astype(float), units)
+            errors = fit_kernel_ridge_layer(layer, x[rows], np.nan_to_num(y[rows]).astype(float), units)
             seen = ~np.isnan(y[rows])
             left = (np.sum(errors**2 * seen, axis=0) + variance.ravel()) / (seen.sum(axis=0) + 1)
             variance = left.reshape(variance.shape)
@@ -66,7 +66,7 @@ def _standardise(layer: Standardised, data: Mapping[str, np.ndarray]) -> np.ndar
     """Set the layer's offset and scale from these rows, and return them standardised, as (rows, columns)."""
     blocks = layer.blocks.items()
     x = np.hstack([(np.log1p(data[n]) if is_heavy_tailed(f) else data[n]).reshape(-1, f.size) for n, f in blocks])
-    floor = np.concatenate([np.full(f.size, LEAST_DISCRETE_SCALE * f.discrete) for _, f in blocks])
+    floor = np.concatenate([np.full(f.size, MIN_DISCRETE_SCALE * f.discrete) for _, f in blocks])
     (offset,), (variance,) = (moment.values() for moment in Encoded({"x": x}).marginals())
     scale = np.maximum(np.sqrt(variance), floor)
     layer.offset[...], layer.scale[...] = as_parameter(offset), as_parameter(scale)

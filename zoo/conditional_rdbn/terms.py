@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh.energies.terms import announce
 from mvh import Energy, Family, Gaussian
 from mvh.energies.base import Blocks, State
+from mvh.energies.terms import announce
 
 Network = Callable[..., Any]
 """`network(inputs, rngs=rngs)`, with inputs name -> family, makes a Flax module from name -> array to features."""

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from mvh.zoo._linalg import inverse as inverse
-from mvh.zoo._linalg import leading_eigenpairs as leading_eigenpairs
-from mvh.zoo._linalg import matrix_power as matrix_power
+from mvh.zoo._linalg import leading_eigenpairs
 
 MAX_COMPONENTS = 256
 """The most principal components that are kept of one view."""
@@ -33,13 +31,13 @@ class Components:
     scores: np.ndarray
     covariance: np.ndarray
     spans: list[slice]
-    leftover: list[float]
+    residual_variance: list[float]
 
     def project(self, tables: Sequence[np.ndarray]) -> np.ndarray:
         """Return the scores, (rows, all components), of other centred rows of the same views."""
         return np.hstack([table @ axes for table, axes in zip(tables, self.axes, strict=True)])
 
-    def weaken_across_views(self, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    def shrink_cross_covariance(self, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """Shrink the blocks of a covariance that lie between views, and leave each view's own block as it is.
 
         The result is positive semi-definite if, within each view, the block is diagonal or `kept` is constant.

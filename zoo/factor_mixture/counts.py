@@ -24,7 +24,7 @@ _HELD_OUT_ROWS = 200
 _Fit = Callable[[list[np.ndarray], Smoothing], FactorEstimate]
 
 
-def prototype_rates(counts: np.ndarray, estimate: FactorEstimate) -> tuple[np.ndarray, np.ndarray]:
+def component_rates(counts: np.ndarray, estimate: FactorEstimate) -> tuple[np.ndarray, np.ndarray]:
     """Estimate the rates of one count view. In component k they are `base * (1 + deviations[k])`.
 
     Args:
@@ -56,7 +56,7 @@ def count_log_likelihoods(counts: np.ndarray, base: np.ndarray, deviations: np.n
 
     Args:
         counts: (rows, columns), with NaN for a missing value.
-        base, deviations: the result of `prototype_rates`.
+        base, deviations: the result of `component_rates`.
 
     Returns:
         Strength -> (rows, mixture components), up to a constant for each row.
@@ -147,7 +147,7 @@ class _CountFold:
         for view, table in enumerate(tables):
             if view in counts:
                 x = counts[view]
-                base, deviations = prototype_rates(x[~held], estimate)
+                base, deviations = component_rates(x[~held], estimate)
                 scale = np.sqrt(np.mean((np.where(np.isnan(x), base, x) - base) ** 2, axis=0))
                 truth = (x[rows] - base) / scale
                 means = base * deviations / scale

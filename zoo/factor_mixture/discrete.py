@@ -20,7 +20,7 @@ from scipy import linalg, optimize, special
 from mvh import Categorical, Family
 from mvh._encoded import Encoded
 from mvh.inference import posterior
-from mvh.zoo.factor_mixture.components import inverse
+from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.energy import FactorMixture
 from mvh.zoo.factor_mixture.scaling import as_parameter, discrete_scale, set_noise
 
@@ -47,9 +47,9 @@ class Calibration(NamedTuple):
     """(units, values): what is added to the log-probability of each value."""
 
 
-def two_valued(term: FactorMixture) -> dict[str, Family]:
+def binary_and_categorical_views(term: FactorMixture) -> dict[str, Family]:
     """The term's Bernoulli, spin and categorical views: those whose elements take only two values."""
-    return {name: f for name, f in term.views.items() if name in term.loadings and f._midpoint is not None}
+    return {name: f for name, f in term.views.items() if name in term.loadings and f._binary_midpoint is not None}
 
 
 # Setting the parameters.
@@ -63,9 +63,9 @@ def set_discrete_units(term: FactorMixture, rows: int, calibrations: Mapping[str
     Args:
         term: a term whose loadings have just been initialised. Gains compound if they are applied twice.
         rows: the number of rows that it was initialised from.
-        calibrations: block -> its corrections, for all of the `two_valued`; or empty, for no corrections.
+        calibrations: block -> its corrections, for all of the `binary_and_categorical_views`; or empty, for no corrections.
     """
-    blocks = two_valued(term)
+    blocks = binary_and_categorical_views(term)
     if calibrations:
         _apply_gains(term, {name: calibration.gains for name, calibration in calibrations.items()})
     if not blocks:
@@ -152,7 +152,7 @@ def calibrate(
 
     Args:
         initialized: some training rows -> a new energy, whose `factors` term is initialised from them.
-        blocks: the `two_valued` of that term.
+        blocks: the `binary_and_categorical_views` of that term.
         data: the training rows, with NaN for a missing value.
         scaled: the blocks whose gains may change. The others get only offsets.
 

@@ -26,13 +26,13 @@ from flax import nnx
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from mvh.energies.terms import announce
 from mvh import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
 from mvh.energies.base import Blocks, State
+from mvh.energies.terms import announce
 
 PROTOTYPE = "prototype"
 """The name of the hidden block that holds the one-hot mixture indicator."""
-LEAST_NOISE = 1e-3
+MIN_NOISE = 1e-3
 """The lower bound on a column's noise variance, in standardised units."""
 
 
@@ -48,7 +48,7 @@ def is_counts(family: Family) -> bool:
 
 def suits_factors(family: Family) -> bool:
     """Whether a view can be coupled to Gaussian hidden units."""
-    return family.quadratic or (family._bounded and not family._has_fixed_total)
+    return family.quadratic or (family._is_bounded and not family.has_fixed_total)
 
 
 def n_classes(family: Family) -> int:
@@ -85,7 +85,7 @@ class Loadings(nnx.Module):
 
     def noise(self) -> Array:
         """(columns,): each column's noise variance."""
-        return jnp.exp(self.log_noise[...]) + LEAST_NOISE if self.learns_noise else jnp.ones(self.family.size)
+        return jnp.exp(self.log_noise[...]) + MIN_NOISE if self.learns_noise else jnp.ones(self.family.size)
 
     def weights(self) -> tuple[Array, Array]:
         """The private weights P, (columns, private factors), and W L', (columns, shared factors).
@@ -119,7 +119,7 @@ class Rates(nnx.Module):
     def __call__(self, counts: Array, indicator: Array) -> Array:
         """`-log p(counts | k)` for a one-hot mixture indicator, less the family's carrier measure."""
         log_rates = self.usual[...] + self.departures[...]
-        if self.family._has_fixed_total:
+        if self.family.has_fixed_total:
             return -indicator @ (jax.nn.log_softmax(log_rates) @ counts.ravel())
         return indicator @ (jnp.exp(log_rates).sum(axis=1) - log_rates @ counts.ravel())
 
@@ -139,7 +139,7 @@ class Sides(nnx.Module):
 
     def __call__(self, x: Array, scale: Array | float = 1.0) -> Array:
         """The energy of one example of the block, whose values are first divided by `scale`."""
-        sides = self.family._sides(x.ravel()) * (1 / scale)
+        sides = self.family._split_at_zero(x.ravel()) * (1 / scale)
         total = self.kink[...] @ (sides[0] - sides[1])
         if hasattr(self, "curvatures"):
             total += 0.5 * jnp.sum(jnp.abs(self.curvatures[...]) * sides**2)
@@ -185,7 +185,7 @@ class FactorMixture(nnx.Module):
         biased = [name for name in self.units if not isinstance(hidden[name], Gaussian)]
         self.biases = nnx.Dict({name: nnx.Param(jnp.zeros(hidden[name].shape)) for name in biased})
         self.sides = nnx.Dict(
-            {name: Sides(family) for name, family in {**views, **hidden}.items() if family._is_piecewise_quadratic}
+            {name: Sides(family) for name, family in {**views, **hidden}.items() if family.is_piecewise_quadratic}
         )
         if self.n_prototypes:
             self.centres = nnx.Param(next(draws))
@@ -255,7 +255,7 @@ def _check_can_be_coupled(name: str, family: Family, hidden: Mapping[str, Family
     needs_only_indicator = is_counts(family) and PROTOTYPE in hidden and f"private_{name}" not in hidden
     if needs_only_indicator or suits_factors(family):
         return
-    why = "they would grow with its total" if family._has_fixed_total else "no such model has a finite normaliser"
+    why = "they would grow with its total" if family.has_fixed_total else "no such model has a finite normaliser"
     raise ValueError(
         f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}."
         " Leave hidden_family at its default, or use 'bernoulli'."

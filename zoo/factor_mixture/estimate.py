@@ -2,8 +2,8 @@
 
 `fit_factors` is the entry point. It works on the principal components of each view, in four steps:
 
-1. `find_prototypes` makes mixture components by averaging neighbouring rows. They carry the structure that a
-   covariance matrix cannot. With class labels, `class_prototypes` does so within each class.
+1. `find_mixture_components` makes mixture components by averaging neighbouring rows. They carry the structure that a
+   covariance matrix cannot. With class labels, `class_mixture_components` does so within each class.
 2. `smoothed_mixture` regularises the result, which is a mixture of Gaussians with one tied covariance.
 3. `shared_directions` and `shared_factors` reduce what the views have in common to the shared factors.
 4. `private_factors` fits probabilistic PCA to the covariance that each view has left.
@@ -19,13 +19,8 @@ import numpy as np
 from scipy import linalg, sparse
 from sklearn.neighbors import NearestNeighbors
 
-from mvh.zoo.factor_mixture.components import (
-    Components,
-    column_weights,
-    leading_eigenpairs,
-    matrix_power,
-    principal_components,
-)
+from mvh.zoo._linalg import factor_signs, leading_eigenpairs, matrix_power, padded
+from mvh.zoo.factor_mixture.components import Components, column_weights, principal_components
 
 _SINGLE_VIEW_SHARED_FRACTION = 0.25
 """The fraction of its within-component covariance that the only view beside a label gives to the shared factors."""
@@ -37,7 +32,7 @@ _CLASS_PRIORITY = 1e4
 class Smoothing:
     """The regularisation of the estimate: how far it departs from the raw moments of the data."""
 
-    trust: tuple[float, ...]
+    cross_view: tuple[float, ...]
     """For each view, the fraction that is kept of its within-component covariance with the other views."""
     shrinkage: float = 0.1
     """The weight of the identity matrix in the covariance."""
@@ -54,7 +49,7 @@ class Smoothing:
     """
     temperature: float = 1.0
     """With labels, the number by which the log-likelihoods of the mixture components are divided."""
-    doubt: float = 0.01
+    label_noise: float = 0.01
     """With labels, the probability that a row's label is independent of its mixture component."""
 
 
@@ -74,7 +69,7 @@ class FactorEstimate:
     """(mixture components, shared factors)."""
     members: sparse.csr_array | None
     """(mixture components, rows): the weights with which each component averages the rows; None without a mixture."""
-    chances: np.ndarray | None = None
+    class_probabilities: np.ndarray | None = None
     """(mixture components, classes): `p(class | component)`, if the rows have labels."""
 
     def joined(self) -> tuple[np.ndarray, np.ndarray]:
@@ -108,9 +103,9 @@ def fit_factors(
     components = principal_components(tables)
     neighbourhood = smoothing.neighbours, smoothing.dimensions
     if labels is None:
-        clusters = find_prototypes(components, n_prototypes, *neighbourhood) if n_prototypes else None
+        clusters = find_mixture_components(components, n_prototypes, *neighbourhood) if n_prototypes else None
     else:
-        clusters = class_prototypes(components, labels, n_prototypes, *neighbourhood)
+        clusters = class_mixture_components(components, labels, n_prototypes, *neighbourhood)
     mixture = smoothed_mixture(components, smoothing, clusters)
     floor = smoothing.shrinkage / 2
     factors = shared_factors(components, mixture, *shared_directions(components, mixture, n_shared, floor))
@@ -129,15 +124,15 @@ def fit_factors(
     rotation, upper = _canonical_basis(shared, private, noise, factors.within)
     shared = [a @ rotation @ upper / w[:, None] for a, w in zip(shared, weights, strict=True)]
     private = [b / w[:, None] for b, w in zip(private, weights, strict=True)]
-    signs = _signs(np.vstack(shared))
+    signs = factor_signs(np.vstack(shared))
     return FactorEstimate(
-        shared=[_padded(a * signs, n_shared) for a in shared],
-        private=[_padded(b * _signs(b), count) for b, count in zip(private, n_private, strict=True)],
+        shared=[padded(a * signs, n_shared) for a in shared],
+        private=[padded(b * factor_signs(b), count) for b, count in zip(private, n_private, strict=True)],
         noise=[psi / w**2 for psi, w in zip(noise, weights, strict=True)],
         weights=factors.weights,
-        centres=_padded(np.linalg.solve(upper, rotation.T @ factors.centres.T).T * signs, n_shared),
+        centres=padded(np.linalg.solve(upper, rotation.T @ factors.centres.T).T * signs, n_shared),
         members=clusters.members if clusters else None,
-        chances=mixture.chances,
+        class_probabilities=mixture.class_probabilities,
     )
 
 
@@ -162,21 +157,11 @@ def upper_cholesky(matrix: np.ndarray) -> np.ndarray:
     return linalg.cholesky(matrix[::-1, ::-1], lower=True)[::-1, ::-1]
 
 
-def _signs(loadings: np.ndarray) -> np.ndarray:
-    """For each factor, the sign that makes the sum of its cubed loadings positive, whatever the columns' order."""
-    return np.where(np.sum(loadings**3, axis=0) < 0, -1.0, 1.0)
-
-
-def _padded(matrix: np.ndarray, columns: int) -> np.ndarray:
-    """The matrix with zeros appended on the right, up to this many columns."""
-    return np.pad(matrix, ((0, 0), (0, columns - matrix.shape[1])))
-
-
 # Step 1: mixture components from neighbouring rows.
 
 
 @dataclasses.dataclass(frozen=True)
-class Prototypes:
+class MixtureComponents:
     """The means and weights of the mixture components, in the space of the principal components."""
 
     weights: np.ndarray
@@ -187,11 +172,13 @@ class Prototypes:
     """(dimensions, dimensions): the covariance of the centres, which is at most that of the data."""
     members: sparse.csr_array
     """(mixture components, rows): the weights with which each component averages the rows. They sum to one."""
-    chances: np.ndarray | None = None
+    class_probabilities: np.ndarray | None = None
     """(mixture components, classes): `p(class | component)`, if the rows have labels."""
 
 
-def find_prototypes(components: Components, count: int, neighbours: int, dimensions: int = 64) -> Prototypes:
+def find_mixture_components(
+    components: Components, count: int, neighbours: int, dimensions: int = 64
+) -> MixtureComponents:
     """Make overlapping mixture components, each of which averages some neighbouring rows.
 
     Args:
@@ -200,17 +187,17 @@ def find_prototypes(components: Components, count: int, neighbours: int, dimensi
         neighbours: about how many rows each of them averages.
         dimensions: how many of the coordinates in which the views agree are used to find neighbours.
     """
-    joint = _memberships(agreement(components, dimensions), count, neighbours)
+    joint = _memberships(agreement_coordinates(components, dimensions), count, neighbours)
     weights = joint.sum(axis=1)
     members = sparse.csr_array(joint / weights[:, None])
     centres = _shrink_centres(members @ components.scores, weights, components.covariance)
-    return Prototypes(weights, centres, centres.T * weights @ centres, members)
+    return MixtureComponents(weights, centres, centres.T * weights @ centres, members)
 
 
-def class_prototypes(
+def class_mixture_components(
     components: Components, labels: np.ndarray, count: int, neighbours: int, dimensions: int = 64
-) -> Prototypes:
-    """Like `find_prototypes`, but within each class. With `neighbours=0`, components lie at their class's mean.
+) -> MixtureComponents:
+    """Like `find_mixture_components`, but within each class. With `neighbours=0`, components lie at their class's mean.
 
     `labels` is (rows, classes), each row's class probabilities. A row belongs to its most probable class. Every class
     gets one mixture component, and the remainder of `count` is divided in proportion to the sizes of the classes.
@@ -220,7 +207,7 @@ def class_prototypes(
     cumulative_sizes = np.cumsum([0, *np.bincount(class_of_row, minlength=n_classes)])
     edges = np.round(cumulative_sizes * (count - n_classes) / n).astype(int)
     class_of_component = np.repeat(np.arange(n_classes), np.diff(edges) + 1)
-    points = agreement(components, dimensions) if neighbours else np.zeros((n, 1))
+    points = agreement_coordinates(components, dimensions) if neighbours else np.zeros((n, 1))
 
     blocks = []
     class_means = np.zeros((n_classes, components.scores.shape[1]))
@@ -245,10 +232,10 @@ def class_prototypes(
     # blur the predictions even for rows whose class is clear.
     is_pure = empty[:, None] | (not neighbours)
     probabilities = np.where(is_pure, np.eye(n_classes)[class_of_component], members @ labels)
-    return Prototypes(weights / weights.sum(), centres, centres.T * weights @ centres, members, probabilities)
+    return MixtureComponents(weights / weights.sum(), centres, centres.T * weights @ centres, members, probabilities)
 
 
-def agreement(components: Components, dimensions: int) -> np.ndarray:
+def agreement_coordinates(components: Components, dimensions: int) -> np.ndarray:
     """(rows, at most `dimensions`): coordinates in which distance counts most along directions where views agree."""
     covariance = components.covariance
     # This is a regularised whitening of each view, because a view's own covariance is diagonal here.
@@ -303,11 +290,11 @@ class Mixture:
     """(dimensions, dimensions): the tied covariance."""
     between: np.ndarray
     """(dimensions, dimensions): the covariance of the centres."""
-    chances: np.ndarray | None = None
+    class_probabilities: np.ndarray | None = None
     """(mixture components, classes): `p(class | component)`, if the rows have labels."""
 
 
-def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: Prototypes | None) -> Mixture:
+def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: MixtureComponents | None) -> Mixture:
     """Regularise the covariance, and split it into its parts between and within the mixture components.
 
     Without `prototypes` the result is a single Gaussian.
@@ -319,14 +306,14 @@ def smoothed_mixture(components: Components, smoothing: Smoothing, prototypes: P
         weights, centres, between = prototypes.weights, prototypes.centres, prototypes.covariance
     if smoothing.damping:
         kept = np.diag(total) ** 2 / (np.diag(total) ** 2 + smoothing.damping**2)
-        total = components.weaken_across_views(total, kept)
+        total = components.shrink_cross_covariance(total, kept)
         centres = centres * kept
         between = between * kept * kept[:, None]
-    kept = np.repeat(smoothing.trust, [span.stop - span.start for span in components.spans])
+    kept = np.repeat(smoothing.cross_view, [span.stop - span.start for span in components.spans])
     data_weight = 1 - smoothing.shrinkage
-    within = data_weight * components.weaken_across_views(total - between, kept)
+    within = data_weight * components.shrink_cross_covariance(total - between, kept)
     within = within + smoothing.shrinkage * np.eye(len(total))
-    probabilities = prototypes.chances if prototypes else None
+    probabilities = prototypes.class_probabilities if prototypes else None
     return Mixture(weights, centres * np.sqrt(data_weight), within, data_weight * between, probabilities)
 
 
@@ -364,8 +351,8 @@ def shared_directions(components: Components, mixture: Mixture, rank: int, floor
         The loadings, and the projection from principal component scores to factors. Both are (dimensions, factors).
     """
     spans = components.spans
-    if mixture.chances is not None:
-        return _discriminant_directions(spans, mixture, mixture.chances, rank, floor)
+    if mixture.class_probabilities is not None:
+        return _discriminant_directions(spans, mixture, mixture.class_probabilities, rank, floor)
     linear = _linear_loadings(spans, mixture.within, rank, floor)
     noise = linalg.block_diag(*_noise_blocks(spans, mixture.within, linear, floor))
     values, vectors = _generalised_eigenpairs(linear @ linear.T + mixture.between, noise, rank)
@@ -462,4 +449,4 @@ def private_factors(
 def outside_variance(components: Components, smoothing: Smoothing, view: int) -> float:
     """The regularised variance of a view that its principal components miss, summed over the columns."""
     columns, count = components.axes[view].shape
-    return (1 - smoothing.shrinkage) * components.leftover[view] + smoothing.shrinkage * (columns - count)
+    return (1 - smoothing.shrinkage) * components.residual_variance[view] + smoothing.shrinkage * (columns - count)

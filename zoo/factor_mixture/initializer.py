@@ -14,14 +14,13 @@ from jax import Array
 from mvh._arrays import one_blas_thread
 from mvh._encoded import Data, Encoded
 from mvh._folds import Grouping
-from mvh._streams import summary
 from mvh.energies.base import Energy, State
 from mvh.families import Bernoulli, Categorical, Family, Gaussian, Spin
 from mvh.training.initializers import TermInitializer, initializer_for
-from mvh.zoo.factor_mixture.counts import prototype_rates
-from mvh.zoo.factor_mixture.discrete import Calibration, calibrate, set_discrete_units, two_valued
+from mvh.zoo.factor_mixture.counts import component_rates
+from mvh.zoo.factor_mixture.discrete import Calibration, binary_and_categorical_views, calibrate, set_discrete_units
 from mvh.zoo.factor_mixture.energy import (
-    LEAST_NOISE,
+    MIN_NOISE,
     PROTOTYPE,
     Coordinates,
     FactorMixture,
@@ -30,16 +29,21 @@ from mvh.zoo.factor_mixture.energy import (
 )
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
 from mvh.zoo.factor_mixture.intervals import noise_multiples
-from mvh.zoo.factor_mixture.labels import doubted, tempered
+from mvh.zoo.factor_mixture.labels import tempered, with_label_noise
 from mvh.zoo.factor_mixture.missing import (
     Completed,
-    as_chances,
+    as_class_probabilities,
     complete_target,
-    completed_tables,
-    labelled_count,
+    imputed_tables,
 )
 from mvh.zoo.factor_mixture.model_selection import Selection, plan_labelled_factors, select
-from mvh.zoo.factor_mixture.scaling import as_modelled, as_parameter, at_mean_depth, standardised, start_loadings
+from mvh.zoo.factor_mixture.scaling import (
+    as_parameter,
+    at_mean_total,
+    initialize_loadings,
+    standardised,
+    with_discrete_noise,
+)
 from mvh.zoo.factor_mixture.validation import choose
 
 
@@ -63,21 +67,23 @@ def start_factors(term: FactorMixture, data: Mapping[str, Any], smoothing: Smoot
         smoothing = dataclasses.replace(chosen, neighbours=copies * chosen.neighbours)
     centred = [table - centre for table, centre in zip(tables, centres, strict=True)]
     estimate = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes, labels)
-    estimate = as_modelled(estimate, term.views.values())
-    if isinstance(term, LabelledFactorMixture) and (chances := estimate.chances) is not None:
+    estimate = with_discrete_noise(estimate, term.views.values())
+    if isinstance(term, LabelledFactorMixture) and (class_probabilities := estimate.class_probabilities) is not None:
         estimate = tempered(
             estimate, [i for i, name in enumerate(term.views) if name in term.loadings], chosen.temperature
         )
-        term.odds[...] = as_parameter(np.log(doubted(chances, estimate.weights @ chances, chosen.doubt)))
+        term.odds[...] = as_parameter(
+            np.log(with_label_noise(class_probabilities, estimate.weights @ class_probabilities, chosen.label_noise))
+        )
     for i, (name, family) in enumerate(term.views.items()):
         if name in term.loadings:
             # Imputed values may move a mean. That of a discrete column stays, so as to stay inside its support.
             offset = offsets[i] + scales[i] * centres[i] if family.quadratic else offsets[i]
-            start_loadings(
+            initialize_loadings(
                 term.loadings[name], rows, offset, scales[i], estimate.shared[i], estimate.private[i], estimate.noise[i]
             )
         else:
-            usual, departures = prototype_rates(np.tile(at_mean_depth(family, data[name]), (copies, 1)), estimate)
+            usual, departures = component_rates(np.tile(at_mean_total(family, data[name]), (copies, 1)), estimate)
             strength = smoothing.strengths[i] if smoothing.strengths else 1.0
             term.rates[name].usual[...] = as_parameter(np.log(usual))
             term.rates[name].departures[...] = as_parameter(np.log1p(strength * departures))
@@ -121,14 +127,14 @@ def calibrate_factors(
     found = noise_multiples([table[complete] for table in tables], data.grouping.take(complete), fit)
     for name, multiples in zip(term.views, found, strict=True):
         view = term.loadings[name]
-        noise = (np.exp(np.asarray(view.log_noise[...])) + LEAST_NOISE) * np.asarray(view.scale[...]) ** 2
+        noise = (np.exp(np.asarray(view.log_noise[...])) + MIN_NOISE) * np.asarray(view.scale[...]) ** 2
         noise -= (widened or {}).get(name, 0)
         corrections[name] = np.outer(multiples, noise).reshape(2, *view.family.shape).astype(np.float32)
     return corrections
 
 
 def _labels(term: FactorMixture, data: dict[str, np.ndarray]) -> np.ndarray | None:
-    return as_chances(data[term.label]) if isinstance(term, LabelledFactorMixture) else None
+    return as_class_probabilities(data[term.label]) if isinstance(term, LabelledFactorMixture) else None
 
 
 def _smoothing(term: FactorMixture, data: dict[str, np.ndarray], tables: tuple[np.ndarray, ...]) -> Smoothing:
@@ -147,9 +153,9 @@ def _completed(
 ) -> list[np.ndarray]:
     """The tables with missing values imputed. Labels count as one more table, or the classes would blur."""
     extra = [] if labels is None else [2 * (labels - labels.mean(axis=0))]
-    smoothing = dataclasses.replace(smoothing, trust=smoothing.trust + (1.0,) * len(extra))
+    smoothing = dataclasses.replace(smoothing, cross_view=smoothing.cross_view + (1.0,) * len(extra))
     private = term.n_private + (0,) * len(extra)
-    found = completed_tables(
+    found = imputed_tables(
         [*tables, *extra], grouping, lambda part: fit_factors(part, smoothing, term.n_shared, private, 0)
     )
     return found[: len(tables)]
@@ -169,8 +175,8 @@ def estimate_suffices(views: Mapping[str, Family], data: Encoded, target: tuple[
     They only overfit, unless there are more rows than the estimate reads. With a target, only the rows that have it
     count. With missing values in a Gaussian view, every row of every step would need a factorisation of its own.
     """
-    has_missing = any(summary(data[name]).gaps for name, family in views.items() if isinstance(family, Gaussian))
-    n_rows = labelled_count(data, target) if target else data.n_rows
+    has_missing = any(data.has_missing(name) for name, family in views.items() if isinstance(family, Gaussian))
+    n_rows = data.n_observed(target) if target else data.n_rows
     return has_missing or n_rows <= data.sample_size()
 
 
@@ -190,7 +196,7 @@ class FactorInitializer(TermInitializer):
 
     def __call__(self, energy: Energy, data: Encoded) -> None:
         sample, target = self.selection.sample, self.selection.target
-        if not self.selection.is_subsample and (not target or labelled_count(data, target)):
+        if not self.selection.is_subsample and (not target or data.n_observed(target)):
             sample = complete_target(self.views, _blocks_of(data, self.views), target)
         self._set(self.term_in(energy), sample)
 
@@ -218,7 +224,7 @@ class FactorInitializer(TermInitializer):
 
         With a target, the other views keep their gains, which were chosen for predicting it.
         """
-        blocks = two_valued(blank.factors)
+        blocks = binary_and_categorical_views(blank.factors)
         if not blocks:
             return
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from mvh._folds import Grouping
-from mvh.zoo.factor_mixture.components import inverse
+from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 from mvh.zoo.factor_mixture.validation import row_softmax
 

@@ -2,7 +2,7 @@
 
 `TargetSearch` and `ClassSearch` cross-validate the smoothing and the sizes by how well the target is predicted.
 
-For a class label, `tune_confidence` then calibrates the probabilities, since a mixture in many dimensions is far too
+For a class label, `calibrate_label` then calibrates the probabilities, since a mixture in many dimensions is far too
 confident about its component. It applies a temperature and label noise to the *parameters* rather than to the
 predictions, so that `predict_proba`, `sample` and the likelihood still describe one distribution.
 """
@@ -15,14 +15,14 @@ import numpy as np
 from scipy import linalg, optimize
 
 from mvh._folds import Grouping
-from mvh.zoo.factor_mixture.components import inverse, matrix_power
-from mvh.zoo.factor_mixture.counts import count_log_likelihoods, prototype_rates, strength_candidates
+from mvh.zoo._linalg import inverse, matrix_power
+from mvh.zoo.factor_mixture.counts import component_rates, count_log_likelihoods, strength_candidates
 from mvh.zoo.factor_mixture.estimate import (
     FactorEstimate,
     Mixture,
-    Prototypes,
+    MixtureComponents,
     Smoothing,
-    class_prototypes,
+    class_mixture_components,
     smoothed_mixture,
     upper_cholesky,
 )
@@ -64,7 +64,7 @@ class HeldOutLabels(NamedTuple):
         return responsibilities @ self.class_probabilities.astype(np.float32)
 
 
-def doubted(probabilities: np.ndarray, frequencies: np.ndarray, label_noise: float) -> np.ndarray:
+def with_label_noise(probabilities: np.ndarray, frequencies: np.ndarray, label_noise: float) -> np.ndarray:
     """Mix the overall class `frequencies` into some class probabilities, with the weight `label_noise`.
 
     A tenth of the noise is uniform, so that no class is left impossible.
@@ -86,7 +86,7 @@ def _cross_entropy(folds: Sequence[HeldOutLabels], log_temperature: float) -> tu
     labels = np.vstack([fold.labels for fold in folds])
     predicted = np.vstack([fold.predicted() for fold in folds])
     losses = [
-        -np.sum(labels * np.log(doubted(predicted, labels.mean(axis=0), noise))) - 0.3 * np.log(noise)
+        -np.sum(labels * np.log(with_label_noise(predicted, labels.mean(axis=0), noise))) - 0.3 * np.log(noise)
         for noise in _LABEL_NOISES
     ]
     return float(min(losses) + 0.1 * log_temperature**2) / len(labels), float(_LABEL_NOISES[np.argmin(losses)])
@@ -138,22 +138,24 @@ class ClassFold(Fold):
         self.train_labels = labels[~held]
         self.test_labels = labels[scored]
         self.test_scores = self.scores[scored[held]]
-        self._by_neighbourhood: dict[tuple[int, int], Prototypes] = {}
+        self._by_neighbourhood: dict[tuple[int, int], MixtureComponents] = {}
 
     def mixture(self, smoothing: Smoothing) -> Mixture:
         """The mixture of the training rows, with each component in one class."""
         key = smoothing.neighbours, smoothing.dimensions
         if key not in self._by_neighbourhood:
             count = max(self.n_prototypes if smoothing.neighbours else 0, self.train_labels.shape[1])
-            self._by_neighbourhood[key] = class_prototypes(self.components, self.train_labels, count, *key)
+            self._by_neighbourhood[key] = class_mixture_components(self.components, self.train_labels, count, *key)
         return smoothed_mixture(self.components, smoothing, self._by_neighbourhood[key])
 
     def held_out_labels(self, mixture: Mixture) -> HeldOutLabels:
         """The held-out rows' labels, and their log-likelihoods under each component of the mixture."""
-        assert mixture.chances is not None
+        assert mixture.class_probabilities is not None
         fields = linalg.cho_solve(linalg.cho_factor(mixture.within), mixture.centres.T)
         log_likelihoods = self.test_scores @ fields - 0.5 * np.sum(fields.T * mixture.centres, axis=1)
-        return HeldOutLabels(log_likelihoods.astype(np.float32), mixture.weights, mixture.chances, self.test_labels)
+        return HeldOutLabels(
+            log_likelihoods.astype(np.float32), mixture.weights, mixture.class_probabilities, self.test_labels
+        )
 
 
 class ClassSearch(Search):
@@ -184,7 +186,7 @@ class ClassSearch(Search):
     def _full_rank_error(self, s: Smoothing) -> float:
         # Only the few rows near a class boundary decide the loss, so it is noisy. Each departure from the simplest
         # model is therefore charged some nats.
-        penalty = 3 * bool(s.neighbours) + (s.dimensions != Smoothing.dimensions) + sum(x < 1 for x in s.trust)
+        penalty = 3 * bool(s.neighbours) + (s.dimensions != Smoothing.dimensions) + sum(x < 1 for x in s.cross_view)
         loss = _at_best_temperature([fold.held_out_labels(fold.mixture(s)) for fold in self.folds])[0]
         n_scored = sum(len(fold.test_labels) for fold in self.folds)
         n_observed = np.sum(self.labels == 1)  # Imputed labels don't count.
@@ -234,7 +236,7 @@ def tempered(estimate: FactorEstimate, views: Sequence[int], temperature: float)
     return dataclasses.replace(estimate, shared=shared, centres=np.linalg.solve(upper, centres.T).T)
 
 
-def tune_confidence(
+def calibrate_label(
     tables: Sequence[np.ndarray],
     grouping: Grouping,
     counts: Mapping[int, np.ndarray],
@@ -256,7 +258,7 @@ def tune_confidence(
         The smoothing with those three set, and the held-out R squared of the labels; NaN with under 5 rows.
     """
     if len(labels) < 5:
-        return dataclasses.replace(smoothing, doubt=_LABEL_NOISES[-2]), np.nan
+        return dataclasses.replace(smoothing, label_noise=_LABEL_NOISES[-2]), np.nan
     folds = [_CalibrationFold(tables, counts, labels, held, fit) for held in grouping.held_out(_HELD_OUT_ROWS)]
 
     def loss_and_noise(s: Smoothing) -> tuple[float, float]:
@@ -270,7 +272,7 @@ def tune_confidence(
             candidates = [dataclasses.replace(best, strengths=x) for x in strength_candidates(best.strengths, view)]
             best = min(candidates, key=loss_and_noise)
     score = _r_squared([fold.held_out_labels(best) for fold in folds])
-    return dataclasses.replace(best, doubt=loss_and_noise(best)[1]), score
+    return dataclasses.replace(best, label_noise=loss_and_noise(best)[1]), score
 
 
 class _CalibrationFold:
@@ -300,14 +302,14 @@ class _CalibrationFold:
             for mask in np.unique(present, axis=0)
         ]
         self.count_terms = {
-            view: count_log_likelihoods(x[rows], *prototype_rates(x[~held], self.estimate))
+            view: count_log_likelihoods(x[rows], *component_rates(x[~held], self.estimate))
             for view, x in counts.items()
         }
 
     def held_out_labels(self, s: Smoothing) -> HeldOutLabels:
         """The labels, and the rows' log-likelihoods at the temperature and the strengths of this smoothing."""
         estimate = tempered(self.estimate, self.gaussian_views, s.temperature)
-        assert estimate.chances is not None
+        assert estimate.class_probabilities is not None
         centres = estimate.centres
         maps = {view: _information_map(estimate, view) for view in self.gaussian_views}
         total = np.zeros((len(self.labels), len(centres)))
@@ -319,7 +321,7 @@ class _CalibrationFold:
                 total[rows] += 0.5 * np.sum((fields - centres) * centres, axis=1)
         total += sum(by_strength[s.strengths[view]] for view, by_strength in self.count_terms.items())
         total -= total.max(axis=1, keepdims=True)
-        return HeldOutLabels(total.astype(np.float32), estimate.weights, estimate.chances, self.labels)
+        return HeldOutLabels(total.astype(np.float32), estimate.weights, estimate.class_probabilities, self.labels)
 
 
 def _information_map(estimate: FactorEstimate, view: int) -> np.ndarray:

@@ -5,7 +5,6 @@ some rows have is handled first: the labelled rows are kept in the sample, and t
 by semi-supervised regression.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ _CELLS_PER_READ = 2**18
 """How much of a streamed block is read at a time."""
 
 
-def completed_tables(
+def imputed_tables(
     tables: Sequence[np.ndarray], grouping: Grouping, fit: Callable[[list[np.ndarray]], FactorEstimate]
 ) -> list[np.ndarray]:
     """Impute missing values with antithetic draws from their conditional distribution.
@@ -137,7 +136,7 @@ def complete_target(views: Mapping[str, Family], data: dict[str, np.ndarray], ta
     variances = {}
     if len(target) == 1 and n_classes(views[target[0]]):
         (name,) = target
-        result = calibrated(propagate(tables, as_chances(data[name]), np.flatnonzero(labelled), grouping))
+        result = calibrated(propagate(tables, as_class_probabilities(data[name]), np.flatnonzero(labelled), grouping))
         expected[name] = result.predictions[:, -views[name].size :]
     else:
         joined = np.hstack([data[name].reshape(len(labelled), -1) for name in target])
@@ -167,14 +166,14 @@ def _roughly_imputed(tables: list[np.ndarray], grouping: Grouping) -> list[np.nd
 
     If they were filled with zeros, rows that lack the same view would be each other's nearest neighbours.
     """
-    smoothing = Smoothing(trust=(1.0,) * len(tables), shrinkage=0.3)
+    smoothing = Smoothing(cross_view=(1.0,) * len(tables), shrinkage=0.3)
     n_private = [min(16, table.shape[1]) for table in tables]
-    copies = completed_tables(tables, grouping, lambda part: fit_factors(part, smoothing, 24, n_private, 0))
+    copies = imputed_tables(tables, grouping, lambda part: fit_factors(part, smoothing, 24, n_private, 0))
     means = [x.reshape(-1, *table.shape).mean(axis=0) for x, table in zip(copies, tables, strict=True)]
     return [x - x.mean(axis=0) for x in means]
 
 
-def as_chances(label: np.ndarray) -> np.ndarray:
+def as_class_probabilities(label: np.ndarray) -> np.ndarray:
     """Return a binary or categorical block as class probabilities, (rows, classes). A binary one has two classes."""
     flat = label.reshape(len(label), -1).astype(float)
     return np.hstack([1 - flat, flat]) if flat.shape[1] == 1 else flat
@@ -195,32 +194,10 @@ def target_sample(views: Mapping[str, Family], data: Mapping[str, Any], target: 
     size = encoded.sample_size()
     if size == encoded.n_rows:
         return encoded.take(np.arange(size))
-    rows = np.union1d(labelled_rows(data, target, size - 1), _first_rows_of_each_class(views, data, target))[:size]
+    rows = np.union1d(Encoded(data).observed_rows(target, size - 1), _first_rows_of_each_class(views, data, target))[
+        :size
+    ]
     return encoded.take(np.union1d(rows, encoded.sample_positions(size - len(rows))))
-
-
-def labelled_count(data: Mapping[str, Any], target: Sequence[str]) -> int:
-    """Count the rows that have the target's most often observed column."""
-    return max(int(summary(data[name]).count.max()) for name in target)
-
-
-def labelled_rows(data: Mapping[str, Any], target: Sequence[str], most: int) -> np.ndarray:
-    """Find the indices of the rows in which any of the target is observed, in one pass over arrays or streams.
-
-    If there are more than `most`, they are thinned evenly, to between `most` and half of that.
-    """
-    blocks = [data[name] for name in target]
-    kept = np.zeros(0, int)
-    stride = 1
-    n_labelled = 0
-    for part in chunks(len(blocks[0]), sum(math.prod(x.shape[1:]) for x in blocks), _CELLS_PER_READ):
-        rows = part.start + np.flatnonzero(_any_observed([x[part] for x in blocks]))
-        kept = np.r_[kept, rows[-n_labelled % stride :: stride]]
-        n_labelled += len(rows)
-        while len(kept) > most:
-            kept = kept[::2]
-            stride *= 2
-    return kept
 
 
 def _first_rows_of_each_class(
@@ -233,7 +210,7 @@ def _first_rows_of_each_class(
     label = data[target[0]]
     by_class = [np.zeros(0, int)] * count
     for part in chunks(len(label), count, _CELLS_PER_READ):
-        one_hot = as_chances(label[part])
+        one_hot = as_class_probabilities(label[part])
         for c in range(count):
             by_class[c] = np.r_[by_class[c], part.start + np.flatnonzero(one_hot[:, c] == 1)][:_ROWS_PER_CLASS]
     return np.concatenate(by_class)

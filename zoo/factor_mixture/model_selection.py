@@ -12,9 +12,9 @@ from mvh.families import Family
 from mvh.zoo.factor_mixture.counts import tune_counts
 from mvh.zoo.factor_mixture.energy import is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
-from mvh.zoo.factor_mixture.labels import ClassSearch, TargetSearch, tune_confidence
-from mvh.zoo.factor_mixture.missing import Completed, as_chances, complete_target, target_sample
-from mvh.zoo.factor_mixture.scaling import as_modelled, at_mean_depth, standardised
+from mvh.zoo.factor_mixture.labels import ClassSearch, TargetSearch, calibrate_label
+from mvh.zoo.factor_mixture.missing import Completed, as_class_probabilities, complete_target, target_sample
+from mvh.zoo.factor_mixture.scaling import at_mean_total, standardised, with_discrete_noise
 from mvh.zoo.factor_mixture.validation import choose
 
 MAX_PROTOTYPES = 2000
@@ -121,24 +121,26 @@ def plan_labelled_factors(
 ) -> FactorPlan:
     """The same for the other `views` of a class label that has no missing values. Sizes that are given are kept."""
     tables, counts = _tables(views, data)
-    labels = as_chances(label)
+    labels = as_class_probabilities(label)
     most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
     smoothing, shared, private, *_ = ClassSearch(tables, Encoded(data).grouping, most, labels).choose(n_shared)
     sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}
     count = max(most if smoothing.neighbours else 0, labels.shape[1])
 
     def fit(part: list[np.ndarray], own: np.ndarray) -> FactorEstimate:
-        return as_modelled(fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values())
+        return with_discrete_noise(
+            fit_factors(part, smoothing, shared, list(sizes.values()), count, own), views.values()
+        )
 
     return FactorPlan(
-        shared, sizes, count, *tune_confidence(tables, Encoded(data).grouping, counts, labels, smoothing, fit), {}
+        shared, sizes, count, *calibrate_label(tables, Encoded(data).grouping, counts, labels, smoothing, fit), {}
     )
 
 
 def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
     """The standardised views, and position -> raw values for those that are counts."""
     tables = [table for table, _, _ in standardised(views, data)]
-    counts = {i: at_mean_depth(f, data[n]) for i, (n, f) in enumerate(views.items()) if is_counts(f)}
+    counts = {i: at_mean_total(f, data[n]) for i, (n, f) in enumerate(views.items()) if is_counts(f)}
     return tables, counts
 
 

@@ -18,7 +18,7 @@ from mvh._folds import Grouping, units_to_leave_out
 from mvh.zoo._leave_one_out import left_out_residuals
 from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.components import column_weights, principal_components
-from mvh.zoo.factor_mixture.estimate import agreement
+from mvh.zoo.factor_mixture.estimate import agreement_coordinates
 
 _GRAPH_NEIGHBOURS = 10
 _GRAPH_EIGENVECTORS = 96
@@ -66,8 +66,8 @@ def propagate(tables: Sequence[np.ndarray], target: np.ndarray, labelled: np.nda
     points = _normalised(components.scores)
     features = [
         points,
-        _normalised(agreement(components, 64)),
-        _normalised(agreement(components, 16)),
+        _normalised(agreement_coordinates(components, 64)),
+        _normalised(agreement_coordinates(components, 16)),
         *_graph_features(points),
     ]
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from mvh import Family, Multinomial
 from mvh._encoded import Encoded
-from mvh.zoo.factor_mixture.energy import LEAST_NOISE, Coordinates, Loadings, is_counts
+from mvh.zoo.factor_mixture.energy import MIN_NOISE, Coordinates, Loadings, is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 
-LEAST_DISCRETE_SCALE = 0.5
+MIN_DISCRETE_SCALE = 0.5
 """The least scale of a discrete column, which is a fair coin's standard deviation.
 
 If rare events were scaled up to unit variance, their weights would be too strong for mean-field inference.
@@ -41,12 +41,12 @@ def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) ->
     result = []
     for name, values in Encoded({name: data[name] for name in views}).sample().items():
         family = views[name]
-        table = at_mean_depth(family, values)
+        table = at_mean_total(family, values)
         if is_counts(family):
             table = np.log1p(table)
         means, variances = Encoded({name: table}).marginals()
-        scale = np.maximum(np.sqrt(variances[name]), LEAST_DISCRETE_SCALE * family.discrete)
-        if family._midpoint is not None:
+        scale = np.maximum(np.sqrt(variances[name]), MIN_DISCRETE_SCALE * family.discrete)
+        if family._binary_midpoint is not None:
             scale = np.full_like(scale, discrete_scale(family))
         if isinstance(family, Coordinates):
             scale = np.ones_like(scale)
@@ -54,7 +54,7 @@ def standardised(views: Mapping[str, Family], data: Mapping[str, np.ndarray]) ->
     return result
 
 
-def at_mean_depth(family: Family, x: np.ndarray) -> np.ndarray:
+def at_mean_total(family: Family, x: np.ndarray) -> np.ndarray:
     """Flatten a view to (rows, columns), and normalise the library sizes if it is multinomial.
 
     Each multinomial row is scaled to the mean total of the columns that it has. A row whose total is 0 becomes missing.
@@ -70,10 +70,10 @@ def at_mean_depth(family: Family, x: np.ndarray) -> np.ndarray:
 
 def discrete_scale(family: Family) -> float:
     """The scale of a family whose elements take two values: the greatest standard deviation that they can have."""
-    return LEAST_DISCRETE_SCALE * (family.bounds[1] - family.bounds[0])
+    return MIN_DISCRETE_SCALE * (family.bounds[1] - family.bounds[0])
 
 
-def as_modelled(estimate: FactorEstimate, families: Iterable[Family]) -> FactorEstimate:
+def with_discrete_noise(estimate: FactorEstimate, families: Iterable[Family]) -> FactorEstimate:
     """The estimate with the noise variances of its discrete views moved towards 1.
 
     A discrete unit responds to a field in proportion to its whole variance, not to its noise variance alone. Many
@@ -87,7 +87,7 @@ def as_modelled(estimate: FactorEstimate, families: Iterable[Family]) -> FactorE
     return dataclasses.replace(estimate, noise=noise)
 
 
-def start_loadings(
+def initialize_loadings(
     view: Loadings, rows: int, offset: np.ndarray, scale: np.ndarray, a: np.ndarray, b: np.ndarray, noise: np.ndarray
 ) -> None:
     """Set one view's parameters, in place. The bias of a binary or categorical view is left to `set_discrete_units`.
@@ -104,7 +104,7 @@ def start_loadings(
         a = a * scale[:, None]
         b = b * scale[:, None]
         scale = np.ones_like(scale)
-    if not family.quadratic and family._midpoint is None:
+    if not family.quadratic and family._binary_midpoint is None:
         smoothed_mean = as_parameter((rows * offset + 0.25) / (rows + 0.5)).reshape(family.shape)
         view.bias[...] = family.match(smoothed_mean, as_parameter(scale**2).reshape(family.shape)).field.ravel()
     view.offset[...] = as_parameter(offset)
@@ -116,8 +116,8 @@ def start_loadings(
 
 
 def set_noise(view: Loadings, noise: np.ndarray) -> None:
-    """Set a view's noise variances, (columns,), in standardised units. None goes below twice `LEAST_NOISE`."""
-    view.log_noise[...] = as_parameter(np.log(np.maximum(noise - LEAST_NOISE, LEAST_NOISE)))
+    """Set a view's noise variances, (columns,), in standardised units. None goes below twice `MIN_NOISE`."""
+    view.log_noise[...] = as_parameter(np.log(np.maximum(noise - MIN_NOISE, MIN_NOISE)))
 
 
 def as_parameter(x: np.ndarray) -> Array:

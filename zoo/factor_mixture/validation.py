@@ -20,9 +20,9 @@ from mvh.zoo._search import tune
 from mvh.zoo.factor_mixture.components import column_weights, principal_components
 from mvh.zoo.factor_mixture.estimate import (
     Mixture,
-    Prototypes,
+    MixtureComponents,
     Smoothing,
-    find_prototypes,
+    find_mixture_components,
     outside_variance,
     private_factors,
     shared_directions,
@@ -85,7 +85,7 @@ def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int
     if max_prototypes and halves[1].size:
         between = Search(halves, grouping, max_prototypes).choose(n_shared)
         if between.smoothing.neighbours:
-            smoothing = dataclasses.replace(between.smoothing, trust=(1.0,), damping=0.0)
+            smoothing = dataclasses.replace(between.smoothing, cross_view=(1.0,), damping=0.0)
             return Choice(smoothing, max(choice.n_shared, between.n_shared), choice.n_private, between.score)
     return choice
 
@@ -118,13 +118,13 @@ class Fold:
             for table, span in zip(test, self.components.spans, strict=True)
         ]
         self.n_prototypes = min(len(train[0]), max_prototypes)
-        self._prototypes: dict[tuple[int, int], Prototypes] = {}
+        self._prototypes: dict[tuple[int, int], MixtureComponents] = {}
 
     def mixture(self, smoothing: Smoothing) -> Mixture:
         """Estimate a Gaussian mixture, with a tied covariance of full rank, from the training rows."""
         key = (smoothing.neighbours, smoothing.dimensions)
         if smoothing.neighbours and key not in self._prototypes:
-            self._prototypes[key] = find_prototypes(self.components, self.n_prototypes, *key)
+            self._prototypes[key] = find_mixture_components(self.components, self.n_prototypes, *key)
         return smoothed_mixture(self.components, smoothing, self._prototypes.get(key))
 
     def errors_of_the_mean(self) -> np.ndarray:
@@ -246,7 +246,7 @@ class Search:
     def choose(self, n_shared: int | None) -> Choice:
         """Run the search. The number of shared factors is chosen only if `n_shared` is None."""
         if not self.folds:
-            return Choice(Smoothing(trust=(1.0,) * self.n_views, shrinkage=0.5), n_shared or 1, 1, np.nan)
+            return Choice(Smoothing(cross_view=(1.0,) * self.n_views, shrinkage=0.5), n_shared or 1, 1, np.nan)
         smoothing = self._tuned_smoothing()
 
         @functools.cache
@@ -285,7 +285,7 @@ class Search:
         def tune_shrinkage(s: Smoothing) -> Smoothing:
             return tune(error, tune(error, s, "shrinkage", SHRINKAGES), "damping", DAMPINGS)
 
-        best = tune_shrinkage(tune_shrinkage(Smoothing(trust=(1.0,) * self.n_views)))
+        best = tune_shrinkage(tune_shrinkage(Smoothing(cross_view=(1.0,) * self.n_views)))
 
         if self.n_prototypes > 1 and self.n_rows >= 4 * NEIGHBOURS[0]:
             rows_per_component = self.n_rows / self.n_prototypes
@@ -299,8 +299,10 @@ class Search:
 
         if 1 < self.n_views <= MAX_VIEWS_TO_WEIGHT:
             for view in self.view_order:
-                weights = [(*best.trust[:view], weight, *best.trust[view + 1 :]) for weight in CROSS_VIEW_WEIGHTS]
-                best = tune(error, best, "trust", weights)
+                weights = [
+                    (*best.cross_view[:view], weight, *best.cross_view[view + 1 :]) for weight in CROSS_VIEW_WEIGHTS
+                ]
+                best = tune(error, best, "cross_view", weights)
         best = tune_shrinkage(best)
         if self.n_views == 1 or self.judged != slice(None) or not self.breaks_ties:
             return best
@@ -332,9 +334,9 @@ class Search:
 
     def _uncoupled(self, s: Smoothing) -> Smoothing:
         """Make the scored views nearly independent of the others, for data in which no dependence was found."""
-        weights = np.array(s.trust)
+        weights = np.array(s.cross_view)
         weights[self.judged] = CROSS_VIEW_WEIGHTS[0]
-        return dataclasses.replace(s, trust=tuple(weights.tolist()), neighbours=0)
+        return dataclasses.replace(s, cross_view=tuple(weights.tolist()), neighbours=0)
 
     def _scores(self, errors: list[Any]) -> list[float]:
         """Return each view's held-out R squared."""

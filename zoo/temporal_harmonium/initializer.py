@@ -120,7 +120,7 @@ def add_jitter(windows: Windows, factors: FactorMixture) -> None:
     widen_factors(factors, {w.block: _JITTER * np.sum(np.asarray(w.filters[...]) ** 2, axis=1).ravel() for w in joint})
 
 
-def start_temporal(windows: Windows, factors: FactorMixture, data: Mapping[str, Any]) -> None:
+def initialize_temporal(windows: Windows, factors: FactorMixture, data: Mapping[str, Any]) -> None:
     """Initialise both terms of a `TemporalEnergy` from rows that hold each view and its past."""
     frames = {}
     for name, window in windows.views.items():

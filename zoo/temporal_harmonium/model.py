@@ -7,7 +7,7 @@ whole windows of frames, and it answers by filtering.
 import dataclasses
 import warnings
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -18,26 +18,26 @@ from mvh import Family, FitWarning
 from mvh._encoded import Data, Encoded
 from mvh.energies.base import State
 from mvh.estimators.energy_model import SWEEPS
-from mvh.estimators.fitting import check_settings
 from mvh.estimators.queries import log_likelihood
 from mvh.estimators.sequences import Sequences
+from mvh.estimators.train_config import check_settings
 from mvh.families.base import positive_integer
 from mvh.inference.plan import MAX_DENSE_UNITS
 from mvh.inference.posterior import choose_method
 from mvh.schema.limits import UnsuitableDataError
 from mvh.schema.row_order import Dependence
 from mvh.schema.schema import Schema
+from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.factor_mixture.energy import is_counts
-from mvh.zoo.factor_mixture.model import HarmoniumModel, Sizes
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Windows, past_of
 from mvh.zoo.temporal_harmonium.filter import Filter, FrameChunk
 from mvh.zoo.temporal_harmonium.initializer import (
     add_jitter,
     choose_lags,
+    initialize_temporal,
     initialize_windows,
     sampled_frames,
-    start_temporal,
     window_streams,
 )
 
@@ -73,7 +73,7 @@ class TemporalEnergy(MultiViewEnergy):
         return self.factors(self.windows(s))
 
     def initialize(self, data: State) -> None:
-        start_temporal(self.windows, self.factors, data)
+        initialize_temporal(self.windows, self.factors, data)
 
 
 class TemporalHarmonium(HarmoniumModel):
@@ -178,9 +178,8 @@ class TemporalHarmonium(HarmoniumModel):
         rows, notes = super()._arranged(data, Dependence(serial=True))
         return Encoded(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
 
-    def _fit(self, data: Data) -> None:
+    def _fit(self, data: Encoded) -> None:
         check_settings(self)
-        data = Encoded(data)
         starts = vars(self).get("_starts", np.zeros(1, int))
         if len(starts) == data.n_rows:
             raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
@@ -222,7 +221,7 @@ class TemporalHarmonium(HarmoniumModel):
                 warnings.filterwarnings("ignore", ".*(no better|worse) than (the|its) mean", FitWarning)
             return static._fit_encoded(Schema.of_blocks(windows.tables, tables), tables)
 
-    def _train(self, data: Data, checkpoint: Any) -> None:
+    def _train(self, data: Encoded, checkpoint: Any) -> NoReturn:
         raise ValueError(f"{type(self).__name__} can't be a layer of a stack. Fit the stack to its transform.")
 
     def _build(self) -> Any:

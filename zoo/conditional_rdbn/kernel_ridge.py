@@ -52,7 +52,9 @@ class Kernel:
         return (1 + self.smooth * r) * np.exp(-r)
 
 
-def start_radial(layer: nnx.Module, x: np.ndarray, y: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
+def fit_kernel_ridge_layer(
+    layer: nnx.Module, x: np.ndarray, y: np.ndarray, units: np.ndarray | None = None
+) -> np.ndarray:
     """Fit a layer in place by kernel ridge regression. Each row becomes one of its landmarks.
 
     Args:
