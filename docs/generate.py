@@ -4,7 +4,7 @@ import html
 import inspect
 import re
 from pathlib import Path
-from types import ModuleType
+from types import GenericAlias, ModuleType
 
 from latex2mathml.converter import convert
 from mkdocs.config.defaults import MkDocsConfig
@@ -50,7 +50,10 @@ def _page(module: ModuleType) -> str:
     """Each public name, documented from where it is defined: a reader of the source can't follow a lazy import."""
     parts = [f"# {module.__name__}", module.__doc__ or ""]
     for name in module.__all__:
-        if not inspect.ismodule(found := getattr(module, name)):
+        found = getattr(module, name)
+        if isinstance(found, GenericAlias):
+            parts.append(f"## {module.__name__}.{name}\n\n`{found}`")
+        elif not inspect.ismodule(found):
             options = {"heading": f"{module.__name__}.{name}", "toc_label": name}
             options |= {"inherited_members": "true"} if found is mvh.Family else {}
             lines = "".join(f"\n      {key}: {value}" for key, value in options.items())

@@ -66,9 +66,7 @@ def find_data(args: argparse.Namespace, *patterns: str, how: str) -> Path:
         for path in sorted(args.data.expanduser().glob(pattern)):
             return path
     where = f"{str(args.data)!r} has no {' or '.join(patterns)}" if args.data else "No data folder was given"
-    stop(
-        f"{where}. {how} Name the folder with --data or MVH_DATA; see docs/reference/datasets.md. --quick needs no data."
-    )
+    stop(f"{where}. {how} Name the folder with --data or MVH_DATA; see docs/reference/datasets.md. --quick needs none.")
 
 
 class Results:

@@ -43,6 +43,7 @@ _HOMES = {
     "compare": "evaluation",
     "datasets": "datasets",
     "evaluation": "evaluation",
+    "extend": "extend",
     "testing": "testing",
     "zoo": "zoo",
 }

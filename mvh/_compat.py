@@ -33,6 +33,27 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
 }
 """Old module -> the module that has its contents now, and old name -> new name for those that were renamed."""
 
+_OF_EVERY_LAYER = "batch_size epochs families learning_rate optimizer random_state scale sweeps target trainer"
+FIRST_ARGUMENTS = {
+    "EnergyModel": f"energy options {_OF_EVERY_LAYER}",
+    "ConvolutionalHarmonium": f"filter_size n_filters n_shared stride {_OF_EVERY_LAYER}",
+    "GatedHarmonium": f"n_factors n_hidden {_OF_EVERY_LAYER}",
+    "Harmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
+    "MultimodalDBM": f"n_private n_shared {_OF_EVERY_LAYER}",
+    "MultiViewHarmonium": f"hidden_family n_private n_shared {_OF_EVERY_LAYER}",
+    "MultiWingHarmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
+    "RBM": f"n_hidden {_OF_EVERY_LAYER}",
+    "SpikeSlabHarmonium": f"n_hidden {_OF_EVERY_LAYER}",
+    "CD": "k",
+    "PCD": "chains k",
+    "ParallelTempering": "chains k temperatures",
+    "MultiPrediction": "entries likelihood noise sweeps weight",
+}
+"""The arguments that each layer and trainer had in version 0.1.0, whose checkpoints hold a hash of all of them.
+
+Never add to this table: a new class or a new argument needs no entry.
+"""
+
 
 class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports an old path as a module that forwards every name."""

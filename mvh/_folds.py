@@ -83,13 +83,12 @@ class Grouping:
         count = min(FOLDS, self.n_units, -(-FOLDS * enough // max(independent, 1)))
         return [numbers == fold for fold in range(count)]
 
+    def units_to_leave_out(self) -> np.ndarray:
+        """Return each row's unit for leave-one-out validation, of shape (rows,).
 
-def units_to_leave_out(grouping: Grouping) -> np.ndarray:
-    """Return each row's unit for leave-one-out validation, of shape (rows,).
-
-    These are `grouping.units()`, except that a time series is cut into ten long segments. A smoother can interpolate a
-    short run from the rows around it, which would understate its error.
-    """
-    if grouping.serial and grouping.labels is None:
-        return np.arange(grouping.n_rows) * min(_SERIES_SEGMENTS, grouping.n_rows) // grouping.n_rows
-    return grouping.units()
+        These are `units()`, except that a time series is cut into ten long segments. A smoother can interpolate a
+        short run from the rows around it, which would understate its error.
+        """
+        if self.serial and self.labels is None:
+            return np.arange(self.n_rows) * min(_SERIES_SEGMENTS, self.n_rows) // self.n_rows
+        return self.units()

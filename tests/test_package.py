@@ -1,6 +1,7 @@
 """The wheel, the public names and the order of imports."""
 
 import ast
+import graphlib
 import pkgutil
 import re
 import shutil
@@ -28,7 +29,8 @@ ORDER = [
     "testing",
 ]
 PURE = ORDER[:4]
-PUBLIC = {"mvh": mvh, **{f"mvh.{name}": getattr(mvh, name) for name in ("zoo", "datasets", "evaluation", "testing")}}
+MODULES = "zoo", "datasets", "evaluation", "extend", "testing"
+PUBLIC = {"mvh": mvh, **{f"mvh.{name}": getattr(mvh, name) for name in MODULES}}
 IMPURE_MODULES = ("pandas", "matplotlib", "PIL", "tqdm", "logging", "safetensors", "pathlib", "shutil", "tempfile")
 IMPURE_CALLS = {"print", "open", "input", "save", "savez", "savetxt", "load", "restore", "loadtxt", "memmap", "tofile"}
 
@@ -101,20 +103,44 @@ def test_a_package_imports_only_those_before_it(package):
 
 
 def test_the_top_level_helpers_import_no_package():
-    helpers = [path for path in (ROOT / "mvh").glob("*.py") if path.name != "__main__.py"]
+    helpers = [path for path in (ROOT / "mvh").glob("*.py") if path.stem not in ("__main__", "extend")]
     assert [
         (path.name, name) for path in helpers for name in reached(path) if package_of(name) in (*ORDER, "zoo")
     ] == []
 
 
-def test_the_zoo_imports_nothing_that_uses_it():
-    users = ORDER[ORDER.index("estimators") + 1 :]
-    assert [(path.name, name) for path in sources("zoo") for name in reached(path) if package_of(name) in users] == []
+def test_the_zoo_imports_only_mvh_and_its_extension_interface():
+    allowed = {f"{module.__name__}.{name}" for module in (mvh, mvh.extend) for name in module.__all__}
+    allowed -= {"mvh.compare", "mvh.datasets", "mvh.evaluation", "mvh.testing"}
+    found = {(path.name, name) for path in sources("zoo") for name in reached(path) if name.startswith("mvh.")}
+    outside = {pair for pair in found if not pair[1].startswith("mvh.zoo") and pair[1] not in allowed}
+    assert found and outside == set()
+
+
+def test_the_engine_names_no_model():
+    """Docstrings may give examples. Code may not, but for the tables of names and the command line's defaults."""
+    models = {*mvh.zoo.__all__, "factors", "windows", "prototype", "PROTOTYPE", "FactorMixture"}
+    for path in (path for package in ORDER[: ORDER.index("datasets")] for path in sources(f"mvh/{package}")):
+        words = {getattr(node, "attr", None) for node in nodes(path)}
+        words |= {node.value for node in nodes(path) if isinstance(node, ast.Constant)}
+        words |= {name.rpartition(".")[2] for name in reached(path)}
+        assert path.name == "registry.py" or not words & models, path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in sources("mvh") + sources("zoo")}
+    paths = {re.sub("^zoo", "mvh.zoo", name): path for name, path in paths.items() if "__" not in name}
+    imports = {
+        module: {found for name in reached(path) for found in (name, name.rpartition(".")[0]) if found in paths}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(paths)
 
 
 def test_a_zoo_model_has_no_sampler_and_no_gradient():
-    barred = ("grad", "value_and_grad", "jvp", "vjp", "scan", "fori_loop", "while_loop", "sample", "gibbs")
-    for path in (ROOT / "zoo").glob("*.py"):
+    barred = ("grad", "value_and_grad", "jvp", "vjp", "scan", "fori_loop", "while_loop", "gibbs")
+    own_algorithms = ROOT / "zoo" / "baselines", ROOT / "zoo" / "temporal_harmonium" / "filter.py"
+    for path in (path for path in sources("zoo") if not any(map(path.is_relative_to, own_algorithms))):
         assert [name for name in called(path) if name in barred] == [], path.name
 
 
@@ -138,7 +164,7 @@ def test_scripts_use_public_names_only(folder):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_no_submodule_shares_a_public_name(name):
     """Importing it would replace the function of that name."""
-    submodules = {found.name for found in pkgutil.iter_modules(PUBLIC[name].__path__)}
+    submodules = {found.name for found in pkgutil.iter_modules(getattr(PUBLIC[name], "__path__", []))}
     assert [shared for shared in submodules & set(PUBLIC[name].__all__) if f"{name}.{shared}" not in PUBLIC] == []
 
 

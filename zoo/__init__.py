@@ -1,6 +1,7 @@
 """Ready-made models, and the baselines to judge them by."""
 
-from mvh._lazy import lazy_getattr
+from importlib import import_module
+from typing import Any
 
 _HOMES = {
     "MultiViewHarmonium": "multi_view_harmonium",
@@ -28,7 +29,13 @@ _HOMES = {
 }
 
 __all__ = list(_HOMES)
-__getattr__ = lazy_getattr(__name__, _HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    """Import a model when it is first used."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -3,14 +3,8 @@
 import dataclasses
 from typing import Any
 
-from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.stack import Stack
-from mvh.estimators.stack_training import naming_layer
-from mvh.estimators.train_config import TrainConfig
-from mvh.families.base import positive_integer
-from mvh.schema.schema import Schema
-from mvh.training.contrastive import CD, PCD
-from mvh.training.prediction import MultiPrediction
+from mvh import CD, PCD, EnergyModel, MultiPrediction, Stack
+from mvh.extend import Schema, TrainConfig, naming_layer, positive_integer
 from mvh.zoo._harmoniums import FACTOR_FAMILIES, hidden_units
 from mvh.zoo.factor_mixture.energy import n_classes, suits_factors
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mvh._arrays import group_by_mask
+from mvh.extend import group_by_mask
 from mvh.zoo._linalg import chunks, fill
 
 

@@ -1,25 +1,30 @@
 """What the zoo's harmoniums share: hidden families by name, and numbers of units chosen from the data."""
 
 import copy
+import difflib
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mvh._encoded import Encoded
-from mvh.data.messages import suggest
-from mvh.estimators.energy_model import EnergyModel, ModelSpec
-from mvh.estimators.train_config import asks_for_steps
-from mvh.families.base import Family, positive_integer
-from mvh.families.names import FAMILIES
-from mvh.schema.schema import Schema
+import mvh
+from mvh import EnergyModel, Family
+from mvh.extend import Encoded, ModelSpec, Schema, positive_integer
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, is_counts, n_classes, suits_factors
 from mvh.zoo.factor_mixture.initializer import FactorInitializer, estimate_suffices, is_fully_estimated
 from mvh.zoo.factor_mixture.model_selection import MAX_PROTOTYPES, select
 
 FACTOR_FAMILIES = ("gaussian", "truncated_gaussian", "double_relu")
 """Hidden units that need the `FactorMixture` term to be normalisable."""
-_HIDDEN_FAMILIES = (*FACTOR_FAMILIES, "bernoulli", "spin", "multinomial", "noisy_relu")
+_HIDDEN_FAMILIES: dict[str, Callable[[int], Family]] = {
+    "gaussian": mvh.Gaussian,
+    "truncated_gaussian": mvh.TruncatedGaussian,
+    "double_relu": mvh.DoubleReLU,
+    "bernoulli": mvh.Bernoulli,
+    "spin": mvh.Spin,
+    "multinomial": mvh.Multinomial,
+    "noisy_relu": mvh.NoisyReLU,
+}
 MOST_FACTORS = 8192
 _FEW_LABELS = 400
 
@@ -36,14 +41,15 @@ class Sizes(NamedTuple):
 
 def hidden_units(family: str | type[Family], n: int) -> Family:
     """`n` hidden units of the named family, or of a user's own class."""
-    if isinstance(family, type) and issubclass(family, Family) and family not in FAMILIES.values():
+    if isinstance(family, type) and issubclass(family, Family) and not family.__module__.startswith("mvh."):
         return family(n)
     if not isinstance(family, str) or family not in _HIDDEN_FAMILIES:
+        close = difflib.get_close_matches(str(family).lower(), _HIDDEN_FAMILIES, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(
-            f"Unknown hidden_family {family!r}.{suggest(family, _HIDDEN_FAMILIES)} Use one of"
-            f" {', '.join(_HIDDEN_FAMILIES)}, or leave it out."
+            f"Unknown hidden_family {family!r}.{hint} Use one of {', '.join(_HIDDEN_FAMILIES)}, or leave it out."
         )
-    return FAMILIES[family](n)
+    return _HIDDEN_FAMILIES[family](n)
 
 
 class HarmoniumModel(EnergyModel):
@@ -135,7 +141,7 @@ class HarmoniumModel(EnergyModel):
         trial = copy.copy(self).set_params(epochs=self.epochs or None)
         trial.schema_ = schema
         target = trial._target_blocks()
-        if not target or asks_for_steps(trial) or trial._hidden_family() != "gaussian":
+        if not target or trial._asks_for_steps() or trial._hidden_family() != "gaussian":
             return False
         if not (is_fully_estimated(schema.blocks) and estimate_suffices(schema.blocks, data, target)):
             return False

@@ -12,16 +12,8 @@ from flax import nnx
 from jax import Array
 from sklearn.utils import Tags
 
-from mvh._encoded import Data, Encoded
-from mvh.energies.base import Energy, State
-from mvh.energies.conditionals import conditional
-from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
-from mvh.estimators.train_config import TrainConfig
-from mvh.families import Bernoulli, Family
-from mvh.schema.limits import UnsuitableDataError
-from mvh.schema.schema import Schema
-from mvh.training.initializers import Initializer
+from mvh import Bernoulli, Coupling, Energy, EnergyModel, Family, Unary, conditional
+from mvh.extend import Encoded, Initializer, ModelSpec, Schema, State, TrainConfig, UnsuitableDataError
 from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 
 
@@ -170,7 +162,7 @@ class ConvolutionalHarmonium(EnergyModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
@@ -192,7 +184,7 @@ class ConvolutionalHarmonium(EnergyModel):
         # A step in a filter acts at every position at once.
         return dataclasses.replace(by_prediction(default), rate=default.rate / 3)
 
-    def _log_likelihood(self, data: Data) -> np.ndarray:
+    def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
         """Uncoupled pixels are filled and their density is taken off. Left missing, they would need annealing."""
         energy: Any = self.energy_
         filled = dict(data)

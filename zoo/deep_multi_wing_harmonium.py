@@ -4,10 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from mvh._encoded import Encoded
-from mvh.estimators.stack import Stack
-from mvh.estimators.stack_training import LayerTemplates
-from mvh.schema.schema import Schema
+from mvh import Stack
+from mvh.extend import Encoded, Schema
 from mvh.zoo._defaults import harmonium_layers
 from mvh.zoo.harmonium import Harmonium
 from mvh.zoo.multi_wing_harmonium import MultiWingEnergy, MultiWingHarmonium
@@ -47,7 +45,7 @@ class DeepMultiWingHarmonium(Stack):
     ) -> None:
         self._store(locals())
 
-    def _layer_templates(self, data: Encoded) -> LayerTemplates:
+    def _layer_templates(self, data: Encoded) -> list[Any]:
         *lower, top = harmonium_layers(self, data.n_rows, "n_hidden")
         return [*(functools.partial(_wing, layer, data.n_rows) for layer in lower), MultiWingHarmonium(**top)]
 

@@ -7,11 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh.energies.base import Energy, State
-from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.energy_model import SWEEPS
-from mvh.families import Categorical, Family
-from mvh.training.initializers import initialize_terms
+from mvh import Categorical, Coupling, Energy, Family, Unary
+from mvh.extend import State, initialize_terms
 from mvh.zoo._harmoniums import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture, LabelledFactorMixture
 
@@ -101,7 +98,7 @@ class MultiViewHarmonium(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

@@ -5,8 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from mvh.estimators.energy_model import SWEEPS
-from mvh.families import Family
+from mvh import Family
 from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy
 
@@ -43,7 +42,7 @@ class MultiWingHarmonium(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

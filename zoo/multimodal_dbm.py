@@ -9,13 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh._encoded import Encoded
-from mvh.energies.base import Energy, State
-from mvh.energies.terms import Coupling, Unary
-from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
-from mvh.estimators.train_config import TrainConfig
-from mvh.families import Bernoulli, Family
-from mvh.families.base import positive_integer
+from mvh import Bernoulli, Coupling, Energy, EnergyModel, Family, Unary
+from mvh.extend import Encoded, ModelSpec, State, TrainConfig, positive_integer
 from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 
 
@@ -73,7 +68,7 @@ class MultimodalDBM(EnergyModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

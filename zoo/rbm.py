@@ -5,8 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from mvh.estimators.energy_model import SWEEPS
-from mvh.families import Family
+from mvh import Family
 from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.harmonium import HarmoniumEnergy
 
@@ -32,7 +31,7 @@ class RBM(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

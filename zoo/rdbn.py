@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mvh._encoded import Encoded
-from mvh.estimators.stack import Stack
+from mvh import Stack
+from mvh.extend import Encoded
 from mvh.zoo._defaults import harmonium_layers
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
 

@@ -7,12 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh._encoded import Encoded
-from mvh.energies.base import Energy, State
-from mvh.energies.terms import Coupling, Filters, Unary
-from mvh.estimators.energy_model import SWEEPS, EnergyModel, ModelSpec
-from mvh.estimators.train_config import TrainConfig
-from mvh.families import Bernoulli, Family, Gaussian
+from mvh import Bernoulli, Coupling, Energy, EnergyModel, Family, Gaussian, Unary
+from mvh.extend import Encoded, Filters, ModelSpec, State, TrainConfig
 from mvh.zoo._defaults import by_prediction, sizes_of, usual_width
 from mvh.zoo.factor_mixture.energy import suits_factors
 
@@ -62,7 +58,7 @@ class SpikeSlabHarmonium(EnergyModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

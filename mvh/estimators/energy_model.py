@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -21,7 +22,6 @@ from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, like
 from mvh.estimators.saving import check_model_size, named_arrays, set_arrays
 from mvh.estimators.train_config import (
     TrainConfig,
-    asks_for_steps,
     check_settings,
     default_config,
     with_settings,
@@ -177,7 +177,7 @@ class EnergyModel(Estimator):
             initializer = initializer or initializer_of(blank, data, self._target_blocks())
             initialization = Initialization(blank, data, initializer, self.seed_)
             shown.update()
-            is_final = initializer.quality == "fitted" and not asks_for_steps(self) and initializer.suffices(data)
+            is_final = initializer.quality == "fitted" and not self._asks_for_steps() and initializer.suffices(data)
             if is_final:
                 checkpoint.put("start", [], now=True)  # It records the seed, which a repeated fit then takes.
                 self.energy_, self._corrections = initialization.estimate()
@@ -209,6 +209,10 @@ class EnergyModel(Estimator):
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:
             self._check_fit(data.sample(128), validated)
+
+    def _asks_for_steps(self) -> bool:
+        """Whether the user has set an argument that only gradient steps could honour."""
+        return any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
 
     def _energy_class(self) -> type[BaseEnergy]:
         cls = vars(self).get("energy") or getattr(self, "Energy", None)

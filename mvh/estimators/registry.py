@@ -25,26 +25,12 @@ GROUP = "mvh.models"
 GENERAL_MODELS = ("MultiViewHarmonium", "LinearGaussian")
 """Models that answer every kind of query. A message suggests them when another model can't answer one."""
 
-_OF_EVERY_LAYER = "batch_size epochs families learning_rate optimizer random_state scale sweeps target trainer"
-FIRST_ARGUMENTS = {
-    "EnergyModel": f"energy options {_OF_EVERY_LAYER}",
-    "ConvolutionalHarmonium": f"filter_size n_filters n_shared stride {_OF_EVERY_LAYER}",
-    "GatedHarmonium": f"n_factors n_hidden {_OF_EVERY_LAYER}",
-    "Harmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
-    "MultimodalDBM": f"n_private n_shared {_OF_EVERY_LAYER}",
-    "MultiViewHarmonium": f"hidden_family n_private n_shared {_OF_EVERY_LAYER}",
-    "MultiWingHarmonium": f"hidden_family n_hidden {_OF_EVERY_LAYER}",
-    "RBM": f"n_hidden {_OF_EVERY_LAYER}",
-    "SpikeSlabHarmonium": f"n_hidden {_OF_EVERY_LAYER}",
-    "CD": "k",
-    "PCD": "chains k",
-    "ParallelTempering": "chains k temperatures",
-    "MultiPrediction": "entries likelihood noise sweeps weight",
-}
-"""The arguments that each layer and trainer had in version 0.1.0, whose checkpoints hold a hash of all of them.
-
-Never add to this table: a new class or a new argument needs no entry.
-"""
+MEAN_BASELINE = "MeanBaseline"
+"""The model that predicts the training mean. A model that does no better has learned nothing."""
+MEAN_BASELINE_ALIASES = ("mean",)
+"""Other names by which that model is recognised, in a comparison that has lost its record of the classes."""
+REPORT_BASELINES = ("KernelRidgeBaseline", "NeighborsBaseline", "RidgeBaseline", MEAN_BASELINE)
+"""The models that a report fits when it is given no comparison."""
 
 
 @runtime_checkable

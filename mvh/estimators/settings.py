@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 import mvh
-from mvh.estimators.registry import FIRST_ARGUMENTS
+from mvh._compat import FIRST_ARGUMENTS
 from mvh.families import Family
 
 VERSION = "mvh's version"

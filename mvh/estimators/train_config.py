@@ -151,11 +151,6 @@ def check_settings(model: Any) -> None:
         check_trainer(model.trainer)
 
 
-def asks_for_steps(model: Any) -> bool:
-    """Whether the user has set an argument that only gradient steps could honour."""
-    return any(getattr(model, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
-
-
 def without_optimizers(state: Mapping[str, Any]) -> dict[str, Any]:
     """A model's attributes with placeholders for Optax transformations, whose closures don't pickle."""
 

@@ -10,7 +10,7 @@ from sklearn.base import clone
 from mvh._encoded import Data
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
-from mvh.estimators.registry import model_class
+from mvh.estimators.registry import REPORT_BASELINES, model_class
 from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.comparison import Result, compare, score_model, tabulate, title_of
 from mvh.evaluation.tasks import (
@@ -24,7 +24,6 @@ from mvh.evaluation.tasks import (
 from mvh.schema.row_order import Dependence, arrange_rows, read_dependence
 from mvh.schema.schema import Schema, requested_families
 from mvh.schema.sequences import time_order
-from mvh.zoo._reference import REPORT_BASELINES
 
 HELD_OUT_FRACTION = 0.2
 MIN_ROWS = 20

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from mvh.data.messages import count
-from mvh.estimators.registry import kebab
+from mvh.estimators.registry import MEAN_BASELINE, MEAN_BASELINE_ALIASES, kebab
 from mvh.evaluation.scorers import SCORERS
 from mvh.evaluation.tasks import ARROW
-from mvh.zoo._reference import MEAN_BASELINE, MEAN_BASELINE_ALIASES
 
 TIE_TOLERANCE = 0.01
 """Values whose relative difference is less than this count as tied."""

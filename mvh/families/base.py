@@ -194,7 +194,7 @@ class Family(_Shaped):
             return 0 if self.discrete else -math.inf, math.inf
         if self.shape != self.unit_shape:
             return 0, 1
-        values = self._listed
+        values = self._custom_values
         return (0, self.n_values - 1) if values is None else (min(values), max(values))
 
     def per_element(self, per_unit: Array) -> Array:
@@ -288,7 +288,7 @@ class Family(_Shaped):
     # What the engine asks about the support. None of it is public.
 
     @property
-    def _listed(self) -> tuple[float, ...] | None:
+    def _custom_values(self) -> tuple[float, ...] | None:
         """A scalar unit's values if the class overrides `values`, as spins do. None if it has the default support."""
         if self.n_values is None or self.shape != self.unit_shape or type(self).values is Family.values:
             return None
@@ -327,13 +327,13 @@ class Family(_Shaped):
         """Per unit, whether `x` lies outside `bounds`."""
         return self.per_unit((x < self.bounds[0]) | (x > self.bounds[1])) > 0
 
-    def _nearest(self, x: Array) -> Array:
+    def _round_to_support(self, x: Array) -> Array:
         """The values of a discrete family that are nearest to the means `x`, in the same shape."""
         if self.shape != self.unit_shape:
             return jax.nn.one_hot(x.argmax(-1), x.shape[-1])
-        if self._listed is None:
+        if self._custom_values is None:
             return jnp.round(x)
-        values = jnp.asarray(self._listed, x.dtype)
+        values = jnp.asarray(self._custom_values, x.dtype)
         return values[jnp.abs(x[..., None] - values).argmin(-1)]
 
     def _split_at_zero(self, x: Array) -> Array:
@@ -369,7 +369,7 @@ class Family(_Shaped):
             return finite & jnp.isfinite(natural.precision) & (natural.precision > 0)
         return finite if self._is_bounded else finite & jnp.isfinite(self.log_partition(natural))
 
-    def _named(self, natural: Natural) -> dict[str, Array]:
+    def _parameter_dict(self, natural: Natural) -> dict[str, Array]:
         """The natural parameters under the names that an exported function returns them by."""
         return {"field": natural.field} | ({} if natural.precision is None else {"precision": natural.precision})
 
@@ -415,7 +415,7 @@ class FamilyDistribution(Distribution):
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
         low, high = self.family.bounds
-        if self.family.discrete and self.family._listed is None:
+        if self.family.discrete and self.family._custom_values is None:
             return constraints.integer_interval(low, high) if high < jnp.inf else constraints.integer_greater_than(low)
         if low > -jnp.inf:
             return constraints.interval(low, high) if high < jnp.inf else constraints.greater_than_eq(low)
@@ -444,16 +444,16 @@ def outside(family: Family, x: np.ndarray) -> np.ndarray:
     Missing values (NaN) are accepted, and so are fractions where the family is one of unbounded counts.
     """
     low, high = family.bounds
-    if family._listed is not None:
-        return ~np.isin(x.astype(np.float32), np.array(family._listed, np.float32)) & ~np.isnan(x)
+    if family._custom_values is not None:
+        return ~np.isin(x.astype(np.float32), np.array(family._custom_values, np.float32)) & ~np.isnan(x)
     return (x < low) | (x > high) | (np.abs(x - x.round()) > 0 if family.n_values else False)
 
 
 def describe_support(family: Family) -> str:
     """The values that `outside` accepts, as a phrase to follow "the family takes" in an error message."""
     low, high = family.bounds
-    if family._listed is not None or family.n_values == 2:
-        *most, last = (f"{value:g}" for value in family._listed or (low, high))
+    if family._custom_values is not None or family.n_values == 2:
+        *most, last = (f"{value:g}" for value in family._custom_values or (low, high))
         return f"{', '.join(most)} or {last}" if most else last
     if family.n_values:
         return f"whole numbers from 0 to {high}"

@@ -97,9 +97,9 @@ class DoubleReLU(QuadraticFamily):
         decays = (precision > 0) | ((precision == 0) & (field < 0))  # At zero precision, a side is exponential.
         return jnp.all(jnp.isfinite(field) & jnp.isfinite(precision) & decays, axis=0)
 
-    def _named(self, natural: Natural) -> dict[str, Array]:
-        below = super()._named(extra_of(natural) or natural)
-        return super()._named(natural) | {f"{name}_below": x for name, x in below.items()}
+    def _parameter_dict(self, natural: Natural) -> dict[str, Array]:
+        below = super()._parameter_dict(extra_of(natural) or natural)
+        return super()._parameter_dict(natural) | {f"{name}_below": x for name, x in below.items()}
 
     def _split_at_zero(self, x: Array) -> Array:
         return jnp.stack([jnp.maximum(x, 0), jnp.minimum(x, 0)])

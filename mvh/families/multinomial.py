@@ -117,7 +117,7 @@ class Multinomial(Family):
         total = self._default_total() if x is None else x.sum()
         return jnp.zeros(self.size).at[0].set(total).reshape(self.shape)
 
-    def _nearest(self, x: Array) -> Array:
+    def _round_to_support(self, x: Array) -> Array:
         return x  # Rounding each column would change the total.
 
     def _allocation(self, natural: Natural) -> _Allocation:

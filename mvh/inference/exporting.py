@@ -79,7 +79,7 @@ def _conditional(energy: Energy, name: str, state: State) -> dict[str, Array]:
     if structure(energy).form[name].kind == "gaussian":
         rows, size = distribution.mean.shape
         return moments | {"scale_tril": jnp.broadcast_to(distribution.scale_tril, (rows, size, size))}
-    return moments | energy.blocks[name]._named(naturals(energy, name, state)[0])
+    return moments | energy.blocks[name]._parameter_dict(naturals(energy, name, state)[0])
 
 
 def _sweep(energy: Energy, key: Array, state: State) -> State:

@@ -319,7 +319,7 @@ def initialize_chain(energy: BoundEnergy, state: State, free: Masks) -> State:
     state = fill_partial_counts(energy, state, free, energy.visible)
     for name, family in energy.blocks.items():
         if family.discrete and energy.structure.form[name].kind == "generic":
-            state[name] = jnp.where(family.per_element(free[name]), family._nearest(state[name]), state[name])
+            state[name] = jnp.where(family.per_element(free[name]), family._round_to_support(state[name]), state[name])
     return state
 
 

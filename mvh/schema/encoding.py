@@ -115,7 +115,7 @@ class Encoding:
 
         # The minimum, the maximum, and a fraction if the column has any, stand for all of a column's values.
         witnesses = np.stack([low, high, np.where(whole, low, np.floor(low) + 0.5)])
-        interval = family._listed is None  # Extremes prove nothing about a support such as {-1, 1}.
+        interval = family._custom_values is None  # Extremes prove nothing about a support such as {-1, 1}.
         if interval and not too_large(witnesses[:2]).any() and not support.outside(family, witnesses).any():
             return
         for rows in limits.chunks(len(table), table.width):

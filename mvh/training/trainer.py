@@ -51,14 +51,14 @@ class Trainer(BaseEstimator):
         """
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, key, energy, carry, batch).")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_with_defaults(self, state)
+
 
 def check_trainer(trainer: object) -> None:
     """Raise ValueError unless this is an instance with `init` and `loss`."""
     if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
         raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        restore_with_defaults(self, state)
 
 
 class Snapshot:

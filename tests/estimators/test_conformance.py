@@ -12,7 +12,8 @@ from mvh.estimators.registry import model_class, model_names
 from mvh.testing import energy as energies
 from mvh.testing import estimator as estimators
 from mvh.testing.estimator import scrambled
-from mvh.testing.estimator_data import LABEL, ROWS, EstimatorCase, awkward
+from mvh.testing.estimator_case import EstimatorCase
+from mvh.testing.estimator_data import LABEL, ROWS, awkward
 from mvh.testing.soundness import fault_of
 
 EVERYTHING = ("std", "transform", "sample", "score_samples")

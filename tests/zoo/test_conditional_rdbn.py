@@ -105,7 +105,7 @@ def test_inputs_are_needed_and_never_predicted(small):
 
 def test_upper_rows_are_the_same_in_a_file_and_in_any_chunks(small, monkeypatch):
     data = {"x": np.tile(X, (9, 1)).astype(np.float32), "y": np.tile(BITS, (9, 1)).astype(np.float32)}
-    level = mvh.estimators.stack_levels.tower_of(small._levels[:1], small.schema_.stems, open_top=True)
+    level = stack_rows.stacked_energy(small._levels[:1], small.schema_.stems, open_top=True)
     whole = stack_rows.upper_rows(jax.random.key(0), level, {"y": mvh.Bernoulli(2)}, data)["y"][:]
     monkeypatch.setattr(stack_rows, "_MOST_CELLS_IN_MEMORY", 0)
     monkeypatch.setattr(stack_rows.limits, "CHUNK_ROWS", 8)

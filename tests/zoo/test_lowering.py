@@ -24,18 +24,18 @@ class LoweredError(Exception):
 
 def lowered(model, monkeypatch):
     """The first training step that the model's fit would take."""
-    run, found = Fitting.run, []
+    train, found = Fitting.train, []
 
-    def lower(fitting):
-        if fitting.recipe.epochs == 0:
-            return run(fitting)
-        course = fitting._course(None)
-        progress, batches = jax.eval_shape(course.begin, fitting.start(None)), course.feed.batches(0, 2)
-        arguments = course.key, progress, batches, 0, 1.0, course._snapshot, course.optimizer, None, 2
+    def lower(fitting, model):
+        if fitting.config.epochs == 0:
+            return train(fitting, model)
+        loop = fitting.loop()
+        state, batches = jax.eval_shape(loop.begin, model), loop.loader.batches(0, 2)
+        arguments = loop.key, state, batches, 0, 1.0, loop._snapshot, loop.optimizer, None, 2
         found.append(jax.export.export(take_steps, platforms=("cuda", "tpu"))(*arguments))
         raise LoweredError
 
-    monkeypatch.setattr(Fitting, "run", lower)
+    monkeypatch.setattr(Fitting, "train", lower)
     with contextlib.suppress(LoweredError):
         model.fit(DATA)
     (exported,) = found

@@ -9,10 +9,9 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from mvh import Bernoulli, Categorical, Family
-from mvh._encoded import Encoded
-from mvh.estimators.base import Estimator
+from mvh.extend import Encoded, Estimator
 from mvh.zoo._linalg import evenly_spaced
-from mvh.zoo.baselines.columns import Columns, Data, Moments
+from mvh.zoo.baselines.columns import Columns, Moments
 
 _MIN_ROWS = 20
 """With fewer training rows than this, nothing is calibrated."""
@@ -27,8 +26,8 @@ _MANY_COLUMNS = 32
 class _Trial(NamedTuple):
     """Held-out rows, the same rows with some class columns hidden, and the uncalibrated predictions of those."""
 
-    truth: Data
-    given: Data
+    truth: dict[str, Any]
+    given: dict[str, Any]
     predicted: Moments
 
 
@@ -53,21 +52,21 @@ class CalibratedBaseline(Estimator):
         """Fit the model itself. It must replace fitted attributes, not change them in place, as copies share them."""
 
     @abc.abstractmethod
-    def _infer_uncalibrated(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         """Return the model's own predictions, as `Estimator._infer` describes them."""
 
     def _refit_settings(self) -> dict[str, Any]:
         """Return the constructor arguments to override in the copy, so that it needn't search for them again."""
         return {}
 
-    def _fit(self, data: Data) -> None:
+    def _fit(self, data: dict[str, Any]) -> None:
         encoded = Encoded(data)
         self._fit_uncalibrated(encoded)
         blocks = tuple(name for name, f in self.schema_.blocks.items() if isinstance(f, Bernoulli | Categorical))
         trials = list(self._trials(encoded.sample(), blocks)) if blocks else []
         self._hedges = {name: self._mixing_weights(name, trials) for name in blocks} if trials else None
 
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         moments = self._infer_uncalibrated(data, blocks, variance)
         for name, (if_absent, if_observed) in (self._hedges or {}).items():
             if name in moments:
@@ -78,10 +77,10 @@ class CalibratedBaseline(Estimator):
                 moments[name] = mean, None if own_variance is None else mean * (1 - mean)
         return moments
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {} if self._hedges is None else {"hedges": self._hedges}, {}
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         self._hedges = meta.get("hedges")
 
     def _trials(self, sample: Encoded, blocks: tuple[str, ...]) -> Iterator[_Trial]:
@@ -138,7 +137,7 @@ class CalibratedBaseline(Estimator):
                 parts.append(part[:, ~np.isnan(part[0])])
         return [_best_weight(*np.hstack(parts)) for parts in collected.values()]
 
-    def _view_is_observed(self, data: Data, block: str) -> np.ndarray:
+    def _view_is_observed(self, data: dict[str, Any], block: str) -> np.ndarray:
         """Return a mask of the rows in which any entry of the block's view is observed."""
         names = next(names for names in self.schema_.groups.values() if block in names)
         return np.any([~np.isnan(data[name]).all(axis=tuple(range(1, data[name].ndim))) for name in names], axis=0)

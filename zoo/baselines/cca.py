@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mvh._folds import Grouping
-from mvh.schema.limits import UnsuitableDataError
+from mvh.extend import Grouping, UnsuitableDataError
 from mvh.zoo._linalg import fill
 from mvh.zoo._search import descend
 from mvh.zoo.baselines.canonical import CanonicalAnalysis
-from mvh.zoo.baselines.columns import Data, Name
+from mvh.zoo.baselines.columns import Name
 from mvh.zoo.baselines.factor_em import affordable_factors, fit_by_em
 from mvh.zoo.baselines.factor_model import FactorLayout, FactorModel
 from mvh.zoo.baselines.latent import distinct_rows, real_number, whole_number
@@ -148,10 +147,10 @@ class CCA(LinearModel):
         mean = filled.mean(axis=0)
         return CanonicalAnalysis(mean, np.vstack([filled - mean, residuals]), len(x), views)
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         return meta, arrays | {"correlations": self.correlations_}
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         self.correlations_ = arrays["correlations"]

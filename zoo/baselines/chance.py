@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from mvh import Categorical
-from mvh._streams import summary
-from mvh.estimators.base import Estimator
+from mvh.extend import Estimator, summary
 from mvh.zoo._linalg import fill
-from mvh.zoo.baselines.columns import Columns, Data, Moments
+from mvh.zoo.baselines.columns import Columns, Moments
 
 
 class RandomBaseline(Estimator):
@@ -22,11 +21,11 @@ class RandomBaseline(Estimator):
 
     _streams = True
 
-    def _fit(self, data: Data) -> None:
+    def _fit(self, data: dict[str, Any]) -> None:
         ranges = {name: np.array([summary(x).low, summary(x).high], np.float32) for name, x in data.items()}
         self._low, self._high = fill(Columns(self.schema_.blocks).join(ranges), 0.0)
 
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         columns = Columns(self.schema_.blocks)
         # Equal rows must have equal bytes: every NaN becomes infinity, and adding zero turns -0 into 0.
         x = fill(columns.join(data), np.inf) + 0.0
@@ -42,9 +41,9 @@ class RandomBaseline(Estimator):
             moments[name] = draws, columns.block(variances, name) if variance else None
         return moments
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {}, {"low": self._low, "high": self._high}
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         self._low = arrays["low"]
         self._high = arrays["high"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mvh._arrays import group_by_mask
+from mvh.extend import group_by_mask
 from mvh.zoo._linalg import column_moments, factor_signs, fill
 from mvh.zoo.baselines.canonical import CanonicalAnalysis
 from mvh.zoo.baselines.columns import Name

@@ -12,12 +12,10 @@ from jax import Array
 from sklearn.cluster import kmeans_plusplus
 
 from mvh import DivergenceError
-from mvh._encoded import Encoded
-from mvh.estimators.checks import progress_bar
-from mvh.schema.limits import check_dense_size
+from mvh.extend import Encoded, check_dense_size, progress_bar
 from mvh.zoo._linalg import column_moments, nearest
 from mvh.zoo.baselines import gaussian_process as gp
-from mvh.zoo.baselines.columns import Data, Moments
+from mvh.zoo.baselines.columns import Moments
 from mvh.zoo.baselines.factor_em import fit_by_em
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.latent import LatentBaseline, distinct_rows, whole_number
@@ -177,14 +175,14 @@ class GPLVM(LatentBaseline):
                 progress.update(1)
         return jax.tree.map(np.array, params)
 
-    def _infer_uncalibrated(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         _, means, variances = self._embed(data)
         return self._columns.moments(blocks, means, variances if variance else None)
 
-    def _transform(self, data: Data) -> np.ndarray:
+    def _transform(self, data: dict[str, Any]) -> np.ndarray:
         return self._embed(data)[0]
 
-    def _embed(self, data: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _embed(self, data: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Infer the latent points of new rows, by optimising from the points of each row's nearest training rows.
 
         Returns:
@@ -220,7 +218,7 @@ class GPLVM(LatentBaseline):
         variance[empty] = column_moments(self._rows)[1]
         return latent, self._mean + mean * self._deviation, variance * self._deviation**2
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         arrays |= {
             "rows": self._rows,
@@ -233,7 +231,7 @@ class GPLVM(LatentBaseline):
             arrays |= {f"{i}/{field}": value for field, value in decoder._asdict().items()}
         return meta, arrays
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         self._rows = arrays["rows"]
         self._mean = arrays["mean"]

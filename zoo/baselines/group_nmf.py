@@ -10,12 +10,9 @@ from scipy.optimize import nnls
 from sklearn.decomposition import non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
 
-from mvh._arrays import group_by_mask
-from mvh._encoded import Encoded
-from mvh.estimators.checks import progress_bar
-from mvh.schema.limits import UnsuitableDataError
+from mvh.extend import Encoded, UnsuitableDataError, group_by_mask, progress_bar
 from mvh.zoo._linalg import column_moments, fill
-from mvh.zoo.baselines.columns import Data, Moments, Name
+from mvh.zoo.baselines.columns import Moments, Name
 from mvh.zoo.baselines.factor_model import FactorLayout
 from mvh.zoo.baselines.latent import LatentBaseline, column_order, distinct_rows, whole_number
 
@@ -162,7 +159,7 @@ class GroupNMF(LatentBaseline):
         # Multiplicative updates can't leave zero, so every entry that is free is raised above it.
         return activations[:, order] + 0.01 * activations.mean(), (bases[order] + 0.01 * bases.mean()) * allowed
 
-    def _transform(self, data: Data) -> np.ndarray:
+    def _transform(self, data: dict[str, Any]) -> np.ndarray:
         x = self._uncentred(data) - self._floor
         prior_precision = self._prior_root.T @ self._prior_root
         weighted_bases = self._bases / self._noise
@@ -177,20 +174,20 @@ class GroupNMF(LatentBaseline):
                 activations[row] = nnls(root.T, target, maxiter=30 * len(root))[0]
         return activations
 
-    def _infer_uncalibrated(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         return self._columns.moments(blocks, self._transform(data) @ self._bases + self._floor + self._origin, None)
 
     @property
     def _origin(self) -> np.ndarray:
         """(columns,): the encoded value of a zero in the caller's units."""
-        zero: Data = {}
+        zero: dict[str, Any] = {}
         for view in self.schema_.views.values():
             for block, positions in view.positions.items():
                 per_variable = -view.offset[positions] / view.scale[positions]
                 zero[block] = np.repeat(per_variable, view.blocks[block].size // len(positions))
         return self._columns.join(zero)[0]
 
-    def _uncentred(self, data: Data) -> np.ndarray:
+    def _uncentred(self, data: dict[str, Any]) -> np.ndarray:
         """Join the blocks and undo their centring. Refuse values that are negative by more than rounding."""
         x = self._columns.join(data) - self._origin
         negative = x < -1e-6 * np.abs(self._origin)
@@ -204,11 +201,11 @@ class GroupNMF(LatentBaseline):
                     )
         return np.maximum(x, 0)
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         return meta, arrays | {name: getattr(self, f"_{name}") for name in _SAVED}
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         for name in _SAVED:
             setattr(self, f"_{name}", arrays[name])

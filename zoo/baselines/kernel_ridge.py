@@ -3,8 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from mvh._arrays import group_by_mask
-from mvh._folds import Grouping
+from mvh.extend import Grouping, group_by_mask
 from mvh.zoo._leave_one_out import GramSpectrum
 from mvh.zoo._linalg import column_moments, fill, nearest, squared_distances
 from mvh.zoo._search import descend

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._linalg import column_moments, evenly_spaced, fill, thin_svd
 from mvh.zoo.baselines.calibration import CalibratedBaseline
-from mvh.zoo.baselines.columns import Columns, Data, Name
+from mvh.zoo.baselines.columns import Columns, Name
 from mvh.zoo.baselines.factor_model import FactorLayout
 
 _RANK_ROWS = 1000
@@ -50,12 +50,12 @@ class LatentBaseline(CalibratedBaseline):
             ranks[view] = max(1, _parallel_analysis(fill(y - column_moments(y)[0], 0.0), self.seed_)) if len(y) else 1
         return ranks
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         n_private = [self._layout.n_private[view] for view in self._views]
         return meta | {"n_shared": self._layout.n_shared, "n_private": n_private}, arrays
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         views = self._views
         self._layout = FactorLayout(views, meta["n_shared"], dict(zip(views, meta["n_private"], strict=True)))

@@ -13,11 +13,10 @@ import scipy.special
 import scipy.stats
 
 from mvh import Binomial, Categorical, Family, FitWarning, Gaussian
-from mvh._encoded import Encoded
-from mvh._folds import Grouping, units_to_leave_out
+from mvh.extend import Encoded, Grouping
 from mvh.zoo._linalg import column_moments, evenly_spaced, fill
 from mvh.zoo.baselines import bayesian
-from mvh.zoo.baselines.columns import Data, Moments, Name, valid_mean
+from mvh.zoo.baselines.columns import Moments, Name, valid_mean
 from mvh.zoo.baselines.factor_em import Priors
 from mvh.zoo.baselines.factor_model import FactorModel
 from mvh.zoo.baselines.latent import LatentBaseline, whole_number
@@ -91,7 +90,7 @@ class LinearModel(LatentBaseline):
             for i in evenly_spaced(n_draws, _PREDICTIVE_DRAWS)
         ]
 
-    def _infer_uncalibrated(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         x = self._columns.join(data)
         mean = np.zeros_like(x)
         summed_variance = np.zeros_like(x)
@@ -103,12 +102,12 @@ class LinearModel(LatentBaseline):
                 summed_variance += draw.variance(x) + change**2 * (count - 1) / count
         return self._columns.moments(blocks, mean, summed_variance / len(self._draws) if variance else None)
 
-    def _transform(self, data: Data) -> np.ndarray:
+    def _transform(self, data: dict[str, Any]) -> np.ndarray:
         x = self._columns.join(data)
         n_features = len(self._feature_names())
         return np.mean([draw.factors(x)[:, :n_features] for draw in self._draws], axis=0)
 
-    def _log_likelihood(self, data: Data) -> np.ndarray:
+    def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
         for view, blocks in self.schema_.groups.items():
             if any(not isinstance(self.schema_.blocks[b], Gaussian) and not np.isnan(data[b]).all() for b in blocks):
                 raise NotImplementedError(
@@ -118,7 +117,7 @@ class LinearModel(LatentBaseline):
         x = self._columns.join(data)
         return scipy.special.logsumexp([draw.log_likelihood(x) for draw in self._draws], axis=0, b=1 / len(self._draws))
 
-    def _sample(self, n: int, data: Data | None, seed: int) -> Data:
+    def _sample(self, n: int, data: dict[str, Any] | None, seed: int) -> dict[str, Any]:
         columns = self._columns
         rng = np.random.default_rng(seed)
         x = np.full((1, columns.width), np.nan) if data is None else columns.join(data)
@@ -157,13 +156,13 @@ class LinearModel(LatentBaseline):
             samples[..., where] = fill(x[:, where], values.reshape(n, len(x), -1))
         return samples
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         arrays |= {field: np.stack([getattr(draw, field) for draw in self._draws]) for field in _FIELDS}
         arrays |= {f"posterior/{site}": values for site, values in self.posterior_.items()}
         return meta | {"regularization": self.regularization_}, arrays
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         self.regularization_ = meta["regularization"]
         self._draws = [FactorModel(*values) for values in zip(*(arrays[field] for field in _FIELDS), strict=True)]
@@ -205,7 +204,7 @@ def validation_splits(x: np.ndarray, grouping: Grouping, seed: int) -> Iterator[
     """
     chosen = np.random.default_rng(seed).permutation(len(x))[:_MAX_VALIDATION_ROWS]
     if len(chosen) >= _MIN_VALIDATION_ROWS:
-        for held in Grouping(len(x), units_to_leave_out(grouping)).take(chosen).held_out(_HELD_OUT_UNITS):
+        for held in Grouping(len(x), grouping.units_to_leave_out()).take(chosen).held_out(_HELD_OUT_UNITS):
             yield x[chosen[~held]], x[chosen[held]]
 
 

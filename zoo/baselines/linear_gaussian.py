@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._linalg import column_moments
 from mvh.zoo._search import descend
 from mvh.zoo.baselines.columns import Name

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from mvh import Categorical
-from mvh._streams import summary
-from mvh.estimators.base import Estimator
-from mvh.zoo.baselines.columns import Data, Moments
+from mvh.extend import Estimator, summary
+from mvh.zoo.baselines.columns import Moments
 
 
 class MeanBaseline(Estimator):
@@ -24,8 +23,8 @@ class MeanBaseline(Estimator):
 
     _streams = True
 
-    def _fit(self, data: Data) -> None:
-        self._marginals: Data = {}
+    def _fit(self, data: dict[str, Any]) -> None:
+        self._marginals: dict[str, Any] = {}
         for name, family in self.schema_.blocks.items():
             observed = summary(data[name])
             mean = observed.mean
@@ -34,15 +33,15 @@ class MeanBaseline(Estimator):
                 mean = np.where(mean.any(axis=-1, keepdims=True), mean, 1 / family.classes)
             self._marginals[name] = np.stack([mean, variance])
 
-    def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         moments: Moments = {}
         for name in blocks:
             means, variances = (np.broadcast_to(moment, data[name].shape) for moment in self._marginals[name])
             moments[name] = means, variances if variance else None
         return moments
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {}, self._marginals
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         self._marginals = arrays

@@ -8,14 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.linalg import LinearOperator, cg
 
-from mvh._arrays import group_by_mask
-from mvh._encoded import Encoded
-from mvh._folds import Grouping, units_to_leave_out
-from mvh.estimators.checks import progress_bar
+from mvh.extend import Encoded, Grouping, group_by_mask, progress_bar
 from mvh.zoo._leave_one_out import members_by_size
 from mvh.zoo._linalg import chunks, column_moments, evenly_spaced, fill
 from mvh.zoo.baselines.calibration import CalibratedBaseline
-from mvh.zoo.baselines.columns import Columns, Data, Moments
+from mvh.zoo.baselines.columns import Columns, Moments
 
 _TUNING_COLUMNS = 1000
 _MIN_ROWS = 3
@@ -100,14 +97,14 @@ class PerTaskBaseline(CalibratedBaseline):
 
     def _fit_uncalibrated(self, data: Encoded) -> None:
         rows = Columns(self.schema_.blocks).join(data, np.float32)
-        units = units_to_leave_out(data.grouping)
+        units = data.grouping.units_to_leave_out()
         order = np.random.default_rng(self.seed_).permutation(len(rows))
         independent = units.max() + 1 == len(rows)
         self._set_training_rows(rows[order], None if independent else units[order])
         if len(rows) > self._max_rows:
             self.notes_.append(f"Each task uses a random {self._max_rows:,} of the {len(rows):,} training rows.")
 
-    def _infer_uncalibrated(self, data: Data, blocks: tuple[str, ...], variance: bool) -> Moments:
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
         columns = self._columns
         means = columns.join(data)
         variances = np.zeros_like(means)
@@ -129,11 +126,11 @@ class PerTaskBaseline(CalibratedBaseline):
                 progress.update(len(rows))
         return columns.moments(blocks, means, variances if variance else None)
 
-    def _state(self) -> tuple[dict[str, Any], Data]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
         return meta, arrays | {"rows": self._rows} | ({} if self._units is None else {"units": self._units})
 
-    def _restore(self, meta: dict[str, Any], arrays: Data) -> None:
+    def _restore(self, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
         super()._restore(meta, arrays)
         self._set_training_rows(arrays["rows"], arrays.get("units"))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._gaussian import conditional_means
 from mvh.zoo._linalg import column_moments, fill, thin_svd
 from mvh.zoo.baselines.per_task import (

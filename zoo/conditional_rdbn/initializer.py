@@ -7,12 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mvh._arrays import one_blas_thread
-from mvh._encoded import Encoded
-from mvh._folds import units_to_leave_out
-from mvh.energies.base import Energy
-from mvh.families import Gaussian
-from mvh.training.initializers import TermInitializer, initializer_for
+from mvh import Energy, Gaussian
+from mvh.extend import Encoded, TermInitializer, initializer_for, one_blas_thread
 from mvh.zoo.conditional_rdbn.kernel_ridge import fit_kernel_ridge_layer
 from mvh.zoo.conditional_rdbn.terms import Conditioning, Standardised, is_heavy_tailed
 from mvh.zoo.factor_mixture.scaling import MIN_DISCRETE_SCALE, as_parameter
@@ -51,7 +47,7 @@ def initialize_conditioning(term: Conditioning, own: Mapping[str, Any], data: Ma
         if name in term.radial and len(known) > 1:
             layer = term.radial[name]
             rows = known[np.linspace(0, len(known) - 1, min(len(known), layer.in_use.size)).astype(int)]
-            units = units_to_leave_out(grouping.take(rows))
+            units = grouping.take(rows).units_to_leave_out()
             errors = fit_kernel_ridge_layer(layer, x[rows], np.nan_to_num(y[rows]).astype(float), units)
             seen = ~np.isnan(y[rows])
             left = (np.sum(errors**2 * seen, axis=0) + variance.ravel()) / (seen.sum(axis=0) + 1)

@@ -9,15 +9,8 @@ from flax import nnx
 from jax import Array
 from sklearn.base import clone
 
-from mvh._encoded import Encoded
-from mvh.energies.base import State
-from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.stack import Stack
-from mvh.estimators.stack_training import LayerTemplates, naming_layer
-from mvh.estimators.train_config import TrainConfig
-from mvh.families import Family
-from mvh.families.base import positive_integer
-from mvh.schema.limits import UnsuitableDataError
+from mvh import EnergyModel, Family, Stack
+from mvh.extend import Encoded, State, TrainConfig, UnsuitableDataError, naming_layer, positive_integer
 from mvh.zoo._defaults import TRAINING, brief_pretraining, per_layer
 from mvh.zoo.conditional_rdbn.terms import Conditioning, Network
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy
@@ -101,7 +94,7 @@ class ConditionalRDBN(Stack):
     ) -> None:
         self._store(locals())
 
-    def _layer_templates(self, data: Encoded) -> LayerTemplates:
+    def _layer_templates(self, data: Encoded) -> list[Any]:
         inputs = self._input_blocks()
         layers = []
         for i, settings in enumerate(per_layer(self, "n_shared", "n_private", "network", *TRAINING)):

@@ -14,8 +14,7 @@ from flax import nnx
 from jax import Array
 
 from mvh import Energy, Family, Gaussian
-from mvh.energies.base import Blocks, State
-from mvh.energies.terms import announce
+from mvh.extend import Blocks, State, announce
 
 Network = Callable[..., Any]
 """`network(inputs, rngs=rngs)`, with inputs name -> family, makes a Flax module from name -> array to features."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing
 from mvh.zoo.factor_mixture.validation import row_softmax
 

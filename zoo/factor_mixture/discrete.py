@@ -18,8 +18,7 @@ from flax import nnx
 from scipy import linalg, optimize, special
 
 from mvh import Categorical, Family
-from mvh._encoded import Encoded
-from mvh.inference import posterior
+from mvh.extend import Encoded, posterior_for
 from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.energy import FactorMixture
 from mvh.zoo.factor_mixture.scaling import as_parameter, discrete_scale, set_noise
@@ -63,7 +62,7 @@ def set_discrete_units(term: FactorMixture, rows: int, calibrations: Mapping[str
     Args:
         term: a term whose loadings have just been initialised. Gains compound if they are applied twice.
         rows: the number of rows that it was initialised from.
-        calibrations: block -> its corrections, for all of the `binary_and_categorical_views`; or empty, for no corrections.
+        calibrations: block -> its corrections, for all the `binary_and_categorical_views`; or empty, for none.
     """
     blocks = binary_and_categorical_views(term)
     if calibrations:
@@ -224,7 +223,7 @@ class _MaskedFold:
         """Predict the masked cells with these corrections. Inference initialises missing values at `fill`."""
         energy = nnx.clone(self.energy)
         set_discrete_units(energy.factors, n_rows, calibrations)
-        found = posterior.moments(energy, self.rows, dict(fill), (*self.blocks,), sweeps=_SWEEPS, variance=False)
+        found = posterior_for(energy, dict(fill), sweeps=_SWEEPS).moments(self.rows, (*self.blocks,))
         return {
             name: _Predictions(np.log(_probabilities(family, found.means[name]).clip(1e-30)), self.truth[name])
             for name, family in self.blocks.items()

@@ -27,8 +27,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from mvh import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
-from mvh.energies.base import Blocks, State
-from mvh.energies.terms import announce
+from mvh.extend import Blocks, State, announce
 
 PROTOTYPE = "prototype"
 """The name of the hidden block that holds the one-hot mixture indicator."""

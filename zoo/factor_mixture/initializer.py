@@ -11,12 +11,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from mvh._arrays import one_blas_thread
-from mvh._encoded import Data, Encoded
-from mvh._folds import Grouping
-from mvh.energies.base import Energy, State
-from mvh.families import Bernoulli, Categorical, Family, Gaussian, Spin
-from mvh.training.initializers import TermInitializer, initializer_for
+from mvh import Bernoulli, Categorical, Energy, Family, Gaussian, Spin
+from mvh.extend import Encoded, Grouping, State, TermInitializer, initializer_for, one_blas_thread
 from mvh.zoo.factor_mixture.counts import component_rates
 from mvh.zoo.factor_mixture.discrete import Calibration, binary_and_categorical_views, calibrate, set_discrete_units
 from mvh.zoo.factor_mixture.energy import (
@@ -203,7 +199,7 @@ class FactorInitializer(TermInitializer):
     def suffices(self, data: Encoded) -> bool:
         return estimate_suffices(self.views, data, self.selection.target)
 
-    def estimate(self, energy: Energy, data: Encoded) -> Data:
+    def estimate(self, energy: Energy, data: Encoded) -> dict[str, Any]:
         term, sample = self.term_in(energy), self.selection.sample
         if self.selection.target:  # The selection's sample has the target imputed already.
             self._set(term, sample)

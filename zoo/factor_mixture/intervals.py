@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 from mvh.zoo.factor_mixture.validation import row_softmax

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, optimize
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._linalg import inverse, matrix_power
 from mvh.zoo.factor_mixture.counts import component_rates, count_log_likelihoods, strength_candidates
 from mvh.zoo.factor_mixture.estimate import (

@@ -12,10 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from mvh import Family, Gaussian
-from mvh._arrays import one_blas_thread
-from mvh._encoded import Encoded
-from mvh._folds import Grouping
-from mvh._streams import summary
+from mvh.extend import Encoded, Grouping, one_blas_thread, summary
 from mvh.zoo._gaussian import conditional_means
 from mvh.zoo._linalg import chunks
 from mvh.zoo.factor_mixture.energy import n_classes

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mvh._arrays import one_blas_thread
-from mvh._encoded import Encoded
-from mvh.families import Family
+from mvh import Family
+from mvh.extend import Encoded, one_blas_thread
 from mvh.zoo.factor_mixture.counts import tune_counts
 from mvh.zoo.factor_mixture.energy import is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors

@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import kneighbors_graph
 from sklearn.utils.extmath import randomized_svd
 
-from mvh._folds import Grouping, units_to_leave_out
+from mvh.extend import Grouping
 from mvh.zoo._leave_one_out import left_out_residuals
 from mvh.zoo._linalg import inverse
 from mvh.zoo.factor_mixture.components import column_weights, principal_components
@@ -94,7 +94,7 @@ def propagate(tables: Sequence[np.ndarray], target: np.ndarray, labelled: np.nda
     dual = precision @ (truth - mean)
     batches = np.split(np.arange(len(points)), range(_BATCH_ROWS, len(points), _BATCH_ROWS))
     predictions = mean + np.vstack([kernel(rows) @ dual for rows in batches])
-    residuals = left_out_residuals(precision, dual, units_to_leave_out(grouping)[train])
+    residuals = left_out_residuals(precision, dual, grouping.units_to_leave_out()[train])
     return Propagated(predictions, truth, truth - residuals)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from mvh import Family, Multinomial
-from mvh._encoded import Encoded
+from mvh.extend import Encoded
 from mvh.zoo.factor_mixture.energy import MIN_NOISE, Coordinates, Loadings, is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from mvh._folds import Grouping
+from mvh.extend import Grouping
 from mvh.zoo._linalg import inverse
 from mvh.zoo._search import tune
 from mvh.zoo.factor_mixture.components import column_weights, principal_components

@@ -17,7 +17,7 @@ from flax import nnx
 from jax import Array
 
 from mvh import Energy, Family, Gaussian
-from mvh.energies.base import State
+from mvh.extend import State
 from mvh.zoo.factor_mixture.energy import Coordinates, is_counts
 
 

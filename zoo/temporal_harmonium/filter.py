@@ -16,11 +16,7 @@ import numpy as np
 from jax import Array
 
 from mvh import Energy
-from mvh._encoded import Encoded
-from mvh.energies.base import State
-from mvh.inference.posterior import Moments
-from mvh.inference.rows import RowGroup, scan_rows
-from mvh.inference.solver import Solver
+from mvh.extend import Encoded, Moments, RowGroup, Solver, State, scan_rows
 from mvh.zoo.factor_mixture.energy import PROTOTYPE
 from mvh.zoo.temporal_harmonium.energy import NoisyHistoryEnergy, Window, noise_of, past_of
 

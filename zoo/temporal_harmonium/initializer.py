@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mvh._encoded import Encoded
-from mvh._streams import Stream
+from mvh.extend import Encoded, Stream
 from mvh.zoo.factor_mixture.energy import FactorMixture
 from mvh.zoo.factor_mixture.initializer import start_factors, widen_factors
 from mvh.zoo.factor_mixture.scaling import as_parameter

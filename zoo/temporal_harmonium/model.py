@@ -15,18 +15,17 @@ from flax import nnx
 from jax import Array
 
 from mvh import Family, FitWarning
-from mvh._encoded import Data, Encoded
-from mvh.energies.base import State
-from mvh.estimators.energy_model import SWEEPS
-from mvh.estimators.queries import log_likelihood
-from mvh.estimators.sequences import Sequences
-from mvh.estimators.train_config import check_settings
-from mvh.families.base import positive_integer
-from mvh.inference.plan import MAX_DENSE_UNITS
-from mvh.inference.posterior import choose_method
-from mvh.schema.limits import UnsuitableDataError
-from mvh.schema.row_order import Dependence
-from mvh.schema.schema import Schema
+from mvh.extend import (
+    Encoded,
+    Schema,
+    Sequences,
+    State,
+    UnsuitableDataError,
+    check_settings,
+    choose_method,
+    log_likelihood,
+    positive_integer,
+)
 from mvh.zoo._harmoniums import HarmoniumModel, Sizes
 from mvh.zoo.factor_mixture.energy import is_counts
 from mvh.zoo.multi_view_harmonium import MultiViewEnergy, MultiViewHarmonium
@@ -120,7 +119,7 @@ class TemporalHarmonium(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
-        sweeps: int = SWEEPS,
+        sweeps: int = 20,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
@@ -173,9 +172,9 @@ class TemporalHarmonium(HarmoniumModel):
     def _sizes(self) -> Sizes:
         return Sizes("n_shared", self.n_shared, self.n_private, None)
 
-    def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
+    def _arranged(self, data: dict[str, Any], dependence: Any) -> tuple[Encoded, list[str]]:
         """The rows stay in time order, and groups only decide which of them are held out together."""
-        rows, notes = super()._arranged(data, Dependence(serial=True))
+        rows, notes = super()._arranged(data, type(dependence)(serial=True))
         return Encoded(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
 
     def _fit(self, data: Encoded) -> None:
@@ -192,18 +191,17 @@ class TemporalHarmonium(HarmoniumModel):
         sizes = {name: static.options_[name] for name in ("n_shared", "n_private", "n_prototypes")}
         self.options_ = sizes | {"lags": lags}
         self.history_ = static.history_
-        self._corrections = {}
-        self._input_variances = {}
+        self._input_variances: dict[str, Any] = {}
         self.energy_ = self._build()
         self.energy_.windows = windows
         self.energy_.factors = static.energy_.factors
         # Only Gibbs sampling is left when the Gaussian units are too many to factorise, and the filter can't use it.
         if choose_method(NoisyHistoryEnergy(self.energy_)) == "gibbs":
             raise ValueError(
-                f"{type(self).__name__} takes at most {MAX_DENSE_UNITS:,} hidden units. Lower n_shared or n_private."
+                f"{type(self).__name__} has too many hidden units to factorise. Lower n_shared or n_private."
             )
 
-    def _fit_static(self, windows: Windows, tables: Data) -> Any:
+    def _fit_static(self, windows: Windows, tables: dict[str, Any]) -> Any:
         """The `Static` model, fitted to the blocks of `windows.tables`."""
         asked = self._private_sizes(self._sizes().n_private)
         private: dict[str, int] = {}
@@ -264,13 +262,13 @@ class TemporalHarmonium(HarmoniumModel):
     def _posterior(self) -> Filter:
         return Filter(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
 
-    def _for_task(self, given: Data, task: Hashable) -> Data:
+    def _for_task(self, given: dict[str, Any], task: Hashable) -> dict[str, Any]:
         """Each task of `score` hides other values, so each has a carry of its own."""
         chunk = FrameChunk.of(given).branch(task)
         self._posterior().results(chunk, "means")  # The filter must pass even through a chunk with nothing to score.
         return chunk
 
-    def _log_likelihood(self, data: Data) -> np.ndarray:
+    def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
         posterior = self._posterior()
         found = posterior.results(data, "likelihood")
         if "likelihood" in found:
