@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from mvh import CD, PCD, EnergyModel, MultiPrediction, Stack
+from mvh import CD, EnergyModel, Stack
 from mvh.extend import Schema, TrainConfig, naming_layer, positive_integer
 from mvh.zoo._harmoniums import FACTOR_FAMILIES, hidden_units
 from mvh.zoo.factor_mixture.energy import n_classes, suits_factors
@@ -30,10 +30,10 @@ def sizes_of(model: EnergyModel, **defaults: int) -> dict[str, Any]:
     return {name: defaults[name] if n is None else positive_integer(n, name) for name, n in given.items()}
 
 
-def by_prediction(default: TrainConfig) -> TrainConfig:
-    """Train by multi-prediction with some likelihood mixed in, whatever the number of views."""
-    trainer = MultiPrediction(likelihood=PCD())
-    return dataclasses.replace(default, trainer=trainer, prior=100.0, most_steps=min(default.most_steps, MOST_STEPS))
+def by_prediction(model: EnergyModel, default: TrainConfig) -> TrainConfig:
+    """Train by multi-prediction whatever the number of views, for a few minutes at most."""
+    config = default.by_prediction(len(model.schema_.groups))
+    return dataclasses.replace(config, most_steps=min(default.most_steps, MOST_STEPS))
 
 
 def brief_pretraining(n_rows: int) -> dict[str, Any]:

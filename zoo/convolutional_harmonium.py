@@ -182,7 +182,7 @@ class ConvolutionalHarmonium(EnergyModel):
 
     def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
         # A step in a filter acts at every position at once.
-        return dataclasses.replace(by_prediction(default), rate=default.rate / 3)
+        return dataclasses.replace(by_prediction(self, default), rate=default.rate / 3)
 
     def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
         """Uncoupled pixels are filled and their density is taken off. Left missing, they would need annealing."""

@@ -99,7 +99,7 @@ class GatedHarmonium(EnergyModel):
         return ModelSpec(sizes_of(self, n_hidden=width, n_factors=min(width, 2 * widest)))
 
     def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
-        return by_prediction(default)
+        return by_prediction(self, default)
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"hidden": self.energy_.hidden["hidden"].size}

@@ -87,7 +87,9 @@ class MultimodalDBM(EnergyModel):
     def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
         # Longer steps between wide layers lock them to each other. And a deep model gains slowly, so it is given time.
         widest = max(family.size for family in energy.hidden.values())
-        return dataclasses.replace(by_prediction(default), rate=min(default.rate, 0.64 / widest), least_steps=1000)
+        return dataclasses.replace(
+            by_prediction(self, default), rate=min(default.rate, 0.64 / widest), least_steps=1000
+        )
 
     def _feature_sizes(self) -> dict[str, int]:
         return {"shared": self.energy_.hidden["shared"].size}

@@ -73,4 +73,4 @@ class SpikeSlabHarmonium(EnergyModel):
         return ModelSpec(sizes_of(self, n_hidden=usual_width(data.n_rows)))
 
     def _train_config(self, default: TrainConfig, energy: Any) -> TrainConfig:
-        return by_prediction(default)
+        return by_prediction(self, default)

@@ -193,7 +193,8 @@ class EnergyModel(Estimator):
     def _take_steps(self, initialization: Initialization, data: Encoded, checkpoint: Checkpoint) -> None:
         blank = initialization.blank
         default = default_config(blank, len(self.schema_.groups), initialization.initializer.quality)
-        config = with_settings(self._train_config(default, blank), self).for_rows(data.n_rows)
+        config = with_settings(self._train_config(default, blank), self).resolved(blank, data.n_rows)
+        initialization.sparse = config.trains_mean_field(blank)
         fitting = Fitting(self.schema_, data, config, self.seed_, checkpoint, self.progress, self.devices)
         split = validation_split(self.schema_, data, self.seed_) if config.epochs is None else NO_SPLIT
         validated = None

@@ -155,9 +155,6 @@ def _log_weights(energy: Energy, moments: Marginals, rows: int) -> Array:
 
 History = dict[str, np.ndarray]
 
-_LONGEST_REPEAT = 1500
-"""A run up to this long is repeated from the beginning on all rows. A longer one goes on with them for a while."""
-
 
 class _Run(NamedTuple):
     """Where a run stands. All of it goes into a checkpoint."""
@@ -177,11 +174,8 @@ class Stopped(NamedTuple):
     state: TrainState | None
     """The state of training at the best held-out score."""
     history: History
-
-    @property
-    def is_repeated(self) -> bool:
-        """Whether the refit on all rows begins again from a new initialisation."""
-        return self.steps <= _LONGEST_REPEAT
+    is_repeated: bool
+    """Whether the refit on all rows begins again from a new initialisation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,7 +217,8 @@ class Fitting:
         if not scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(split.scored))):
             best = 0
         history = {"step": steps.astype(int), "loss": losses, "validation_score": scores}
-        return Stopped(run.best.result() if best and run.best else model, int(steps[best]), run.best, history)
+        chosen = run.best.result() if best and run.best else model
+        return Stopped(chosen, int(steps[best]), run.best, history, steps[best] <= self.config.longest_repeat)
 
     def refit(self, stopped: Stopped, initial: Any) -> Any:
         """The final model, trained on all rows. `initial` is initialised on them all, if `stopped.is_repeated`."""

@@ -25,7 +25,7 @@ from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.arguments import as_seed
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.train_config import TrainConfig, decayed_adam
+from mvh.estimators.train_config import TrainConfig
 from mvh.families import Family, Gaussian
 from mvh.inference import stacked as tower_rows
 from mvh.inference.stacked import Link, StackedEnergy, StackLayer
@@ -35,6 +35,7 @@ from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
 from mvh.training.initializers import Quality, n_parameters
 from mvh.training.multihost import pooled, share
+from mvh.training.optimizers import decayed_adam
 from mvh.training.prediction import StackedPrediction
 
 _SWEEPS = 20

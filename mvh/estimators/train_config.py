@@ -1,13 +1,12 @@
 """Training settings: the user's, checked, and defaults chosen from the energy and the data for the rest."""
 
+import copy
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import optax
 
 from mvh.data.messages import suggest
@@ -15,10 +14,12 @@ from mvh.energies.base import Energy
 from mvh.estimators.settings import NotSaved, unsaved_arguments
 from mvh.families.base import positive_integer
 from mvh.inference.fixed_totals import multinomial_views
+from mvh.inference.mean_field import applies
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import CD, PCD, ParallelTempering
 from mvh.training.initializers import Quality, n_parameters
+from mvh.training.optimizers import adam_on_loadings, decayed_adam
 from mvh.training.prediction import MultiPrediction
 from mvh.training.trainer import Trainer, check_trainer
 
@@ -54,41 +55,60 @@ class TrainConfig:
     most_steps: int
     prior: float = 0.0
     """If above 0, the optimiser becomes Adam with a weight decay of about this over the number of rows."""
+    naive: bool = False
+    """Whether to train for naive mean field, with the settings that suit it. A stack's layers are, and so are fits that
+    version 0.1.0 began."""
+    longest_repeat: int = 1500
+    """After early stopping, a run of up to this many steps is repeated on all rows. A longer one goes on with them."""
 
-    def for_rows(self, n_rows: int) -> "TrainConfig":
-        """With `prior` turned into weight decay. That is a power of two, so that similar sizes share compiled code."""
+    def by_prediction(self, n_views: int) -> "TrainConfig":
+        """These settings with the default trainer of multi-prediction, which has some likelihood mixed in."""
+        if self.naive:
+            trainer = MultiPrediction(likelihood=PCD())
+        else:
+            noise = 0.2 if n_views > 1 else 0.0  # Columns of one view may predict each other almost exactly.
+            trainer = MultiPrediction(sweeps=5, entries=0.15, noise=noise, likelihood=PCD(), weight=0.04)
+        return dataclasses.replace(self, trainer=trainer, prior=100.0)
+
+    def trains_mean_field(self, energy: Energy) -> bool:
+        """Whether the default optimiser is to train this energy from random weights through corrected mean field."""
+        return isinstance(self.trainer, MultiPrediction) and self.prior > 0 and not self.naive and not is_exact(energy)
+
+    def resolved(self, energy: Energy, n_rows: int) -> "TrainConfig":
+        """The settings for a fit, with `prior` turned into an optimiser.
+
+        The weight decay is a power of two, so that data of similar sizes share compiled code.
+        """
+        config = self
+        if self.naive and isinstance(self.trainer, MultiPrediction):
+            trainer = copy.copy(self.trainer)
+            trainer._naive = True
+            config = dataclasses.replace(config, trainer=trainer)
         if not self.prior:
-            return self
+            return config
         decay = min(2.0 ** round(math.log2(self.prior / n_rows)), 0.5)
-        return dataclasses.replace(self, optimizer=decayed_adam(decay))
+        if self.trains_mean_field(energy):
+            return dataclasses.replace(config, optimizer=adam_on_loadings(energy, decay), longest_repeat=300)
+        return dataclasses.replace(config, optimizer=decayed_adam(decay))
 
 
-def default_config(energy: Energy, n_views: int, quality: Quality = "random") -> TrainConfig:
+def default_config(energy: Energy, n_views: int, quality: Quality = "random", *, naive: bool = False) -> TrainConfig:
     """The settings that suit an energy's derived structure and the quality of its initialiser."""
+    graph = graph_of(energy)
     exact = is_exact(energy)
     warm = quality != "random"
-    trainer: Trainer
-    if (
-        multinomial_views(energy) and not warm
-    ):  # Large totals saturate hidden units: chains stick, and errors have no gradient.
-        trainer = CD()
-    elif not mean_field_holds(graph_of(energy), tuple(energy.blocks)) or not (n_views > 1 or warm):
-        trainer = _likelihood_trainer(energy)
-    else:
-        trainer = MultiPrediction(likelihood=None if warm else PCD())
     # Adam moves every weight by about the rate, so a hidden unit's field by more the more columns it has.
     columns = sum(family.size for family in energy.visible.values())
     rate = min(0.2 / math.sqrt(columns), 0.02)
-    if gibbs_plan(graph_of(energy)).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
+    if gibbs_plan(graph).dense:  # A long step could cross to where Gaussian blocks have no normaliser.
         rate /= 8
     elif multinomial_views(energy):  # A step moves a hidden unit's field once for each token.
         rate /= 4
     if warm:  # Longer steps would lose much of what the initialiser found before they gained anything.
         rate = 2e-4 if quality == "fitted" else 1e-3 if exact else 3e-3
-    prior = 100.0 if isinstance(trainer, MultiPrediction) else 0.2 * columns
     affordable = max(_WORK / (4000 * n_parameters(energy)), 1000)
-    return TrainConfig(
-        trainer,
+    config = TrainConfig(
+        _likelihood_trainer(energy),
         decayed_adam(0.0),
         rate=rate,
         average=True,
@@ -96,8 +116,31 @@ def default_config(energy: Energy, n_views: int, quality: Quality = "random") ->
         epochs=None,
         least_steps=50 if quality == "fitted" or (warm and exact) else 300,
         most_steps=int(min(affordable, 3000 if _has_generic_block(energy) else 20_000)),
-        prior=0.0 if warm else prior,
+        prior=0.0 if warm else 0.2 * columns,
+        naive=naive,
     )
+    if multinomial_views(energy) and not warm:
+        # Large totals saturate hidden units: chains stick, and errors have no gradient.
+        return dataclasses.replace(config, trainer=CD())
+    if not _suits_prediction(energy, naive):
+        return config
+    if warm:
+        return dataclasses.replace(config, trainer=MultiPrediction())
+    if n_views == 1:
+        return config
+    if exact or naive:
+        return dataclasses.replace(config, trainer=MultiPrediction(likelihood=PCD()), prior=100.0)
+    return dataclasses.replace(config.by_prediction(n_views), rate=0.6 * rate)
+
+
+def _suits_prediction(energy: Energy, naive: bool) -> bool:
+    """Whether mean field has a closed form, or lacks one only for continuous blocks, where a gradient means much."""
+    graph = graph_of(energy)
+    blocks = tuple(graph.blocks)
+    if mean_field_holds(graph, blocks):
+        return True
+    generic = [graph.blocks[name] for name, form in graph.structure.form.items() if form.kind == "generic"]
+    return not naive and not any(family.discrete for family in generic) and applies(energy, blocks)
 
 
 def _likelihood_trainer(energy: Energy) -> Trainer:
@@ -160,9 +203,3 @@ def without_optimizers(state: Mapping[str, Any]) -> dict[str, Any]:
         return type(value)(map(saved, value)) if type(value) in (tuple, list) else value
 
     return {name: saved(value) if name == "optimizer" else value for name, value in state.items()}
-
-
-@functools.cache
-def decayed_adam(decay: float) -> optax.GradientTransformation:
-    """Adam that shrinks matrices but not vectors. Cached, because compiled code is keyed on its identity."""
-    return optax.adamw(1.0, weight_decay=decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))

@@ -113,6 +113,7 @@ class Solver:
         with_variance: tuple[str, ...] = (),
         *,
         factorisation: Factorisation | None = None,
+        naive: bool = True,
     ) -> Solution:
         """Posterior means: exact if the solver is `exact`, and otherwise by mean field. It is differentiable.
 
@@ -122,6 +123,7 @@ class Solver:
             sweeps: of mean field.
             with_variance: blocks that get their variances or, if they have one, their mean-field factor.
             factorisation: `factorise(free)`, if it is at hand.
+            naive: as for `MeanField`. Stacks, and models from version 0.1.0, were trained through the naive kind.
         """
         factorisation = factorisation or self.factorise(free)
         capped = cap_totals(self.energy, state, free)
@@ -133,7 +135,7 @@ class Solver:
         naturals: dict[str, Natural] = {}
         change = jnp.zeros(())
         if self.order:
-            means, naturals, change = MeanField(self, factorisation, free).run(capped, sweeps)
+            means, naturals, change = MeanField(self, factorisation, free, naive=naive).run(capped, sweeps)
         core = self.core_posterior(factorisation, means)
         means, _ = restore_totals(self.energy, state, free, {**means, **(core.means() if core else {})}, {})
         naturals = {

@@ -18,6 +18,7 @@ from flax import nnx
 from mvh._encoded import Data, Encoded, Marginals
 from mvh.energies import terms
 from mvh.energies.base import Energy, State, inputs_of
+from mvh.families import Bernoulli
 from mvh.families.base import Natural
 from mvh.inference.posterior import draws
 
@@ -28,6 +29,8 @@ Quality = Literal["random", "warm", "fitted"]
 from which no steps are taken unless the user asks for some or the initialiser has not seen all the rows.
 """
 
+_SPARSE_BIAS = -2.0
+_LEAST_SPARSE_UNITS = 16
 _IMPUTATION_FOLDS = 4
 _IMPUTATION_SWEEPS = 20
 
@@ -157,6 +160,9 @@ class Initialization:
         self.initializer = initializer
         self.marginals = data.marginals()
         self.n_rows = data.n_rows
+        self.seed = seed
+        self.sparse = False
+        """Whether binary hidden units begin mostly off. See `make_sparse`."""
         reads_rows = type(initializer) is not Initializer
         self.positions = data.sample_positions(data.sample_size()) if reads_rows else np.zeros(0, int)
         self.sample = data.take(self.positions) if reads_rows else None
@@ -185,6 +191,8 @@ class Initialization:
     def _matched(self) -> Energy:
         energy = nnx.clone(self.blank)
         match_moments(energy, self.marginals, self.n_rows)
+        if self.sparse:
+            make_sparse(energy, self.seed)
         return energy
 
     def _impute(self, incomplete: Encoded, seed: int) -> None:
@@ -231,10 +239,30 @@ def match_moments(energy: Energy, marginals: Marginals, n_rows: int) -> None:
             matched.add(block)
 
 
+def make_sparse(energy: Energy, seed: int) -> None:
+    """Give wide blocks of binary hidden units scattered negative biases, and centre their couplings there.
+
+    Units that are all half on begin as copies of one linear feature. These begin to respond at different thresholds.
+    A bias that the constructor has set is left alone.
+    """
+    rng = np.random.default_rng(seed)
+    calls = term_calls(energy)
+    means = {}
+    for term, (block, *_) in (call for call in calls if isinstance(call.term, terms.Unary)):
+        family = energy.hidden.get(block or "")
+        if isinstance(family, Bernoulli) and family.size >= _LEAST_SPARSE_UNITS and not np.any(term.bias[...]):
+            term.bias[...] = jnp.asarray(rng.normal(_SPARSE_BIAS, 1.0, family.shape), term.bias.dtype)
+            means[block] = jax.nn.sigmoid(term.bias[...])
+    for term, blocks in (call for call in calls if isinstance(call.term, terms.Coupling)):
+        for offset, block in zip((term.first_offset, term.second_offset), blocks, strict=True):
+            if block in means:
+                offset[...] = means[block]
+
+
 class TermCall(NamedTuple):
     """One call of a term inside `Energy.energy`."""
 
-    term: nnx.Module
+    term: Any
     blocks: list[str | None]
     """For each argument, the block that it is, or None for any other value."""
 
