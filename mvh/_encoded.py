@@ -40,7 +40,7 @@ class Encoded(dict[str, Any]):
             an `Encoded`, and independent rows otherwise.
         positions: (rows,), the index of each row in the caller's table, if the rows have been reordered.
 
-    Example:
+    Examples:
         >>> data = Encoded({"x": np.array([[1.0], [np.nan], [3.0]])})
         >>> data.take([0, 2]).n_rows
         2

@@ -20,7 +20,7 @@ class Grouping:
         serial: whether the rows are in time order, so that neighbours are correlated.
         legacy: whether to make folds as version 0.1.0 did, so that a fit can resume from a checkpoint of that version.
 
-    Example:
+    Examples:
         >>> grouping = Grouping(4, labels=np.array([7, 7, 3, 5]))
         >>> grouping.units().tolist()
         [2, 2, 0, 1]

@@ -58,7 +58,7 @@ def as_stream(x: Matrix, shape: tuple[int, ...] | None = None) -> Stream:
         x: an array, a memory-mapped array or a sparse matrix, of any numeric dtype. A stream is returned as it is.
         shape: the shape to give each row. The default is the shape that it has.
 
-    Example:
+    Examples:
         >>> stream = as_stream(np.arange(6).reshape(3, 2))
         >>> stream[1:].tolist()
         [[2.0, 3.0], [4.0, 5.0]]

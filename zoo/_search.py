@@ -26,7 +26,7 @@ def descend(
     Returns:
         A local minimum, as a value from each grid.
 
-    Example:
+    Examples:
         >>> descend(lambda x, y: 1 + (x - 3) ** 2 + (y - 1) ** 2, [range(5), range(5)], [0, 4])
         (3, 1)
     """

@@ -76,7 +76,7 @@ class MultiViewHarmonium(HarmoniumModel):
 
     The other arguments are those of `mvh.EnergyModel`.
 
-    Example:
+    Examples:
         >>> import mvh
         >>> views, _ = mvh.datasets.load_digit_halves()
         >>> left, right = views

@@ -22,7 +22,7 @@ def suggest(name: object, known: Iterable[object]) -> str:
 def listing(items: Iterable[object], limit: int = 5) -> str:
     """Format the first `limit` items as a comma-separated list, followed by the number of those that remain.
 
-    Example:
+    Examples:
         >>> listing("abcd", limit=2)
         "'a', 'b' and 2 more"
     """

@@ -26,7 +26,7 @@ class Views(Mapping[Name, Any]):
             views of a list are named `view0`, `view1`, ..., and a single view is named `view0`. A view that is None is
             left out.
 
-    Example:
+    Examples:
         >>> rna = pd.DataFrame({"TP53": [1.0, 2.0]}, index=["a", "b"])
         >>> protein = pd.DataFrame({"CD4": [3.0, 4.0]}, index=["b", "c"])
         >>> views = Views({"rna": rna, "protein": protein})

@@ -57,7 +57,7 @@ class Energy(nnx.Module):
     It may also set `inputs` (name -> family): blocks that are always given and never modelled, so that the model is
     `p(visible, hidden | inputs)`. They are keys of `s`, and may pass through any deterministic Flax network.
 
-    Example:
+    Examples:
         >>> import mvh
         >>> from flax import nnx
         >>> class RBM(mvh.Energy):

@@ -32,7 +32,7 @@ class Unary(nnx.Module):
     Args:
         family: the block's units. The term is called on one example of shape `family.shape`, and gives a scalar.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, mvh
         >>> float(mvh.Unary(mvh.Gaussian(2))(jnp.array([1.0, 3.0])))
         5.0

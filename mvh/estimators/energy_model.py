@@ -72,7 +72,7 @@ class EnergyModel(Estimator):
         random_state: the seed of the fit.
         progress: whether to show progress bars. By default, only for long work on a terminal.
 
-    Example:
+    Examples:
         >>> import mvh
         >>> views, _ = mvh.datasets.load_digit_halves()
         >>> model = mvh.EnergyModel(mvh.zoo.RBM.Energy, options={"n_hidden": 8}, epochs=0).fit(views)

@@ -64,7 +64,7 @@ class Stack(Estimator):
         devices: as in `EnergyModel`, for every layer and for fine-tuning.
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
 
-    Example:
+    Examples:
         >>> from mvh import zoo
         >>> rng = np.random.default_rng(0)
         >>> cause = rng.normal(size=(200, 1))

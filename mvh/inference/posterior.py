@@ -123,7 +123,7 @@ def posterior_for(
         few_rows: whether the time to compile counts for more than the time to run. An energy then uses short chunks,
             and complete rows get no program of their own.
 
-    Example:
+    Examples:
         >>> import mvh
         >>> class Noisy(mvh.Energy):
         ...     visible, hidden = {"x": mvh.Gaussian(2)}, {"h": mvh.Gaussian(1)}

@@ -24,6 +24,8 @@ from mvh.testing.family import check_family
 from mvh.testing.reference import EnergyCase, energies_and_bases, take_rows
 from mvh.training.loop import refuse_shared_parameters
 
+_LAYER_MODULES = ("mvh.energies.", "mvh.zoo.", "flax.nnx.nn.")
+
 
 def check_energy(energy: Energy | type[Energy], *, random_state: int = 0) -> None:
     """Check that an energy defines a distribution that can be trained, and that what mvh derives agrees with it.
@@ -229,8 +231,8 @@ def _read_slots(energy: Energy) -> set[int]:
 
 def _unread_parameters(node: Any, path: tuple[str, ...]) -> Iterator[str]:
     """The paths of the unread parameters and layers, in a module whose leaves say whether they are read."""
-    is_layer = isinstance(node, nnx.Module) and type(node).__module__.startswith(("mvh.energies.", "flax.nnx.nn."))
-    if isinstance(node, nnx.Param) or is_layer:
+    is_layer = isinstance(node, nnx.Module) and type(node).__module__.startswith(_LAYER_MODULES)
+    if isinstance(node, nnx.Param) or (is_layer and not isinstance(node, Energy)):
         params = [x for x in jax.tree.leaves(node, lambda x: isinstance(x, nnx.Param)) if isinstance(x, nnx.Param)]
         if params and not any(jax.tree.leaves(params)) and jax.tree.leaves(params):
             yield ".".join(path)

@@ -123,7 +123,7 @@ def first_run(process, own, folder):
     results["no rows"] = outcome(
         harmonium(devices=4, random_state=seed).fit({name: x[: 120 * process] for name, x in views().items()})
     )
-    with mock.patch.object(multihost, "_MOST_BYTES", 2**13):
+    with mock.patch.object(multihost, "_MAX_ROUND_BYTES", 2**13):
         results["long"] = multihost.all_to_all([bytes([process]) * 9001, b""])
     results["chained"] = outcome(chained(devices="all", random_state=0).fit(own))
     (folder / f"first {process}").write_bytes(pickle.dumps(results))

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mvh
-from mvh.estimators.registry import FIRST_ARGUMENTS
+from mvh._compat import FIRST_ARGUMENTS
 from mvh.estimators.settings import changed_settings, describe_settings
 from mvh.training.loop import TrainLoop
 from tests.saved.answers import training_views

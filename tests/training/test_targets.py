@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import mvh
+from mvh._encoded import Encoded
 from mvh._streams import as_stream
 from mvh.estimators.fitting import validation_split
 from mvh.schema.schema import Schema
@@ -83,7 +84,7 @@ def test_spread_chances_are_near_the_true_ones():
 @pytest.mark.parametrize("most", [1, 7, 64, 10_000])
 def test_labelled_rows_are_evenly_spaced(most):
     y = np.where(np.arange(30_000) % 11 == 3, 1.0, np.nan)[:, None]
-    rows, every = targets.labelled_rows({"y": as_stream(y)}, ["y"], most), np.flatnonzero(y == 1)
+    rows, every = Encoded({"y": as_stream(y)}).observed_rows(["y"], most), np.flatnonzero(y == 1)
     assert min(most // 2, len(every)) <= len(rows) <= most
     assert any(np.array_equal(rows, every[:: 2**k]) for k in range(13))
 
@@ -104,6 +105,6 @@ def test_early_stopping_holds_out_labelled_rows_or_none():
     plain = Schema.of_blocks(dict.fromkeys(data, mvh.Gaussian(1)), data)
     schema = Schema(plain.views, plain.stems, plain.means, "y")
     data["y"][7::100] = 1
-    assert not len(validation_split(schema, data, 0).held)
+    assert not len(validation_split(schema, Encoded(data), 0).held)
     data["y"][7::25] = 1
-    assert_array_equal(data["y"][validation_split(schema, data, 0).held], np.ones((10, 1)))
+    assert_array_equal(data["y"][validation_split(schema, Encoded(data), 0).held], np.ones((10, 1)))

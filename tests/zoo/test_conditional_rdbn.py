@@ -17,7 +17,7 @@ from mvh import zoo
 from mvh._encoded import Encoded
 from mvh._folds import Grouping
 from mvh.estimators import stack_training as stack_rows
-from mvh.zoo import _kernel_ridge as kernels
+from mvh.zoo.conditional_rdbn import kernel_ridge as kernels
 from mvh.zoo.conditional_rdbn.terms import KernelRidgeLayer
 
 BITS = np.array(list(itertools.product([0.0, 1.0], repeat=2)))

@@ -43,7 +43,7 @@ class CCA(LinearModel):
     Attributes:
         correlations_: The regularised canonical correlations of the training rows, (n_components,).
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> rng = np.random.default_rng(0)
         >>> c = rng.normal(size=(100, 2))

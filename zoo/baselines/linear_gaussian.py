@@ -46,7 +46,7 @@ class LinearGaussian(LinearModel):
             posterior of `numpyro_model`; `posterior_` holds the draws.
         n_draws: The number of posterior draws, which also sets the length of the warm-up or of the SVI run.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> rng = np.random.default_rng(0)
         >>> c = rng.normal(size=(100, 1))

@@ -14,7 +14,7 @@ class MeanBaseline(Estimator):
 
     Its `score` on the training rows is 0.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> views = {"a": np.array([[0.5], [1.5], [4.0]]), "b": np.array([[1.5], [2.5], [5.0]])}
         >>> MeanBaseline().fit(views).predict({"a": views["a"][:1]}, "b").round(3).tolist()

@@ -33,7 +33,7 @@ class RidgeBaseline(PerTaskBaseline):
     Each task gets its own penalty, chosen by leave-one-out error when the task is first asked for. A task uses at most
     20,000 training rows. The model keeps its training rows, and so does its saved file.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> rng = np.random.default_rng(0)
         >>> a = rng.normal(size=(100, 3))

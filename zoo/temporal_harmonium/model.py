@@ -89,7 +89,7 @@ class TemporalHarmonium(HarmoniumModel):
 
     The other arguments are those of `mvh.EnergyModel`.
 
-    Example:
+    Examples:
         >>> phase = 0.2 * np.arange(200)[:, None] + np.array([0, 1])
         >>> noise = 0.05 * np.random.default_rng(0).normal(size=(2, 200, 2))
         >>> views = {"a": np.sin(phase) + noise[0], "b": np.cos(phase) + noise[1]}

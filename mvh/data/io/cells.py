@@ -50,7 +50,7 @@ _DIGITS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 def to_number(text: str, mark: str) -> float | None:
     """Parse a number that is written with the decimal mark `mark`, or return None if `text` is no such number.
 
-    Example:
+    Examples:
         >>> to_number("1.234,5", ","), to_number("(12%)", "."), to_number("1,5", ".")
         (1234.5, -0.12, None)
     """

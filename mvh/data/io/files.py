@@ -79,7 +79,7 @@ def read_views(
     Raises:
         ValueError: if a file is malformed or ambiguous. The message names the option that settles an ambiguity.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = Path(folder, "clinic.csv")
