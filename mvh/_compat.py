@@ -33,6 +33,9 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
 }
 """Old module -> the module that has its contents now, and old name -> new name for those that were renamed."""
 
+HIDDEN_PREFIXES = ("shared", "hidden", "private_", "prototype")
+"""The names of hidden blocks in stored models begin so. A view's blocks are named otherwise, to avoid a clash."""
+
 _OF_EVERY_LAYER = "batch_size epochs families learning_rate optimizer random_state scale sweeps target trainer"
 FIRST_ARGUMENTS = {
     "EnergyModel": f"energy options {_OF_EVERY_LAYER}",

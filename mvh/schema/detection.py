@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from flax import nnx
 
+from mvh._compat import HIDDEN_PREFIXES
 from mvh.data.containers import Name, Table
 from mvh.data.messages import count, listing, plain, suggest
 from mvh.families import Binomial, Categorical, Family, Gaussian, Multinomial
@@ -22,8 +23,6 @@ _Block = tuple[Family, np.ndarray]
 """A block's family, and the flat column of each of its units."""
 
 _MIN_COUNT_COLUMNS = 10
-
-_HIDDEN_PREFIXES = ("shared", "hidden", "private_", "prototype")
 
 Request = str | Family | type[Family] | None
 """What `families` asks for a view: a built-in family's name, an instance, a user's class, or None to infer it."""
@@ -157,7 +156,7 @@ def is_valid_block_name(name: Name) -> bool:
     return (
         isinstance(name, str)
         and re.fullmatch(r"[^\W\d_][\w -]*", name) is not None
-        and not name.startswith(_HIDDEN_PREFIXES)
+        and not name.startswith(HIDDEN_PREFIXES)
         and not hasattr(nnx.Dict, name)
     )
 
