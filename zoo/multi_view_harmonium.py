@@ -1,6 +1,6 @@
 """The multi-view harmonium of Kang and Choi (2011)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -98,7 +98,11 @@ class MultiViewHarmonium(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
+        inference: str | None = None,
+        sampler: Mapping[str, Any] | None = None,
         sweeps: int = 20,
+        warm_start: bool = False,
+        callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

@@ -1,6 +1,6 @@
 """The restricted Boltzmann machine (Smolensky 1986)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import nnx
@@ -31,7 +31,11 @@ class RBM(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
+        inference: str | None = None,
+        sampler: Mapping[str, Any] | None = None,
         sweeps: int = 20,
+        warm_start: bool = False,
+        callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

@@ -1,6 +1,6 @@
 """The spike-and-slab restricted Boltzmann machine of Courville, Bergstra and Bengio (2011), for several views."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -58,7 +58,11 @@ class SpikeSlabHarmonium(EnergyModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
+        inference: str | None = None,
+        sampler: Mapping[str, Any] | None = None,
         sweeps: int = 20,
+        warm_start: bool = False,
+        callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

@@ -1,7 +1,7 @@
 """Any energy as an estimator."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,8 +62,13 @@ class EnergyModel(Estimator):
         learning_rate: for the default optimiser, or one given by name.
         optimizer: "sgd", "momentum", "adam", "adamw", "rmsprop" or an Optax transformation. The default is Adam with
             weight decay, and with the parameters averaged over the last steps.
+        inference: "exact", "mean_field" or "gibbs" to insist on that method. By default it is chosen from the energy.
+        sampler: block name -> a kernel with `init` and `step`, in place of the derived one.
         sweeps: of mean field, where inference isn't exact. Sampling takes 25 times as many. It may be changed on a
             fitted model.
+        warm_start: whether `fit` goes on from the fitted parameters, and keeps the views' encoding.
+        callback: called as `callback(step, energy, metrics)` between compiled chunks of steps. It stops the fit by
+            returning True.
         devices: how many JAX devices to share batches and chains among, a list of them, or "all".
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
         families: the family of each view, where it should not be inferred from its values.
@@ -86,6 +91,11 @@ class EnergyModel(Estimator):
     """False if the energy never has inputs, so that a stack needn't build one to ask."""
     _corrections: Mapping[str, np.ndarray] = MappingProxyType({})
     """What a "fitted" initialiser adds to predicted variances. See `Initializer.estimate`."""
+    # A subclass's constructor needn't take these four, so the class has their defaults.
+    inference: str | None = None
+    sampler: Mapping[str, Any] | None = None
+    warm_start: bool = False
+    callback: Callable[..., Any] | None = None
     trainer: Any
     epochs: float | None
     optimizer: Any
@@ -107,7 +117,11 @@ class EnergyModel(Estimator):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
+        inference: str | None = None,
+        sampler: Mapping[str, Any] | None = None,
         sweeps: int = SWEEPS,
+        warm_start: bool = False,
+        callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,

@@ -6,7 +6,7 @@ whole windows of frames, and it answers by filtering.
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import jax
@@ -119,7 +119,11 @@ class TemporalHarmonium(HarmoniumModel):
         batch_size: int | None = None,
         learning_rate: float | None = None,
         optimizer: Any = None,
+        inference: str | None = None,
+        sampler: Mapping[str, Any] | None = None,
         sweeps: int = 20,
+        warm_start: bool = False,
+        callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
         families: Any = None,
