@@ -21,7 +21,15 @@ from mvh.estimators.saving import load
 from mvh.training.trainer import Trainer
 
 _KEYWORDS = {"true": True, "false": False, "none": None}
-_TRAINERS = ("CD", "PCD", "ParallelTempering", "MultiPrediction")
+_TRAINERS = (
+    "CD",
+    "PCD",
+    "ParallelTempering",
+    "MultiPrediction",
+    "ExactLikelihood",
+    "PseudoLikelihood",
+    "ScoreMatching",
+)
 
 
 def models(args: Namespace) -> None:

@@ -1,5 +1,6 @@
 """`Energy`, the class that a model's author subclasses, and the checks on the states that callers pass with one."""
 
+import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -77,6 +78,8 @@ class Energy(nnx.Module):
     inputs: Mapping[str, Family] = Blocks({})
     _normalisable: bool = False
     """Whether Z is finite for any parameters, so that a fit needn't check."""
+    _initialize_takes_missing_values: bool = False
+    """Whether version 0.1.0 initialised it from rows that were not imputed, as a fit that it began still must."""
     _shared_blocks: tuple[str, ...] = ()
     """Hidden blocks that a stack must not take for private ones, although they may touch only one modelled view."""
 
@@ -95,6 +98,10 @@ class Energy(nnx.Module):
         """The scalar energy of one example, given as block name -> array of shape `family.shape`."""
         raise NotImplementedError(f"{type(self).__name__} must define energy(self, s).")
 
+    def penalty(self) -> Array | float:
+        """Optional: a scalar function of the parameters, which training adds to the loss of every step."""
+        return 0.0
+
     def constrain(self) -> None:
         """Optional: move the parameters back into their allowed set. Runs after each update."""
 
@@ -103,6 +110,46 @@ class Energy(nnx.Module):
 
         Defining it replaces the initialisers that terms bring; `mvh.extend.initialize_terms` runs those.
         """
+
+
+def energies_in(model: nnx.Module) -> list[Energy]:
+    """The model itself if it is an energy, and otherwise the outermost energies in it, such as a stack's layers."""
+    return [x for x in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Energy)) if isinstance(x, Energy)]
+
+
+def has_penalty(energy: Energy) -> bool:
+    """Whether the energy's class defines `penalty` as a method that needs no arguments.
+
+    An energy is free to use the name for something else: a number, a layer, a property, a method with arguments, or
+    a method that `energy` itself calls.
+    """
+    defined = inspect.getattr_static(energy, "penalty")
+    if defined is Energy.penalty or "penalty" in vars(energy) or not inspect.isroutine(defined):
+        return False
+    methods = (getattr(vars(cls).get("energy"), "__code__", None) for cls in type(energy).__mro__)
+    if any(code is not None and "penalty" in code.co_names for code in methods):
+        return False
+    try:
+        inspect.signature(energy.penalty).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def total_penalty(model: nnx.Module) -> Array | float:
+    """The sum of the penalties of the energies in a model."""
+    total: Array | float = 0.0
+    for energy in filter(has_penalty, energies_in(model)):
+        value = energy.penalty()
+        is_number = isinstance(value, jax.Array | np.ndarray | np.number | float | int)
+        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
+            got = f"an array of shape {jnp.shape(value)}" if is_number else type(value).__name__
+            raise ValueError(
+                f"{type(energy).__name__}.penalty must return a real scalar, which training adds to the loss; it"
+                f" returned {got}. Sum its terms, or rename the method if it is something else."
+            )
+        total = total + value
+    return total
 
 
 def inputs_of(energy: Energy) -> Blocks:

@@ -38,12 +38,13 @@ from mvh._pickling import restore_with_defaults
 from mvh.data.containers import Name, Table
 from mvh.data.io.files import ids_among_features
 from mvh.data.messages import listing, suggest
+from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators import checks, saving, scoring
 from mvh.estimators.arguments import Input, Seed, as_seed, check_order, join, read, will_classify
 from mvh.estimators.checkpoints import began_in_row_order
 from mvh.estimators.registry import GENERAL_MODELS
-from mvh.estimators.settings import unsaved_arguments
+from mvh.estimators.settings import digest_of, unsaved_arguments
 from mvh.schema import limits, results
 from mvh.schema.encoding import Encoding, family_name
 from mvh.schema.outliers import out_of_range_warning, outlier_warnings
@@ -85,6 +86,18 @@ class Estimator(TransformerMixin, BaseEstimator):
     Code that uses such a model must keep the rows in order, and hold out the end of the series, not random rows.
     """
 
+    _takes_validation: ClassVar[bool] = False
+    """Whether `_fit` reads `_validation`. If not, `fit` refuses validation rows."""
+
+    _shared_by_clones: ClassVar[tuple[str, ...]] = ()
+    """The arguments whose values a clone shares with the original, in place of deep copies."""
+
+    _validation: Data | None = None
+    """During a fit, the caller's validation rows, encoded."""
+
+    _previous: Mapping[str, Any] | None = None
+    """During a fit, the attributes that the model had before it."""
+
     schema_: Schema
     seed_: int
     notes_: list[str]
@@ -110,7 +123,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     # Public methods.
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None, validation: Any = None) -> Self:
         """Fit the model to some views. The order of their rows doesn't matter, unless `time=True` says that it does.
 
         Models choose their settings on held-out rows. `groups` and `time` keep rows that depend on each other on one
@@ -122,6 +135,8 @@ class Estimator(TransformerMixin, BaseEstimator):
             y: If `target` is set, that view, with NaN or None for unlabelled rows. Otherwise it is ignored.
             groups: Each row's group, such as the patient of a repeated measurement.
             time: Each row's time, or True if the rows are in time order.
+            validation: For energy models and stacks, other rows to stop early on and to score in `history_`. They are
+                never trained on. Give views like `X`, or the tuple `(X, y)` if `y` is given.
 
         Returns:
             The model itself.
@@ -131,6 +146,11 @@ class Estimator(TransformerMixin, BaseEstimator):
                 raise ValueError(f"scale must be True or False; got {self.scale!r}.")
             for sentence in unsaved_arguments(self):
                 raise ValueError(sentence)
+            if validation is not None and not self._takes_validation:
+                raise ValueError(
+                    f"{type(self).__name__} can't take validation rows: it holds out training rows by itself. Leave"
+                    " validation out, and pass those rows to score after the fit."
+                )
             views = join(X, y, self.target)
             checks.check_alike(views._tables)
             for sentence in ids_among_features(views._tables.values()):
@@ -138,13 +158,12 @@ class Estimator(TransformerMixin, BaseEstimator):
             if not self._streams:
                 limits.check_dense_size(self, *views.shape, sum(table.width for table in views._tables.values()))
             dependence = read_dependence(views, groups, time)
-            schema, data, column_notes = learn_schema(
-                views, self.families, scale=self.scale, target=self.target, supported=self._families
-            )
+            schema, data, column_notes = self._encode_training(views)
             for sentence in outlier_warnings(schema, views._tables, data):
                 checks.warn(sentence)
             data, row_notes = self._arranged(data, dependence)
-            return self._fit_encoded(schema, data, column_notes + row_notes)
+            held_out = None if validation is None else _encode_validation(schema, validation, has_y=y is not None)
+            return self._fit_encoded(schema, data, column_notes + row_notes, held_out)
 
     def transform(self, X: Any) -> Any:
         """Compute the latent features of each row, given what is observed in it.
@@ -167,7 +186,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         Args:
             X: The views, in any form that `Views` accepts.
             y: The target view, as for `fit`.
-            **fit_arguments: `groups` and `time`, as for `fit`.
+            **fit_arguments: `groups`, `time` and `validation`, as for `fit`.
 
         Returns:
             The features, of shape `(rows, n_features)`, as from `transform`.
@@ -480,6 +499,10 @@ class Estimator(TransformerMixin, BaseEstimator):
         """
         return given
 
+    def _encode_training(self, views: Views) -> tuple[Schema, Data, list[str]]:
+        """Return the schema of the training views, their encoded rows, and notes on them for `notes_`."""
+        return learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
+
     def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
         """Put the training rows in the order in which `_fit` is to see them.
 
@@ -570,7 +593,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     # Calling the hooks, and checking and decoding their results.
 
-    def _fit_encoded(self, schema: Schema, data: Data, notes: Collection[str] = ()) -> Self:
+    def _fit_encoded(
+        self, schema: Schema, data: Data, notes: Collection[str] = (), validation: Data | None = None
+    ) -> Self:
         """Fit the model to data that is already encoded. If that fails, the model is left as it was."""
         if not self._streams:
             limits.check_dense_size(self, n_rows(data), schema.size)
@@ -582,7 +607,10 @@ class Estimator(TransformerMixin, BaseEstimator):
             self.schema_ = schema
             self.notes_ = list(notes)
             self.seed_ = multihost.first(as_seed(self.random_state), "the seed")
+            self._validation = validation
+            self._previous = before
             self._fit(data if isinstance(data, Encoded) else Encoded(data))
+            del self._validation, self._previous
             on_failure.pop_all()
         return self
 
@@ -707,11 +735,12 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """Clone the model. JAX devices can't be deep-copied, so the clone shares the `devices` argument."""
+        own = vars(self)
+        shared = [name for name in self._shared_by_clones if name in own and not isinstance(own[name], type)]
         copyable = object.__new__(type(self))
-        copyable.__dict__ = _with_device_names(vars(self))
+        copyable.__dict__ = _with_device_names(own) | dict.fromkeys(set(shared) & self.get_params(deep=False).keys())
         clone = super(Estimator, copyable).__sklearn_clone__()
-        if "devices" in vars(self):
-            vars(clone)["devices"] = vars(self)["devices"]
+        vars(clone).update({name: own[name] for name in ("devices", *shared) if name in own})
         return clone
 
     def __getstate__(self) -> dict[str, Any]:
@@ -721,6 +750,30 @@ class Estimator(TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle the model. Constructor arguments that are newer than the pickle get their defaults."""
         restore_with_defaults(self, state)
+
+
+def _encode_validation(schema: Schema, validation: Any, *, has_y: bool) -> Data:
+    """Encode the `validation` argument of `fit` with the schema of the training rows."""
+    X, y = validation if has_y and type(validation) is tuple and len(validation) == 2 else (validation, None)
+    try:
+        source = read(schema, X, y, ())
+        limits.check_memory(4 * source.n_rows * schema.size, "The encoded rows", "Pass fewer of them.")
+        data = schema.encode_all(source.tables, source.n_rows)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"In validation, which takes views like X, or (X, y) if y is given: {error}") from error
+    observed = [view for view, blocks in schema.groups.items() if Encoded(data).n_observed(blocks)]
+    if schema.target is not None and schema.target not in observed:
+        raise ValueError(f"validation has no values of the target {schema.target!r}. Pass it as X and y are passed.")
+    if len(observed) < min(len(schema.groups), 2):
+        raise ValueError(
+            "validation has too few views with values to predict one from another. Give it the views"
+            f" {listing(schema.views, 20)}."
+        )
+    for name, table in source.tables.items():
+        if sentence := out_of_range_warning(schema.views[name], table, data, 0):
+            checks.warn(f"In validation: {sentence}")
+    multihost.agree({"their validation rows": digest_of(data.values())}, "Give all the same ones.")
+    return data
 
 
 def _with_device_names(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -61,12 +61,23 @@ class Checkpoint:
         path: The file or folder. If it is None, the checkpoint remembers nothing.
         model: The model that is being fitted.
         data: Its encoded training rows.
+        length: The argument that counts the epochs of the fit's last stage. It may have grown since the file was
+            written, since no step depends on how many follow.
+        given: A digest, or None, of each other thing that the fit depends on, by what an error calls it.
 
     Raises:
         ValueError: If the path can't be written, or holds anything but a checkpoint of this fit.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None, model: ModelInTraining, data: Data) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        model: ModelInTraining,
+        data: Data,
+        *,
+        length: str = "epochs",
+        given: Mapping[str, str | None] | None = None,
+    ) -> None:
         self._path = path
         self._prefix = ""
         self._content: dict[str, Any] = {"sections": {}}
@@ -77,18 +88,25 @@ class Checkpoint:
             raise ValueError(f"checkpoint must be the path of a file, such as 'fit.ckpt'; got {path!r}.")
         self._storage = _storage_at(path)
         digest = _data_digest(model.schema_, data)
+        digests = {name: value for name, value in (given or {}).items() if value is not None}
         stored = self._storage.read()
         if stored is None:
-            self._content["checkpoint"] = {"settings": describe_settings(model), "data": digest}
+            self._content["checkpoint"] = {"settings": describe_settings(model), "data": digest, "given": digests}
             self._content["seed"] = model.seed_
             return
         if not _is_checkpoint(stored[0]):
             raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
         self._content = unpack(*stored)
-        self._check_settings(model)
+        self._check_settings(model, length)
         self._check_data(model, data, digest)
+        self._check_given(digests)
         self._content["checkpoint"]["data"] = digest
         model.seed_ = self._content["seed"]
+
+    @property
+    def from_first_release(self) -> bool:
+        """Whether version 0.1.0 began the fit."""
+        return "checkpoint" in self._content and _is_of_first_release(self._content)
 
     def within(self, name: str) -> "Checkpoint":
         """Return a view of this checkpoint for one stage of a fit, such as a layer. Its section names get a prefix."""
@@ -141,13 +159,16 @@ class Checkpoint:
             # Slow writes are spaced out, so that they take at most about a tenth of the time.
             self._next_write[0] = ended + SECONDS_BETWEEN_WRITES * max(1, 2 * (ended - began))
 
-    def _check_settings(self, model: ModelInTraining) -> None:
+    def _check_settings(self, model: ModelInTraining, length: str) -> None:
         stored = self._content["checkpoint"]["settings"]
         if _version_numbers(stored[VERSION]) > _version_numbers(mvh.__version__):
             raise ValueError(
                 f"The checkpoint {str(self._path)!r} is from the newer mvh {stored[VERSION]}, and this is mvh"
                 f" {mvh.__version__}. Upgrade mvh to resume it. {_REMEDY}"
             )
+        now = describe_settings(model).get(length)
+        if 0 < _number(stored.get(length)) <= _number(now):
+            stored[length] = now
         if changes := changed_settings(stored, model):
             raise ValueError(
                 f"The checkpoint {str(self._path)!r} is from a fit with other settings: {'; '.join(changes)}. {_REMEDY}"
@@ -159,6 +180,24 @@ class Checkpoint:
         if stored != (digest if is_current else _first_release_digest(model.schema_, data, model.scale)):
             split = "" if multihost.is_single_process() else ", or to rows divided otherwise among the processes"
             raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit to other data{split}. {_REMEDY}")
+
+    def _check_given(self, digests: dict[str, str]) -> None:
+        stored = self._content["checkpoint"].get("given", {})
+        for name in sorted(stored.keys() | digests.keys()):
+            if stored.get(name) != digests.get(name):
+                raise ValueError(f"The checkpoint {str(self._path)!r} is from a fit with other {name}. {_REMEDY}")
+
+
+def _number(text: str | None) -> float:
+    """Return the number that a setting's text stands for, or NaN."""
+    try:
+        return float(text or "nan")
+    except ValueError:
+        return math.nan
+
+
+def _is_of_first_release(content: dict[str, Any]) -> bool:
+    return _version_numbers(content["checkpoint"]["settings"][VERSION]) < (0, 2)
 
 
 def _is_checkpoint(content: Any) -> bool:
@@ -233,7 +272,7 @@ def began_in_row_order(path: object) -> bool:
     stored = _storage_at(path).read()
     if stored is None or not _is_checkpoint(stored[0]):
         return False
-    return _version_numbers(unpack(*stored)["checkpoint"]["settings"][VERSION]) < (0, 2)
+    return _is_of_first_release(unpack(*stored))
 
 
 def _first_release_digest(schema: Schema, data: Data, scale: bool) -> str | None:

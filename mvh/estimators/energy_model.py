@@ -1,5 +1,6 @@
 """Any energy as an estimator."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
@@ -12,14 +13,16 @@ from flax import nnx
 from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.data.messages import suggest
-from mvh.energies.base import Blocks, inputs_of
+from mvh.data.views import Views
+from mvh.energies.base import Blocks, has_penalty, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.structure import structure
-from mvh.estimators import checks, queries, scoring
+from mvh.estimators import checks, queries, scoring, trained
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
-from mvh.estimators.saving import check_model_size, named_arrays, set_arrays
+from mvh.estimators.saving import check_model_size, is_built_with, named_arrays, set_arrays
+from mvh.estimators.settings import NotSaved, differ, digest_of, energy_digest
 from mvh.estimators.train_config import (
     TrainConfig,
     check_settings,
@@ -31,13 +34,19 @@ from mvh.families.base import positive_integer
 from mvh.inference.partition import log_partition
 from mvh.inference.plan import graph_of, mean_field_holds
 from mvh.inference.posterior import Moments, Posterior, is_exact, posterior_for
-from mvh.schema.schema import Schema
+from mvh.schema.schema import Schema, learn_schema, resolve
 from mvh.training.contrastive import Contrastive
-from mvh.training.initializers import Initialization, Initializer, Quality, initializer_of
+from mvh.training.initializers import Initialization, Initializer, OwnMethod, Quality, initialize_terms, initializer_of
 from mvh.training.loop import check_normalisable
 
 SWEEPS = 20
 _CHECK_SWEEPS = 3
+
+_OF_STEPS = ("trainer", "epochs", "learning_rate", "optimizer")
+"""The arguments that only gradient steps can honour."""
+_OF_THE_RUN = ("batch_size", "warm_start", "callback", "devices", "checkpoint", "random_state", "progress")
+_OF_TRAINING = (*_OF_STEPS, *_OF_THE_RUN, "inference", "sampler", "sweeps")
+"""The arguments that have no part in what the energy is, so that they may change freely before a warm start."""
 
 
 class ModelSpec(NamedTuple):
@@ -54,8 +63,9 @@ class EnergyModel(Estimator):
 
     Args:
         energy: the class. It is called as `energy(views, rngs=rngs, **options)`, where `views` is name -> family.
-            Each view goes into its `visible` or its `inputs`.
-        options: its other arguments.
+            Each view goes into its `visible` or its `inputs`. Or a trained instance, which is copied and not
+            initialised. It is trained further only if `epochs`, `trainer`, `learning_rate` or `optimizer` is set.
+        options: its other arguments. With an instance they are optional, and let `mvh.load` rebuild it from its class.
         trainer: such as `mvh.PCD(k=5)`. By default, multi-prediction where the energy allows it.
         epochs: passes over the data. By default, training stops when held-out rows no longer improve.
         batch_size: rows in each step.
@@ -87,10 +97,16 @@ class EnergyModel(Estimator):
 
     Energy: ClassVar[type[BaseEnergy]]
     _streams = True
+    _takes_validation = True
+    _shared_by_clones = ("callback", "energy")  # The first may keep records, and the second is known by its identity.
     _takes_inputs: ClassVar[bool] = True
     """False if the energy never has inputs, so that a stack needn't build one to ask."""
     _corrections: Mapping[str, np.ndarray] = MappingProxyType({})
     """What a "fitted" initialiser adds to predicted variances. See `Initializer.estimate`."""
+    _quality: Quality | None = None
+    """That of the initialiser from which the parameters stem, if it is known."""
+    _fitted_with: Mapping[str, Any] = MappingProxyType({})
+    """The values that `_defining_arguments` had in the fit."""
     # A subclass's constructor needn't take these four, so the class has their defaults.
     inference: str | None = None
     sampler: Mapping[str, Any] | None = None
@@ -109,7 +125,7 @@ class EnergyModel(Estimator):
 
     def __init__(
         self,
-        energy: type[BaseEnergy],
+        energy: type[BaseEnergy] | BaseEnergy,
         *,
         options: Mapping[str, Any] | None = None,
         trainer: Any = None,
@@ -165,77 +181,174 @@ class EnergyModel(Estimator):
 
     # Fitting.
 
-    def _fit(self, data: Encoded) -> None:
-        check_settings(self)
-        self._train(data, Checkpoint(self.checkpoint, self, data))
+    def _encode_training(self, views: Views) -> tuple[Schema, Data, list[str]]:
+        """A trained energy keeps the encoding that it was trained with, where that is known."""
+        if not isinstance(self.warm_start, bool | np.bool_):
+            raise ValueError(f"warm_start must be True or False; got {self.warm_start!r}.")
+        if self.warm_start and "energy_" in vars(self):
+            remedy = "To start afresh, set warm_start=False."
+            for name in self._changed_arguments():
+                if name in ("energy", "families", "scale", "target"):
+                    raise ValueError(f"{name} has changed since the last fit, which a warm start continues. {remedy}")
+            return self.schema_, trained.encode_as(self.schema_, views, remedy), list(views._notes)
+        instance = self._instance()
+        if instance is None:
+            return super()._encode_training(views)
+        origin = trained.origin_of(instance)
+        if origin is not None and self.scale and self.families is None:
+            data = trained.encode_as(origin.schema, views, "Give it the views and columns that it was trained on.")
+            target = None if self.target is None else resolve(self.target, origin.schema.views, " as the target")
+            return dataclasses.replace(origin.schema, target=target), data, list(views._notes)
+        families = trained.families_of(instance, views) if self.families is None else self.families
+        return learn_schema(views, families, scale=self.scale, target=self.target, supported=self._families)
 
-    def _fit_layer(self, schema: Schema, data: Encoded, seed: int, checkpoint: Checkpoint, devices: Any) -> Quality:
+    def _fit(self, data: Encoded) -> None:
+        self._check_settings()
+        earlier = self._earlier_fit()
+        given = {
+            "initial parameters, since a warm start begins a new fit": earlier and energy_digest(earlier["energy_"]),
+            "validation rows": self._validation and digest_of(self._validation.values()),
+        }
+        self._train(data, Checkpoint(self.checkpoint, self, data, given=given))  # type: ignore[arg-type]
+
+    def _fit_layer(
+        self, schema: Schema, data: Encoded, seed: int, checkpoint: Checkpoint, devices: Any, validation: Data | None
+    ) -> Quality:
         """Fit this model as a layer of a stack, which has done the encoding. Returns its initialiser's quality."""
-        check_settings(self)
+        self._check_settings()
         self.schema_ = schema
         self.seed_ = seed
         self.notes_ = []
         self.devices = devices
+        self._validation = validation and {name: validation[name] for name in schema.blocks}
         quality = self._train(Encoded({name: data[name] for name in schema.blocks}, data.grouping), checkpoint)
         self.devices = None
+        del self._validation
         return quality
+
+    def _check_settings(self) -> None:
+        """Refuse bad arguments before any work is done."""
+        check_settings(self)
+        if self.callback is not None and not callable(self.callback):
+            raise ValueError(f"callback must be a function of (step, energy, metrics); got {self.callback!r}.")
 
     def _train(self, data: Encoded, checkpoint: Checkpoint) -> Quality:
         """Build the energy, initialise it, and take gradient steps unless the initialiser leaves none to take."""
+        first_release = checkpoint.from_first_release
         self._log_z = None
+        if self._earlier_fit() or self._instance() is not None:
+            return self._train_further(data, checkpoint)
         self._corrections = {}
         with checks.progress_bar(2, "Fitting", self.progress) as shown:
             self.options_, initializer = self._specify(data)
             blank = self._build()
             self._record_inputs(blank, data)
+            if initializer is None and first_release:
+                initializer = _first_release_initializer(blank)
             initializer = initializer or initializer_of(blank, data, self._target_blocks())
             initialization = Initialization(blank, data, initializer, self.seed_)
             shown.update()
-            is_final = initializer.quality == "fitted" and not self._asks_for_steps() and initializer.suffices(data)
+            needs_steps = self._asks_for_steps() or has_penalty(blank)
+            is_final = initializer.quality == "fitted" and not needs_steps and initializer.suffices(data)
             if is_final:
                 checkpoint.put("start", [], now=True)  # It records the seed, which a repeated fit then takes.
                 self.energy_, self._corrections = initialization.estimate()
             shown.update()
         if is_final:
             self._report_estimate(initializer)
+            self._report_no_steps()
         else:
             if self.epochs == 0 and initializer.score is not None and self._target_blocks():
                 checks.check_r_squared(initializer.score)  # No held-out rows will be scored later.
-            self._take_steps(initialization, data, checkpoint)
+            config = self._config(blank, initializer.quality, data, first_release=first_release)
+            self._take_steps(blank, initialization.energy, config, data, checkpoint, self.seed_)
+        self._record_fit(initializer.quality)
         return initializer.quality
 
-    def _take_steps(self, initialization: Initialization, data: Encoded, checkpoint: Checkpoint) -> None:
-        blank = initialization.blank
-        default = default_config(blank, len(self.schema_.groups), initialization.initializer.quality)
-        config = with_settings(self._train_config(default, blank), self).for_rows(data.n_rows)
-        fitting = Fitting(self.schema_, data, config, self.seed_, checkpoint, self.progress, self.devices)
-        split = validation_split(self.schema_, data, self.seed_) if config.epochs is None else NO_SPLIT
-        validated = None
-        if len(split.held):
-            by_likelihood = isinstance(config.trainer, Contrastive) and self.schema_.target is None
-            validate = likelihood_per_entry if by_likelihood and has_cheap_likelihood(blank, data) else self._validate
-            stopped = fitting.stop_early(initialization.energy(split.held), split, validate)
-            self.energy_ = fitting.refit(stopped, initialization.energy() if stopped.is_repeated else None)
+    def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, first_release: bool) -> TrainConfig:
+        """The engine's settings for training, then this model's, then the user's."""
+        default = default_config(energy, len(self.schema_.groups), quality)
+        return with_settings(self._train_config(default, energy), self).for_rows(data.n_rows)
+
+    def _take_steps(
+        self,
+        blank: BaseEnergy,
+        initial: Callable[[np.ndarray | None], BaseEnergy],
+        config: TrainConfig,
+        data: Encoded,
+        checkpoint: Checkpoint,
+        seed: int,
+    ) -> None:
+        """Set `energy_` and `history_`. `initial` gives the energy to begin from, given the rows it must not see."""
+        validation = self._validation
+        split = validation_split(self.schema_, data, seed) if config.epochs is None and not validation else NO_SPLIT
+        is_scored = bool(validation or len(split.held))
+        by_likelihood = is_scored and isinstance(config.trainer, Contrastive) and self.schema_.target is None
+        by_likelihood = by_likelihood and has_cheap_likelihood(blank, validation or data)
+        fitting = Fitting(
+            self.schema_,
+            data,
+            config,
+            seed,
+            checkpoint,
+            self.progress,
+            self.devices,
+            validate=likelihood_per_entry if by_likelihood else self._validate,
+            validation=validation,
+            callback=self.callback,
+        )
+        if is_scored and config.epochs is None:
+            stopped = fitting.stop_early(initial(split.held), split)
+            self.energy_ = fitting.refit(stopped, initial(None) if stopped.is_repeated else None)
             self.history_ = stopped.history
-            validated = stopped.model, split.scored_rows(data)
+            validated = stopped.model, fitting.scored_rows(split)
+            if not stopped.steps and has_penalty(blank):
+                checks.warn(
+                    "No gradient step improved the held-out score, so the energy keeps its initial parameters and its"
+                    " penalty has had no effect. To train with the penalty anyway, set epochs."
+                )
         else:
-            self.energy_, self.history_ = fitting.train(initialization.energy())
+            self.energy_, self.history_ = fitting.train(initial(None))
+            validated = (self.energy_, validation) if validation else None  # type: ignore[assignment]
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:
             self._check_fit(data.sample(128), validated)
 
+    def _report_no_steps(self) -> None:
+        """Honour the validation rows and the callback as far as a fit without gradient steps can, and say so."""
+        if self._validation:
+            score = self._validate(self.energy_, self._validation)
+            self.history_ = _without_steps(score)
+        if self.callback is not None:
+            metrics = {name: float(x[-1]) for name, x in self.history_.items() if name != "step" and len(x)}
+            self.callback(0, nnx.clone(self.energy_), metrics)
+        if self._validation or self.callback is not None:
+            self.notes_.append(
+                "This fit took no gradient steps, so validation rows and a callback saw only its result. To take steps,"
+                " set epochs or trainer."
+            )
+
     def _asks_for_steps(self) -> bool:
         """Whether the user has set an argument that only gradient steps could honour."""
-        return any(getattr(self, name) is not None for name in ("trainer", "epochs", "learning_rate", "optimizer"))
+        return any(getattr(self, name) is not None for name in _OF_STEPS)
+
+    _has_penalty = staticmethod(has_penalty)
 
     def _energy_class(self) -> type[BaseEnergy]:
-        cls = vars(self).get("energy") or getattr(self, "Energy", None)
+        given = vars(self).get("energy")
+        cls = type(given) if isinstance(given, BaseEnergy) else given or getattr(self, "Energy", None)
         if not (isinstance(cls, type) and issubclass(cls, BaseEnergy)):
-            raise ValueError(f"energy must be a subclass of mvh.Energy (the class, not an instance); got {cls!r}.")
+            raise ValueError(f"energy must be a subclass of mvh.Energy, or a trained instance of one; got {cls!r}.")
         return cls
 
     def _build(self) -> BaseEnergy:
-        """The energy as its constructor leaves it, for `schema_` and `options_`."""
+        """The energy as its constructor leaves it, for `schema_` and `options_`; or a copy of the given instance."""
+        instance = self._instance()
+        if instance is not None:
+            structure(instance)
+            trained.check_blocks(instance, self.schema_)
+            checks.check_input_split(type(instance).__name__, self.schema_, inputs_of(instance), instance.visible)
+            return nnx.clone(instance)
         cls = self._energy_class()
         views = Blocks(self.schema_.blocks)
 
@@ -263,6 +376,101 @@ class EnergyModel(Estimator):
             rows = Encoded({name: data[name] for name in inputs})
             self._input_variances = rows.marginals().variances
             checks.check_missing_inputs(self.schema_, checks.views_of_blocks(self.schema_, inputs), rows.sample())
+        for view in checks.views_of_blocks(self.schema_, inputs) if self._validation else ():
+            if not Encoded(self._validation or {}).n_observed(self.schema_.groups[view]):
+                raise ValueError(f"validation lacks the view {view!r}, on which the model is conditional. Add it.")
+
+    # Beginning from trained parameters.
+
+    def _instance(self) -> BaseEnergy | None:
+        """The `energy` argument, if it is an instance."""
+        given = vars(self).get("energy")
+        return given if isinstance(given, BaseEnergy) else None
+
+    def _earlier_fit(self) -> Mapping[str, Any] | None:
+        """During a warm start, the attributes that the last fit left."""
+        return self._previous if self.warm_start and "energy_" in (self._previous or ()) else None
+
+    def _train_further(self, data: Encoded, checkpoint: Checkpoint) -> Quality:
+        """`_train` from the last fit's energy or from the given instance, neither of which is changed."""
+        earlier = self._earlier_fit()
+        start, quality = (self._warm_energy(earlier, data), self._quality) if earlier else self._given_energy(data)
+        self._record_inputs(start, data)
+        digest = energy_digest(start)
+        if self._instance() is not None and not (self._asks_for_steps() and self.epochs != 0):
+            check_normalisable(start, 0, data)
+            self.energy_ = start
+            self.history_ = {"step": np.zeros(0, int), "loss": np.zeros(0)}
+            self._report_no_steps()
+        else:
+            quality = quality or initializer_of(start, data, self._target_blocks()).quality
+            config = self._config(start, quality, data, first_release=False)
+            # With one seed, a series of short fits would see the same batches and the same noise every time.
+            seed = (self.seed_ + int(digest[:8], 16)) % 2**31
+            self._take_steps(start, lambda held_out: start, config, data, checkpoint, seed)
+        if not earlier or energy_digest(self.energy_) != digest:
+            self._corrections = {}
+        self._record_fit(quality)
+        return quality or "warm"
+
+    def _given_energy(self, data: Encoded) -> tuple[BaseEnergy, Quality | None]:
+        """A copy of the given instance, and the quality of its initialiser if that is known. Sets `options_`."""
+        instance = vars(self)["energy"]
+        origin = trained.origin_of(instance)
+        energy = self._build()
+        self.options_ = self._specify(data).options
+        if self.options_ and not is_built_with(instance, self.options_):
+            raise ValueError(
+                f"options={self.options_} are not those that this {type(instance).__name__} was constructed with, and"
+                " can't change an instance. Correct them, leave them out, or pass the class."
+            )
+        trained.check_units(instance, self.schema_, data)
+        if origin is None:
+            return energy, None
+        self.options_ = dict(origin.options)
+        return energy, origin.quality
+
+    def _warm_energy(self, earlier: Mapping[str, Any], data: Encoded) -> BaseEnergy:
+        """A copy of the last fit's energy, with any new options that leave its arrays alone. Sets `options_`."""
+        self.options_ = earlier["options_"]
+        changed = self._changed_arguments()
+        if not changed:
+            return nnx.clone(earlier["energy_"])
+        before = self._build()
+        self.options_ = self._specify(data).options
+        energy = self._build()
+        is_alike = energy.hidden == before.hidden and energy_digest(energy) == energy_digest(before)
+        if not is_alike or self._instance() is not None:
+            raise ValueError(
+                f"The change of {' and '.join(changed)} since the last fit gives an energy with other parameters, so a"
+                " warm start can't continue that fit. Change it back, or set warm_start=False."
+            )
+        set_arrays(energy, named_arrays(earlier["energy_"]))
+        return energy
+
+    def _defining_arguments(self) -> dict[str, Any]:
+        """The arguments that decide what the energy is. A dict is copied, so that a change in place shows."""
+        arguments = {name: vars(self).get(name) for name in self._get_param_names() if name not in _OF_TRAINING}
+        return {name: dict(x) if type(x) is dict else x for name, x in arguments.items()}
+
+    def _changed_arguments(self) -> list[str]:
+        """Those of the defining arguments that have changed since the fit."""
+        now = self._defining_arguments()
+        return [name for name, value in self._fitted_with.items() if differ(value, now.get(name))]
+
+    def _record_fit(self, quality: Quality | None) -> None:
+        """Keep what a later fit needs in order to begin from `energy_`."""
+        self._quality = quality
+        self._fitted_with = self._defining_arguments()
+        trained.record_origin(self.energy_, trained.Origin(self.schema_, self.options_, quality))
+
+    def _record_restored_fit(self, quality: Quality | None, changed: Mapping[str, Any]) -> None:
+        """`_record_fit` for a loaded or copied model. `changed` has the old values of arguments that were set since."""
+        self._record_fit(quality)
+        self._fitted_with = {**self._fitted_with, **changed}
+        instance = self._instance()
+        if instance is not None and "energy" not in changed and trained.origin_of(instance) is None:
+            trained.record_origin(instance, trained.Origin(self.schema_, self.options_, quality))
 
     # Judging a fit.
 
@@ -300,7 +508,7 @@ class EnergyModel(Estimator):
     def _report_estimate(self, initializer: Initializer) -> None:
         """Record a "fitted" initialiser's cross-validated score, and point out the views that it predicts badly."""
         score = np.nan if initializer.score is None else initializer.score
-        self.history_ = {"step": np.zeros(1, int), "loss": np.full(1, np.nan), "validation_score": np.full(1, score)}
+        self.history_ = _without_steps(score)
         checks.check_r_squared(score)
         if not score > checks.NEGLIGIBLE_R_SQUARED:
             return
@@ -366,6 +574,7 @@ class EnergyModel(Estimator):
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         meta = {"options": self.options_, "history": self.history_, "variance_corrections": dict(self._corrections)}
+        meta["quality"] = self._quality
         if inputs_of(self.energy_):
             meta["input_variances"] = self._input_variances
         return meta, named_arrays(self.energy_)
@@ -378,6 +587,38 @@ class EnergyModel(Estimator):
         self._log_z = None
         self.energy_ = self._build()
         set_arrays(self.energy_, arrays)
+        self._record_restored_fit(meta.get("quality"), {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return without_optimizers(super().__getstate__())
+        state = without_optimizers(super().__getstate__())
+        if "_fitted_with" in state:  # The others are in the state already, or a subclass has left them out of it.
+            state["_fitted_with"] = {name: self._fitted_with[name] for name in self._changed_arguments()}
+        callback = state.get("callback")
+        if _is_local_code(callback):
+            state["callback"] = NotSaved(getattr(callback, "__name__", type(callback).__name__))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.keys() >= {"energy_", "schema_", "options_"}:
+            self._record_restored_fit(self._quality, state.get("_fitted_with", {}))
+
+
+def _is_local_code(function: Any) -> bool:
+    """Whether a callable is a lambda, or is defined inside a function, so that pickle can't refer to it by name."""
+    return "<" in getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _without_steps(score: float) -> dict[str, np.ndarray]:
+    """The `history_` of a fit that took no steps and has this held-out score."""
+    return {"step": np.zeros(1, int), "loss": np.full(1, np.nan), "validation_score": np.full(1, score)}
+
+
+def _first_release_initializer(energy: BaseEnergy) -> Initializer:
+    """The initialiser of version 0.1.0: the energy's `initialize` method if it has any, and none of its terms'."""
+    hook = type(energy).initialize
+    if hook is BaseEnergy.initialize:
+        return Initializer()
+    initializer = OwnMethod()
+    initializer.takes_missing_values = hook is initialize_terms and energy._initialize_takes_missing_values
+    return initializer

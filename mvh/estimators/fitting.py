@@ -168,6 +168,16 @@ class _Run(NamedTuple):
     """A row for each stretch of steps: its last step, its mean loss, and the held-out score after it (or NaN)."""
 
 
+def _history(log: np.ndarray, *, scored: bool) -> History:
+    """A run's log as `history_`."""
+    return {"step": log[:, 0].astype(int), "loss": log[:, 1]} | ({"validation_score": log[:, 2]} if scored else {})
+
+
+def _next_score(step: int) -> int:
+    """The step at which held-out rows are scored next. Scores grow rarer, so that they cost little in a long run."""
+    return step + max(25, min(step // 6, 1000))
+
+
 class Stopped(NamedTuple):
     """What early stopping chose."""
 
@@ -177,11 +187,13 @@ class Stopped(NamedTuple):
     state: TrainState | None
     """The state of training at the best held-out score."""
     history: History
+    is_final: bool
+    """Whether no refit follows, because the model has seen all the training rows or the callback stopped the fit."""
 
     @property
     def is_repeated(self) -> bool:
         """Whether the refit on all rows begins again from a new initialisation."""
-        return self.steps <= _LONGEST_REPEAT
+        return not self.is_final and self.steps <= _LONGEST_REPEAT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,6 +210,11 @@ class Fitting:
     checkpoint: Checkpoint
     progress: bool | None = None
     devices: Any = None
+    validate: Callable[[Any, Data], float] | None = None
+    """A model's score on some rows, as R squared or in nats per entry. Higher is better."""
+    validation: Data | None = None
+    """The user's own validation rows, which take the place of held-out training rows."""
+    callback: Callable[[int, Any, dict[str, float]], Any] | None = None
 
     def train(self, model: Any) -> tuple[Any, History]:
         """Train on all rows for the config's epochs, or for its `least_steps` if it has none."""
@@ -205,31 +222,41 @@ class Fitting:
         steps_per_epoch = n_rows / min(config.batch_size, n_rows)
         steps = config.least_steps if config.epochs is None else math.ceil(round(config.epochs * steps_per_epoch, 6))
         model, log = self._on_all_rows(model, steps)
-        return model, {"step": log[:, 0].astype(int), "loss": log[:, 1]}
+        return model, _history(log, scored=self.validation is not None)
 
-    def stop_early(self, model: Any, split: Split, validate: Callable[[Any, Data], float]) -> Stopped:
-        """Train without the held-out rows until their score no longer improves.
+    def stop_early(self, model: Any, split: Split) -> Stopped:
+        """Train until the score of the validation rows, or else of the held-out rows, no longer improves.
 
         Args:
-            model: initialised without those rows.
-            split: which they are.
-            validate: a model's score on some rows, as R squared or in nats per entry. Higher is better.
+            model: initialised without the held-out rows.
+            split: which they are. It is `NO_SPLIT` if there are validation rows.
         """
+        scored = self.scored_rows(split)
         with self._saving_on_interrupt():
-            run = self._until_no_better(model, split, validate)
-        steps, losses, scores = run.log.T
+            run, by_callback = self._until_no_better(model, split.held, scored)
+        steps, _, scores = run.log.T
+        history = _history(run.log, scored=True)
+        if by_callback:
+            return Stopped(run.state.result(), int(steps[-1]), run.state, history, is_final=True)
         best = int(np.argmax(scores))
         # A gain that chance could give on so few rows is no reason to leave the initial parameters.
-        if not scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(len(split.scored))):
+        if not scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(Encoded(scored).n_rows)):
             best = 0
-        history = {"step": steps.astype(int), "loss": losses, "validation_score": scores}
-        return Stopped(run.best.result() if best and run.best else model, int(steps[best]), run.best, history)
+        chosen = run.best.result() if best and run.best else model
+        return Stopped(chosen, int(steps[best]), run.best, history, is_final=not len(split.held))
 
     def refit(self, stopped: Stopped, initial: Any) -> Any:
         """The final model, trained on all rows. `initial` is initialised on them all, if `stopped.is_repeated`."""
+        if stopped.is_final:
+            return stopped.model
+        taken = int(stopped.history["step"][-1])
         if stopped.is_repeated:
-            return self._on_all_rows(initial, stopped.steps)[0]
-        return self._on_all_rows(stopped.state, stopped.steps + stopped.steps // 6, first=stopped.steps)[0]
+            return self._on_all_rows(initial, stopped.steps, taken=taken)[0]
+        return self._on_all_rows(stopped.state, stopped.steps + stopped.steps // 6, stopped.steps, taken)[0]
+
+    def scored_rows(self, split: Split) -> Data:
+        """The rows that early stopping judges by."""
+        return split.scored_rows(self.data) if self.validation is None else self.validation
 
     def loop(self, held_out: np.ndarray | None = None) -> TrainLoop:
         """The training loop over all rows but those at these positions."""
@@ -258,55 +285,116 @@ class Fitting:
                 self.checkpoint.write()
             raise
 
-    def _on_all_rows(self, origin: Any, stop: int, first: int = 0) -> tuple[Any, np.ndarray]:
-        """Train up to step `stop`: from a model, or from an earlier run's state at step `first`."""
+    def _on_all_rows(self, origin: Any, stop: int, first: int = 0, taken: int = 0) -> tuple[Any, np.ndarray]:
+        """Train up to step `stop`: from a model, or from an earlier run's state at step `first`.
+
+        The callback's count of steps begins at `taken`.
+        """
         if not stop:
-            return origin, np.zeros((0, 3))
+            return origin, self._first_log(origin)
         loop = self.loop()
         run = self.checkpoint.get("all rows", _Run(origin if first else loop.begin(origin), None, np.zeros((0, 3))))
+        if not len(run.log):
+            run = run._replace(log=self._first_log(origin))
         step = int(run.log[-1, 0]) if len(run.log) else first
-        epoch = max(self.data.n_rows // self.config.batch_size, 1)
+        # A run may end within a stretch. Its losses are kept, so that a longer one logs that stretch as if unbroken.
+        ended, losses = self.checkpoint.get("last stretch", (np.zeros(1, int), np.zeros(0, np.float32)))
+        pending = np.asarray(losses)[: None if ended[0] == step else 0]
         with self._saving_on_interrupt(), progress_bar(stop, "Training", self.progress) as shown:
             shown.update(step)
-            for state, losses in loop.advance(run.state, step, stop):
-                parts = np.split(losses, range(epoch, len(losses), epoch))
-                ends = step + np.cumsum([len(part) for part in parts])
-                log = [[end, part.mean(), np.nan] for end, part in zip(ends, parts, strict=True)]
-                run = _Run(state, None, np.vstack([run.log, log]))
-                step = int(ends[-1])
-                self.checkpoint.put("all rows", run, now=step == stop)
-                shown.update(len(losses))
+            for state, reached, losses in self._stretches(loop, run.state, step, stop, pending):
+                begun = reached - len(losses)
+                log = self._log_of(state, begun, losses)
+                run = _Run(state, None, np.vstack([run.log[run.log[:, 0] <= begun], log]))
+                if reached == stop and stop < self._end_of_stretch(loop, begun):
+                    self.checkpoint.put("last stretch", (np.array([stop]), losses))
+                self.checkpoint.put("all rows", run, now=reached == stop)
+                shown.update(reached - step)
+                step = reached
+                if self._is_stopped(taken + step - first, state, losses.mean(), log[-1, 2]):
+                    break
         return run.state.result(), run.log
 
-    def _until_no_better(self, model: Any, split: Split, validate: Callable[[Any, Data], float]) -> _Run:
-        held_out = split.scored_rows(self.data)
-        tolerance = max(0.001, 0.03 / math.sqrt(len(split.scored)))
+    def _stretches(
+        self, loop: TrainLoop, state: TrainState, step: int, stop: int, pending: np.ndarray
+    ) -> Iterator[tuple[TrainState, int, np.ndarray]]:
+        """Yield the state, the step and the losses of each stretch. `pending` has the losses so far of the first."""
+        while step < stop and (len(pending) or self.validation is not None):
+            end = min(self._end_of_stretch(loop, step - len(pending)), stop)
+            parts = [pending]
+            for state, part in loop.advance(state, step, end):  # noqa: B007, B020
+                parts.append(part)
+            yield state, end, np.concatenate(parts)
+            step, pending = end, pending[:0]
+        if step < stop:  # In one call, the loop reads the rows of each chunk while the one before it runs.
+            for latest, losses in loop.advance(state, step, stop):
+                step += len(losses)
+                yield latest, step, losses
 
-        def score_of(model: Any) -> float:
-            # All processes take the first one's score, so that rounding can't make them stop at different steps.
-            score = multihost.first(validate(model, held_out), "a held-out score")
-            return score if math.isfinite(score) else -math.inf
+    def _end_of_stretch(self, loop: TrainLoop, begun: int) -> int:
+        """Where a stretch on all rows ends. It doesn't depend on the length of the run."""
+        return begun + loop.chunk if self.validation is None else _next_score(begun)
 
-        loop = self.loop(split.held)
+    def _first_log(self, model: Any) -> np.ndarray:
+        """The log before any step on all rows."""
+        if self.validation is None:
+            return np.zeros((0, 3))
+        return np.array([[0, np.nan, self._score(model, self.validation)]])
+
+    def _log_of(self, state: TrainState, begun: int, losses: np.ndarray) -> np.ndarray:
+        """The log of a stretch on all rows: one scored row if there are validation rows, or else one for each epoch."""
+        if self.validation is not None:
+            return np.array([[begun + len(losses), losses.mean(), self._score(state.result(), self.validation)]])
+        epoch = max(self.data.n_rows // self.config.batch_size, 1)
+        parts = np.split(losses, range(epoch, len(losses), epoch))
+        ends = begun + np.cumsum([len(part) for part in parts])
+        return np.array([[end, part.mean(), np.nan] for end, part in zip(ends, parts, strict=True)])
+
+    def _until_no_better(self, model: Any, held: np.ndarray, scored: Data) -> tuple[_Run, bool]:
+        """The run without the rows at the positions `held`, and whether it was the callback that ended it."""
+        tolerance = max(0.001, 0.03 / math.sqrt(Encoded(scored).n_rows))
+        loop = self.loop(held if len(held) else None)
         begun = loop.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))
         if not len(run.log):
-            run = run._replace(log=np.array([[0, np.nan, score_of(model)]]))
+            run = run._replace(log=np.array([[0, np.nan, self._score(model, scored)]]))
         with progress_bar(None, "Training", self.progress) as shown:
             shown.update(int(run.log[-1, 0]))
             while not self._finished(run.log, tolerance):
                 step = int(run.log[-1, 0])
-                stop = step + max(25, min(step // 6, 1000))
+                stop = _next_score(step)
                 losses = []
                 for state, part in loop.advance(run.state, step, stop):  # noqa: B007
                     losses.append(part)
                     shown.update(len(part))
-                score = score_of(state.result())
+                loss = np.concatenate(losses).mean()
+                score = self._score(state.result(), scored)
                 best = run.best if score <= run.log[:, 2].max() else state
-                run = _Run(state, best, np.vstack([run.log, [stop, np.concatenate(losses).mean(), score]]))
+                run = _Run(state, best, np.vstack([run.log, [stop, loss, score]]))
                 shown.set_postfix(held_out=f"{score:.3f}", refresh=False)
                 self.checkpoint.put("held out", run, now=self._finished(run.log, tolerance))
-        return run
+                if self._is_stopped(stop, state, loss, score):
+                    return run, True
+        return run, False
+
+    def _score(self, model: Any, rows: Data) -> float:
+        assert self.validate is not None
+        # All processes take the first one's score, so that rounding can't make them stop at different steps.
+        score = multihost.first(self.validate(model, rows), "a held-out score")
+        return score if math.isfinite(score) else -math.inf
+
+    def _is_stopped(self, step: int, state: TrainState, loss: float, score: float) -> bool:
+        """Call the callback, and write the checkpoint if it stops the fit. `score` is NaN if nothing was scored."""
+        if self.callback is None:
+            return False
+        metrics = {"loss": float(loss)} | ({} if math.isnan(score) else {"validation_score": float(score)})
+        answer = self.callback(step, state.result(), metrics)
+        # Only a boolean counts: a callback that logs may happen to return a count of characters.
+        stops = isinstance(answer, bool | np.bool_ | Array) and np.asarray(answer).dtype == bool and bool(answer)
+        if not any(multihost.gather(stops, "the callback's answer")):
+            return False
+        self.checkpoint.write()
+        return True
 
     def _finished(self, log: np.ndarray, tolerance: float) -> bool:
         """Whether the score has been within `tolerance` of its best for the last third of the run."""

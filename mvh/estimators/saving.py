@@ -17,7 +17,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +30,10 @@ from flax import nnx
 import mvh
 from mvh.data.io.atomic import atomic_write
 from mvh.data.messages import plain
-from mvh.energies.base import Energy
+from mvh.energies.base import Blocks, Energy, inputs_of, total_penalty
 from mvh.estimators.registry import Model, check_packages, model_class, model_names, packages_behind, registered_name
 from mvh.estimators.settings import NotSaved, unsaved_arguments
+from mvh.estimators.trained import origin_of
 from mvh.families import Family, names
 from mvh.schema.encoding import Encoding
 from mvh.schema.limits import check_memory
@@ -53,13 +54,14 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     write_archive(path, *pack(model))
 
 
-def load(path: str | os.PathLike[str], *, energy: type | Sequence[type] | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, energy: type | Energy | Sequence[type | Energy] | None = None) -> Any:
     """Read a model that `model.save` or `mvh fit` wrote. Nothing in the file is run or imported.
 
     Args:
         path: The file.
         energy: Your own `Energy` class if the model was built from one, or a list of them for a stack. Your own
-            subclass of a model or of `Family` goes here too.
+            subclass of a model or of `Family` goes here too. If the model was given an instance of an energy and
+            not its `options`, pass an instance that was constructed in the same way; it is not changed.
 
     Returns:
         The fitted model.
@@ -70,8 +72,8 @@ def load(path: str | os.PathLike[str], *, energy: type | Sequence[type] | None =
     classes: list[Any] = []
     if energy is not None:
         classes = list(energy) if isinstance(energy, list | tuple) else [energy]
-    if not all(isinstance(cls, type) for cls in classes):
-        raise ValueError(f"energy must be a class or a list of classes; got {energy!r}.")
+    if not all(isinstance(cls, type | Energy) for cls in classes):
+        raise ValueError(f"energy must be a class or a list of classes, or an instance of an energy; got {energy!r}.")
     content, arrays = read_archive(path)
     problem = f"Can't load {os.fspath(path)!r}."
     try:
@@ -118,13 +120,13 @@ def pack(value: Any) -> tuple[Any, Arrays]:
     return packer.pack(value, _refuse), packer.arrays
 
 
-def unpack(content: Any, arrays: Arrays, classes: Sequence[type] = ()) -> Any:
+def unpack(content: Any, arrays: Arrays, classes: Sequence[type | Energy] = ()) -> Any:
     """Rebuild the value that `pack` was given.
 
     Args:
         content: The JSON part of its result.
         arrays: The arrays of its result.
-        classes: The unregistered energies, families and models that the value needs.
+        classes: The unregistered energies, families and models that the value needs, or instances of the energies.
 
     Returns:
         The value.
@@ -138,7 +140,9 @@ def unpack(content: Any, arrays: Arrays, classes: Sequence[type] = ()) -> Any:
         case "array":
             return arrays[body]
         case "class":
-            return _resolve_class(body, classes)
+            return _resolve_class(body, [x if isinstance(x, type) else type(x) for x in classes])
+        case "energy":
+            return _StoredEnergy(*unpack(body, arrays, classes)).rebuild(classes)
         case "family":
             return names.from_json(body)
         case "own_family":
@@ -186,6 +190,8 @@ class _Packer:
             return {"own_family": self.pack([type(value), value.unit_shape, value.options], _refuse)}
         if isinstance(value, Schema):
             return {"schema": self._pack_schema(value)}
+        if isinstance(value, _StoredEnergy):
+            return {"energy": self.pack(list(value), _not_saved)}
         if isinstance(value, NotSaved):
             return {"not_saved": value.what}
         if isinstance(value, type):
@@ -200,7 +206,12 @@ class _Packer:
 
     def _pack_object(self, value: Any, reference: dict[str, str]) -> dict[str, Any]:
         """Pack a model or a trainer: its class, its arguments and, for a fitted model, what it learned."""
-        body = {"cls": {"class": reference}, "params": self.pack(value.get_params(deep=False), _not_saved)}
+        params = value.get_params(deep=False)
+        if isinstance(params.get("energy"), Energy):
+            origin = origin_of(params["energy"])
+            options = origin.options if origin else getattr(value, "options_", params.get("options"))
+            params["energy"] = _StoredEnergy.of(params["energy"], options)
+        body = {"cls": {"class": reference}, "params": self.pack(params, _not_saved)}
         if _is_fitted_model(value):
             meta, arrays = value._state()
             fitted = {
@@ -268,6 +279,63 @@ def _build_columns(labels: list[Any], level_names: list[Any]) -> pd.Index:
     if len(level_names) > 1:
         return pd.MultiIndex.from_tuples(labels, names=level_names)
     return pd.Index(labels, name=level_names[0], tupleize_cols=False)
+
+
+class _StoredEnergy(NamedTuple):
+    """What a file holds of an energy instance that is a model's argument. Its `options` may be unknown."""
+
+    cls: type
+    views: Mapping[str, Family]
+    hidden: str
+    options: Mapping[str, Any]
+    arrays: Arrays
+    values: np.ndarray
+    """The result of `probe_values`, which tells whether a rebuilt energy is the same function."""
+
+    @classmethod
+    def of(cls, energy: Energy, options: Mapping[str, Any] | None) -> "_StoredEnergy":
+        views = inputs_of(energy) | energy.visible
+        return cls(type(energy), views, repr(energy.hidden), options or {}, named_arrays(energy), probe_values(energy))
+
+    def rebuild(self, given: Sequence[type | Energy]) -> Energy:
+        """Put the arrays into a copy of one of the given instances, or else into a new instance of the class."""
+        templates = [nnx.clone(x) for x in given if type(x) is self.cls]
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # It may need other arguments.
+            templates.append(self.cls(Blocks(self.views), rngs=nnx.Rngs(0), **self.options))
+        for energy in templates:
+            if self.fill(energy):
+                return energy
+        name = self.cls.__name__
+        raise ValueError(
+            f"The model was given an instance of {name}, and a saved model holds no code. Construct one with the same"
+            f" arguments, trained or not, and pass it: mvh.load(path, energy={name}(...))."
+        )
+
+    def fill(self, energy: Any) -> bool:
+        """Put the arrays into an energy, and return whether it has become the stored one."""
+        shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (self.arrays, named_arrays(energy))]
+        if shapes[0] != shapes[1] or dict(inputs_of(energy) | energy.visible) != dict(self.views):
+            return False
+        set_arrays(energy, self.arrays)
+        return repr(energy.hidden) == self.hidden and np.allclose(probe_values(energy), self.values, 1e-4, 1e-4, True)
+
+
+def is_built_with(energy: Energy, options: Mapping[str, Any]) -> bool:
+    """Whether an energy's class gives this energy from these options, apart from the values of its arrays."""
+    stored = _StoredEnergy.of(energy, options)
+    return stored.fill(stored.cls(stored.views, rngs=nnx.Rngs(0), **options))
+
+
+def probe_values(energy: Energy) -> np.ndarray:
+    """The energy at two fixed states, and its penalty. Files hold the result, so the states must not change."""
+    blocks = inputs_of(energy) | energy.blocks
+
+    def state(phase: int) -> dict[str, jax.Array]:
+        waves = {name: np.sin(phase + len(name) + np.arange(f.size)).reshape(f.shape) for name, f in blocks.items()}
+        return {name: jnp.asarray(0.5 + 0.4 * wave) for name, wave in waves.items()}
+
+    with jax.default_matmul_precision("highest"):
+        return np.array([energy.energy(state(0)), energy.energy(state(2)), total_penalty(energy)], float)
 
 
 # Classes by name.

@@ -10,21 +10,23 @@ import hashlib
 import inspect
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
 import numpy as np
+from flax import nnx
 
 import mvh
 from mvh._compat import FIRST_ARGUMENTS
+from mvh.energies.base import Energy
 from mvh.families import Family
 
 VERSION = "mvh's version"
 """The key under which `describe_settings` gives the version of mvh."""
 
-_NO_EFFECT = ("checkpoint", "devices", "progress")
-"""Arguments that don't change the result of a fit."""
+_NO_EFFECT = ("callback", "checkpoint", "devices", "progress", "warm_start")
+"""Arguments that don't change the steps of a fit. A checkpoint checks for itself where a warm start began."""
 
 _LIBRARIES = ("mvh", "flax", "jax", "optax", "sklearn", "builtins", "abc", "typing")
 """Classes from these packages are described by name. Any other class is described by its code too."""
@@ -78,7 +80,7 @@ def describe_settings(model: HasArguments) -> dict[str, str]:
         A short text for its class, for the version of mvh, and for each argument. A long one, such as that of an
         Optax transformation or of a stack's layers, is replaced by its hash.
     """
-    arguments = {name: _text(value) for name, value in model.get_params(deep=False).items() if name not in _NO_EFFECT}
+    arguments = {name: _text(value) for name, value in _arguments(model).items() if name not in _NO_EFFECT}
     settings = {"the model": type(model).__name__, VERSION: mvh.__version__, **arguments}
     return {
         name: text if len(text) <= _LONGEST_TEXT else hashlib.sha256(text.encode()).hexdigest()[:12]
@@ -101,12 +103,43 @@ def changed_settings(stored: Mapping[str, str], model: HasArguments) -> list[str
     """
     current = describe_settings(model)
     added = _left_at_default(model) - stored.keys()
-    compared = sorted((stored.keys() | current.keys()) - {VERSION, *added})
+    compared = sorted((stored.keys() | current.keys()) - {VERSION, *added, *_NO_EFFECT})
     return [
         f"{name} was {stored.get(name)}, and is now {current.get(name)}"
         for name in compared
         if stored.get(name) != current.get(name)
     ]
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether two values of an argument would give different fits."""
+    return first is not second and _text(_comparable(first)) != _text(_comparable(second))
+
+
+def digest_of(arrays: Iterable[Any]) -> str:
+    """Hash the shapes and values of some arrays."""
+    digest = hashlib.sha256()
+    for x in map(np.asarray, arrays):
+        digest.update(str(x.shape).encode() + x.tobytes())
+    return digest.hexdigest()
+
+
+def energy_digest(energy: Energy) -> str:
+    """Hash an energy's arrays, apart from the state of random-number streams, from which it never draws."""
+    return digest_of(jax.tree.leaves(nnx.state(energy, nnx.Not(nnx.RngState))))
+
+
+def _arguments(model: HasArguments) -> dict[str, Any]:
+    """Return a model's arguments, ready for `_text`."""
+    return {name: _comparable(x) if name == "energy" else x for name, x in model.get_params(deep=False).items()}
+
+
+def _comparable(value: Any) -> Any:
+    """Return an energy's class, its plain attributes and its digest, since its repr leaves out most of its arrays."""
+    if not isinstance(value, Energy):
+        return value
+    plain = sorted((name, x) for name, x in vars(value).items() if isinstance(x, int | float | str))
+    return [type(value), plain, energy_digest(value)]
 
 
 def _left_at_default(model: HasArguments) -> set[str]:
@@ -151,7 +184,7 @@ def _text(value: Any, enclosing: tuple[int, ...] = ()) -> str:
         return value.__qualname__ + (text(code) if code else "")
     if hasattr(value, "get_params"):
         omitted = {*_NO_EFFECT, *_omitted_defaults(value)}
-        arguments = {name: item for name, item in value.get_params(deep=False).items() if name not in omitted}
+        arguments = {name: item for name, item in _arguments(value).items() if name not in omitted}
         return f"{text(type(value))}({', '.join(f'{name}={text(item)}' for name, item in arguments.items())})"
     if isinstance(value, Family) and _user_code(type(value)):
         return text(type(value)) + repr(value)

@@ -21,6 +21,7 @@ from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.energy_model import SWEEPS, EnergyModel
 from mvh.estimators.fitting import NO_SPLIT, Fitting, validation_split
+from mvh.estimators.settings import digest_of
 from mvh.estimators.stack_training import (
     TOP_DOWN_WEIGHTS,
     LayerTemplates,
@@ -32,7 +33,7 @@ from mvh.estimators.stack_training import (
     pretrain,
     stacked_energy,
 )
-from mvh.estimators.train_config import TrainConfig, check_settings, without_optimizers
+from mvh.estimators.train_config import TrainConfig, without_optimizers
 from mvh.families.base import positive_integer
 from mvh.inference.posterior import GIBBS_SWEEPS, Moments, StackedPosterior, choose_method, posterior_for
 from mvh.inference.rows import Rows
@@ -76,6 +77,7 @@ class Stack(Estimator):
     """
 
     _streams = True
+    _takes_validation = True
 
     _levels: list[Level]
     """The fitted models of each level."""
@@ -282,6 +284,11 @@ class Stack(Estimator):
         for i, layer in enumerate(layers):
             if layer._sequential:
                 raise ValueError(f"Layer {i + 1} models rows in time order, which a stack can't. Fit it on its own.")
+            if layer.warm_start:
+                raise ValueError(
+                    f"Layer {i + 1} sets warm_start, but a stack fits new copies of its layers. To begin from a fitted"
+                    " model, make the layer mvh.EnergyModel(model.energy_)."
+                )
             for name, default in _OF_THE_STACK.items():
                 if getattr(layer, name) is not default:
                     raise ValueError(
@@ -302,12 +309,14 @@ class Stack(Estimator):
     def _fit(self, data: Encoded) -> None:
         """Split the rows, pretrain greedily, fine-tune, and refit on all rows."""
         templates = self._checked_templates(data)
-        checkpoint = Checkpoint(self.checkpoint, self, data)
+        validation = self._validation
+        given = {"validation rows": digest_of(validation.values()) if validation else None}
+        checkpoint = Checkpoint(self.checkpoint, self, data, length="fine_tune", given=given)
         self._tuned = bool(self.fine_tune)
         self.history_: dict[str, np.ndarray] = {}
 
         def pretrain_on(rows: Encoded, section: Checkpoint) -> Pretrained:
-            return pretrain(templates, self.schema_, rows, self.seed_, section, self.progress, self.devices)
+            return pretrain(templates, self.schema_, rows, self.seed_, section, self.progress, self.devices, validation)
 
         if not self._tuned:
             greedy = pretrain_on(data, checkpoint)
@@ -316,8 +325,9 @@ class Stack(Estimator):
 
         # Split. Pretraining must not see the held-out rows either, or they would favour taking no steps.
         epochs = self._fine_tuning_epochs(data) if isinstance(self.fine_tune, bool | np.bool_) else self.fine_tune
-        split = validation_split(self.schema_, data, self.seed_, _LONGEST_RUN) if epochs is None else NO_SPLIT
-        held_out = split.scored_rows(data) if len(split.held) else None
+        holds_out = epochs is None and not validation
+        split = validation_split(self.schema_, data, self.seed_, _LONGEST_RUN) if holds_out else NO_SPLIT
+        held_out = split.scored_rows(data) if len(split.held) else validation if epochs is None else None
 
         # Pretrain.
         greedy = pretrain_on(split.training_rows(data), checkpoint.within("first"))
@@ -328,12 +338,14 @@ class Stack(Estimator):
         sweeps = TUNED_SWEEPS if self.sweeps is None or self.inference == "gibbs" else self.sweeps
         config = self._train_config(fine_tuning_config(stacked, greedy.quality, sweeps, epochs))
         section = checkpoint.within("fine-tuning")
-        fitting = Fitting(self.schema_, data, config, self.seed_, section, self.progress, self.devices)
+        fitting = Fitting(
+            self.schema_, data, config, self.seed_, section, self.progress, self.devices, self._validate, validation
+        )
         if held_out is None:
             stacked, self.history_ = fitting.train(stacked)
             self._finish(greedy, stacked, data)
             return
-        stopped = fitting.stop_early(stacked, split, self._validate)
+        stopped = fitting.stop_early(stacked, split)
         self.history_ = stopped.history
         self._check_views(self._candidate(stopped.model), held_out, "held-out")
 
@@ -353,7 +365,7 @@ class Stack(Estimator):
         for i, layer in enumerate(templates):
             if isinstance(layer, EnergyModel):
                 with naming_layer(i):
-                    check_settings(layer)
+                    layer._check_settings()
         return templates
 
     def _initial_top_down_weight(self, greedy: Pretrained, held_out: Data | None) -> float:

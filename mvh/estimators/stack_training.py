@@ -32,7 +32,7 @@ from mvh.inference.stacked import Link, StackedEnergy, StackLayer
 from mvh.schema import limits
 from mvh.schema.detection import claim_block_name
 from mvh.schema.encoding import Encoding
-from mvh.schema.schema import Schema
+from mvh.schema.schema import Schema, in_memory
 from mvh.training.initializers import Quality, n_parameters
 from mvh.training.multihost import pooled, share
 from mvh.training.prediction import StackedPrediction
@@ -175,18 +175,23 @@ def pretrain(
     checkpoint: Checkpoint,
     progress: bool | None,
     devices: Any,
+    validation: Data | None = None,
 ) -> Pretrained:
-    """Fit each level in turn, from the bottom one, whose schema and rows are given."""
+    """Fit each level in turn, from the bottom one, whose schema, rows and validation rows are given."""
     levels: list[Level] = []
     messages: list[tuple[int, str]] = []
     qualities: list[Quality] = []
     inputs: tuple[Name, ...] = ()
-    schema, rows = bottom, data
+    schema, rows, held_out = bottom, data, validation
     for i, template in enumerate(templates):
         if i:
-            schema, drawn = _above(levels[-1], i, bottom, rows, jax.random.fold_in(jax.random.key(seed), i))
-            given = {block: data[block] for view in inputs for block in bottom.groups[view]}
-            rows = Encoded(drawn | given, data.grouping)
+            key = jax.random.fold_in(jax.random.key(seed), i)
+            schema, drawn = _above(levels[-1], i, bottom, rows, key)
+            given = [block for view in inputs for block in bottom.groups[view]]
+            rows = Encoded(drawn | {block: data[block] for block in given}, data.grouping)
+            if held_out is not None:
+                _, drawn = _above(levels[-1], i, bottom, held_out, jax.random.fold_in(key, 2**31 - 1))
+                held_out = in_memory(drawn) | {block: held_out[block] for block in given}
         levels.append([])
         for j, (model, own_schema) in enumerate(_models(template, schema)):
             if isinstance(model.random_state, int | np.integer):
@@ -199,7 +204,7 @@ def pretrain(
                 taken = _inputs_taken(model, own_schema, bottom, inputs)
                 own_schema = with_inputs(own_schema, bottom, taken) if taken else own_schema
                 section = checkpoint.within(f"layer {i}.{j}")
-                qualities.append(model._fit_layer(own_schema, rows, own_seed, section, devices))
+                qualities.append(model._fit_layer(own_schema, rows, own_seed, section, devices, held_out))
                 strangers = [view for view in model._input_views() if view not in inputs]
                 if i and strangers:
                     raise ValueError(
@@ -257,7 +262,9 @@ def _inputs_taken(model: EnergyModel, schema: Schema, bottom: Schema, offered: t
         return ()
     views = Blocks(with_inputs(schema, bottom, offered).blocks)
     options = vars(model).get("options") or {}
-    energy = model._energy_class()(views, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
+    energy = model._instance()
+    if energy is None:
+        energy = model._energy_class()(views, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
     return tuple(view for view in offered if bottom.groups[view][0] in inputs_of(energy))
 
 

@@ -17,7 +17,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from mvh.energies.base import Energy, State, inputs_of
+from mvh.energies.base import Energy, State, inputs_of, total_penalty
 from mvh.energies.binding import bind
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError
@@ -29,6 +29,7 @@ from mvh.inference.precision import precise_if_factorising
 from mvh.inference.solver import with_hidden
 from mvh.training import multihost
 from mvh.training.batches import Batch, BatchLoader, batch_at, checked_streams
+from mvh.training.freezing import feeds_stop_gradient, keep_frozen
 from mvh.training.multihost import pooled
 from mvh.training.sharding import DataParallel, Devices, chosen_devices, devices_holding, spans_processes, unreplicate
 from mvh.training.trainer import Carry, Snapshot, Trainer, check_trainer
@@ -62,7 +63,8 @@ def train(
 ) -> tuple[Energy, dict[str, np.ndarray]]:
     """Train a copy of an energy, starting from the parameters that it has.
 
-    This is the bare loop. It does no scaling, initialisation from the data, averaging or early stopping.
+    This is the bare loop. It does no scaling, initialisation from the data, averaging or early stopping. The
+    energy's `penalty` is added to the trainer's loss.
 
     Args:
         key: A JAX random key, which also determines the order of the rows.
@@ -148,6 +150,12 @@ class TrainLoop:
     """Whether to keep `TrainState.average`."""
     devices: Devices = ()
 
+    @property
+    def chunk(self) -> int:
+        """The number of steps in a whole compiled chunk."""
+        batch_elements = self.loader.batch_size * sum(family.size for family in self.loader.blocks.values())
+        return int(np.clip(_CHUNK_ELEMENTS // batch_elements, 1, _CHUNK_STEPS))
+
     def begin(self, model: Model) -> TrainState:
         """The state before the first step."""
         check_trainer(self.trainer)
@@ -164,8 +172,7 @@ class TrainLoop:
             DivergenceError: If a loss is huge or a parameter is not finite.
         """
         loader = self.loader
-        batch_elements = loader.batch_size * sum(family.size for family in loader.blocks.values())
-        chunk = int(np.clip(_CHUNK_ELEMENTS // batch_elements, 1, _CHUNK_STEPS))
+        chunk = self.chunk
         parallel = DataParallel(self.devices, loader.batch_size) if self.devices else None
         if parallel:
             state = parallel.place_state(state)
@@ -239,6 +246,7 @@ def take_steps(
         The new state; the losses, (chunk,), which are 0 beyond `count`; and whether all the parameters are finite.
     """
     graph, params, others = _split(state.model)
+    stopped = feeds_stop_gradient(state.model)
     chunk = len(jax.tree.leaves(batches.values)[0])
     keys = jax.vmap(functools.partial(jax.random.fold_in, key))(first + 1 + jnp.arange(chunk))
 
@@ -250,15 +258,21 @@ def take_steps(
             carry = parallel.shard_carry(state.model, carry)
 
         def loss(params: nnx.State) -> tuple[Array, Carry]:
-            return snapshot.trainer.loss(keys[i], nnx.merge(graph, params, others, copy=True), carry, batch)
+            model = nnx.merge(graph, params, others, copy=True)
+            penalty = total_penalty(model)
+            value, next_carry = snapshot.trainer.loss(keys[i], model, carry, batch)
+            return value + penalty, next_carry
 
         (value, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
         updates, opt_state = optimizer.update(grads, opt_state, params)
-        model = nnx.merge(graph, optax.apply_updates(params, optax.tree.scale(rate, updates)), others, copy=True)
+        moved = keep_frozen(optax.apply_updates(params, optax.tree.scale(rate, updates)), params, grads, stopped)
+        model = nnx.merge(graph, moved, others, copy=True)
         _constrain(model)
         _, params, others = _split(model)
         if average is not None:
-            average = optax.incremental_update(params, average, 10 / (first + i + 10))
+            mixed = optax.incremental_update(params, average, 10 / (first + i + 10))
+            # Rounding would make the average of a constant drift.
+            average = jax.tree.map(lambda x, old, new: jnp.where(x == old, x, new), params, average, mixed)
         return params, others, opt_state, carry, average, losses.at[i].set(value)
 
     initial = (params, others, state.optimizer, state.carry, state.average, jnp.zeros(chunk))

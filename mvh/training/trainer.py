@@ -38,7 +38,7 @@ class Trainer(BaseEstimator):
         return None
 
     def loss(self, key: Array, energy: Energy, carry: Carry, batch: Batch) -> tuple[Array, Carry]:
-        """The loss of one step.
+        """The loss of one step, without the energy's `penalty`, which the loop adds.
 
         Args:
             key: A JAX random key for this step.

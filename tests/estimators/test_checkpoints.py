@@ -4,15 +4,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import optax
 import pytest
 
 import mvh
-from mvh.estimators import checkpoints, fitting
+from mvh.estimators import checkpoints, energy_model, fitting
 from mvh.estimators.saving import named_arrays
 from mvh.estimators.settings import describe_settings
+from mvh.training.initializers import Initialization, Initializer, OwnMethod
 from mvh.training.loop import TrainLoop
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
@@ -81,6 +83,40 @@ def test_a_carried_random_key_resumes_too(tmp_path, monkeypatch):
     assert_same(model.fit(ONE_VIEW), squares().fit(ONE_VIEW))
 
 
+@pytest.mark.parametrize("validation", [None, {"x": ONE_VIEW["x"][:30]}])
+def test_more_epochs_give_what_an_unbroken_longer_run_gives(validation, tmp_path, monkeypatch):
+    model = squares(checkpoint=tmp_path / "fit")
+    model.set_params(epochs=110, callback=lambda step, energy, metrics: True).fit(ONE_VIEW, validation=validation)
+    done = model.history_["step"][-1]
+    taken = watch_chunks(monkeypatch, lambda taken: None)
+    for epochs in (115, 120, 300, 300):
+        model.set_params(epochs=epochs, callback=None).fit(ONE_VIEW, validation=validation)
+    assert done + taken[0] == 360
+    assert_same(model, squares().fit(ONE_VIEW, validation=validation))
+    with pytest.raises(ValueError, match="epochs was 300, and is now 120"):
+        model.set_params(epochs=120).fit(ONE_VIEW, validation=validation)
+    with pytest.raises(ValueError, match="other validation rows"):
+        model.set_params(epochs=300).fit(ONE_VIEW, validation=ONE_VIEW)
+    with pytest.raises(ValueError, match="other initial parameters"):
+        model.set_params(warm_start=True).fit(ONE_VIEW, validation=validation)
+
+
+def test_a_fit_that_the_first_release_began_keeps_that_releases_initialiser(tmp_path, monkeypatch):
+    class Hooked(Squares):
+        initialize = mvh.extend.initialize_terms
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mvh, "__version__", "0.1.0")
+        patch.setattr(energy_model, "initializer_of", None)
+        for energy, kind in (Squares, Initializer), (Hooked, OwnMethod):
+            model = squares(epochs=0, checkpoint=tmp_path / "fit").set_params(energy=energy)
+            with mock.patch.object(energy_model, "Initialization", wraps=Initialization) as spy:
+                model.fit(ONE_VIEW)
+            assert type(spy.call_args.args[2]) is kind
+    assert not checkpoints.Checkpoint(tmp_path / "fit", model, model._encode(ONE_VIEW)).from_first_release
+    assert not checkpoints.Checkpoint(None, model, {}).from_first_release
+
+
 def fit_until_killed(path):
     """Run in another process, which stalls in mid-fit and says so."""
 
@@ -114,7 +150,7 @@ def test_other_data_settings_and_files_are_refused_and_left_alone(tmp_path):
     for data in ({"x": ONE_VIEW["x"][::-1]}, {"x": 2 * ONE_VIEW["x"]}):
         with pytest.raises(ValueError, match=r"other data.*delete it"):
             model.fit(data)
-    for change in ({"epochs": 301}, {"random_state": 1}, {"trainer": DataEnergy(2.0)}, {"optimizer": optax.sgd(1)}):
+    for change in ({"epochs": 299}, {"random_state": 1}, {"trainer": DataEnergy(2.0)}, {"optimizer": optax.sgd(1)}):
         with pytest.raises(ValueError, match=f"other settings: {next(iter(change))} was"):
             squares(checkpoint=path, **change).fit(ONE_VIEW)
     assert path.read_bytes() == before

@@ -113,7 +113,7 @@ def test_the_callers_optimiser_and_epochs_are_followed_exactly(settings):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"energy": Squares({"x": G})}, "the class, not an instance"),
+        ({"energy": "Squares"}, "subclass of mvh.Energy, or a trained instance"),
         ({"options": {"n_hiden": 3}}, "Did you mean 'n_hidden'"),
         ({"options": [3]}, "options must map"),
         ({"options": {"n_hidden": 10**12}}, "fewer hidden units"),

@@ -28,6 +28,7 @@ class ConditionalEnergy(MultiViewEnergy):
     """
 
     _shared_blocks = ("shared",)
+    _initialize_takes_missing_values = True
 
     def __init__(
         self,

@@ -21,7 +21,6 @@ from mvh.extend import (
     Sequences,
     State,
     UnsuitableDataError,
-    check_settings,
     choose_method,
     log_likelihood,
     positive_integer,
@@ -106,6 +105,7 @@ class TemporalHarmonium(HarmoniumModel):
     sequences: Any
     _families = ("gaussian", "bernoulli", "categorical", "poisson", "binomial")
     _sequential = True
+    _takes_validation = False
 
     def __init__(
         self,
@@ -136,15 +136,20 @@ class TemporalHarmonium(HarmoniumModel):
         self.n_private = n_private
         self._store(locals())
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, time: Any = None, validation: Any = None) -> Self:
         """Learn from the views `X`, whose rows are in time order. `y` and `groups` are as for any model."""
+        if self.warm_start:
+            raise ValueError(
+                f"{type(self).__name__} can't take warm_start, since it estimates its windows anew from each series. To"
+                " go on training on the same rows, set checkpoint and raise epochs."
+            )
         if np.ndim(time):
             raise ValueError(f"{type(self).__name__} takes its rows in time order. Sort them, and leave time out.")
         reading = Sequences.for_training(X, y, groups, target=self.target, name=self.sequences, devices=self.devices)
         with reading as (views, groups, starts):
             self._starts = starts
             try:
-                return super().fit(views, groups=groups)
+                return super().fit(views, groups=groups, validation=validation)
             finally:
                 del self._starts
 
@@ -182,7 +187,7 @@ class TemporalHarmonium(HarmoniumModel):
         return Encoded(rows, dataclasses.replace(rows.grouping, labels=dependence.groups)), notes
 
     def _fit(self, data: Encoded) -> None:
-        check_settings(self)
+        self._check_settings()
         starts = vars(self).get("_starts", np.zeros(1, int))
         if len(starts) == data.n_rows:
             raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
@@ -197,6 +202,11 @@ class TemporalHarmonium(HarmoniumModel):
         self.history_ = static.history_
         self._input_variances: dict[str, Any] = {}
         self.energy_ = self._build()
+        if self._has_penalty(self.energy_) and not self._has_penalty(static.energy_):
+            raise ValueError(
+                f"{type(self).__name__} trains the energy of its Static model, so {self.Energy.__name__}.penalty would"
+                " have no effect. Define the penalty on Static.Energy."
+            )
         self.energy_.windows = windows
         self.energy_.factors = static.energy_.factors
         # Only Gibbs sampling is left when the Gaussian units are too many to factorise, and the filter can't use it.
@@ -217,6 +227,7 @@ class TemporalHarmonium(HarmoniumModel):
         static = self.Static(
             self._sizes().n_shared, private, random_state=self.seed_, progress=self.progress, **settings
         )
+        static.callback = self.callback
         with warnings.catch_warnings():
             # Columns that follow their own past are predicted well, even if the hidden units add nothing.
             if any(np.mean(np.asarray(window.persistence[...]) ** 2) > 0.1 for window in windows.each):
