@@ -573,8 +573,8 @@ class EnergyModel(Estimator):
     # Saving.
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        meta = {"options": self.options_, "history": self.history_, "variance_corrections": dict(self._corrections)}
-        meta["quality"] = self._quality
+        meta: dict[str, Any] = {"options": self.options_, "history": self.history_, "quality": self._quality}
+        meta["variance_corrections"] = dict(self._corrections)
         if inputs_of(self.energy_):
             meta["input_variances"] = self._input_variances
         return meta, named_arrays(self.energy_)

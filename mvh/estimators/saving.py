@@ -299,7 +299,7 @@ class _StoredEnergy(NamedTuple):
 
     def rebuild(self, given: Sequence[type | Energy]) -> Energy:
         """Put the arrays into a copy of one of the given instances, or else into a new instance of the class."""
-        templates = [nnx.clone(x) for x in given if type(x) is self.cls]
+        templates: list[Any] = [nnx.clone(x) for x in given if type(x) is self.cls]
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # It may need other arguments.
             templates.append(self.cls(Blocks(self.views), rngs=nnx.Rngs(0), **self.options))
         for energy in templates:

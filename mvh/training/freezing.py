@@ -17,10 +17,10 @@ from mvh.energies.base import energies_in, inputs_of, total_penalty
 
 def feeds_stop_gradient(model: nnx.Module) -> list[bool]:
     """For each leaf of the model's parameters, whether it reaches a `stop_gradient` in an energy or a penalty."""
-    graph, params, others = nnx.split(model, nnx.Param, ...)
+    graph, params, *others = nnx.split(model, nnx.Param, ...)
 
     def evaluate(params: nnx.State) -> list[Any]:
-        merged = nnx.merge(graph, params, others, copy=True)
+        merged = nnx.merge(graph, params, *others, copy=True)
         values = [total_penalty(merged)]
         for energy in energies_in(merged):
             blocks = inputs_of(energy) | energy.blocks
