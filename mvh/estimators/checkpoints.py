@@ -98,8 +98,8 @@ class Checkpoint:
             raise ValueError(f"{str(path)!r} is a saved model, not a checkpoint. Give checkpoint= another path.")
         self._content = unpack(*stored)
         self._check_settings(model, length)
-        self._check_data(model, data, digest)
         self._check_given(digests)
+        self._check_data(model, data, digest)
         self._content["checkpoint"]["data"] = digest
         model.seed_ = self._content["seed"]
 

@@ -177,9 +177,9 @@ class TrainLoop:
         if parallel:
             state = parallel.place_state(state)
         program = parallel.synchronised(take_steps) if parallel else take_steps
-        load = functools.partial(parallel.load_batches, loader) if parallel else loader.batches
+        read = functools.partial(parallel.load_batches, loader) if parallel else loader.batches
 
-        batches = load(start, chunk)
+        batches = read(start, chunk)
         for first in range(start, stop, chunk):
             run = functools.partial(
                 program, self.key, state, batches, first, self.rate, self._snapshot, self.optimizer, parallel
@@ -187,7 +187,7 @@ class TrainLoop:
             count = min(chunk, stop - first)
             state, losses, finite = run(count)
             if first + chunk < stop:  # Dispatch is asynchronous, so the next rows are read while the device works.
-                batches = load(first + chunk, chunk)
+                batches = read(first + chunk, chunk)
 
             losses = np.asarray(losses)[:count]
             healthy = np.abs(losses) < _MAX_LOSS
