@@ -221,7 +221,8 @@ class EnergyModel(Estimator):
         self.notes_ = []
         self.devices = devices
         self._validation = validation and {name: validation[name] for name in schema.blocks}
-        quality = self._train(Encoded({name: data[name] for name in schema.blocks}, data.grouping), checkpoint)
+        rows = Encoded({name: data[name] for name in schema.blocks}, data.grouping)
+        quality = self._train(rows, checkpoint, is_layer=True)
         self.devices = None
         del self._validation
         return quality
@@ -232,12 +233,12 @@ class EnergyModel(Estimator):
         if self.callback is not None and not callable(self.callback):
             raise ValueError(f"callback must be a function of (step, energy, metrics); got {self.callback!r}.")
 
-    def _train(self, data: Encoded, checkpoint: Checkpoint) -> Quality:
+    def _train(self, data: Encoded, checkpoint: Checkpoint, *, is_layer: bool = False) -> Quality:
         """Build the energy, initialise it, and take gradient steps unless the initialiser leaves none to take."""
         first_release = checkpoint.from_first_release
         self._log_z = None
         if self._earlier_fit() or self._instance() is not None:
-            return self._train_further(data, checkpoint)
+            return self._train_further(data, checkpoint, is_layer=is_layer)
         self._corrections = {}
         with checks.progress_bar(2, "Fitting", self.progress) as shown:
             self.options_, initializer = self._specify(data)
@@ -260,15 +261,16 @@ class EnergyModel(Estimator):
         else:
             if self.epochs == 0 and initializer.score is not None and self._target_blocks():
                 checks.check_r_squared(initializer.score)  # No held-out rows will be scored later.
-            config = self._config(blank, initializer.quality, data, first_release=first_release)
+            config = self._config(blank, initializer.quality, data, naive=first_release or is_layer)
+            initialization.sparse = config.trains_mean_field(blank)
             self._take_steps(blank, initialization.energy, config, data, checkpoint, self.seed_)
         self._record_fit(initializer.quality)
         return initializer.quality
 
-    def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, first_release: bool) -> TrainConfig:
+    def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, naive: bool) -> TrainConfig:
         """The engine's settings for training, then this model's, then the user's."""
-        default = default_config(energy, len(self.schema_.groups), quality)
-        return with_settings(self._train_config(default, energy), self).for_rows(data.n_rows)
+        default = default_config(energy, len(self.schema_.groups), quality, naive=naive)
+        return with_settings(self._train_config(default, energy), self).resolved(energy, data.n_rows)
 
     def _take_steps(
         self,
@@ -391,7 +393,7 @@ class EnergyModel(Estimator):
         """During a warm start, the attributes that the last fit left."""
         return self._previous if self.warm_start and "energy_" in (self._previous or ()) else None
 
-    def _train_further(self, data: Encoded, checkpoint: Checkpoint) -> Quality:
+    def _train_further(self, data: Encoded, checkpoint: Checkpoint, *, is_layer: bool) -> Quality:
         """`_train` from the last fit's energy or from the given instance, neither of which is changed."""
         earlier = self._earlier_fit()
         start, quality = (self._warm_energy(earlier, data), self._quality) if earlier else self._given_energy(data)
@@ -404,7 +406,7 @@ class EnergyModel(Estimator):
             self._report_no_steps()
         else:
             quality = quality or initializer_of(start, data, self._target_blocks()).quality
-            config = self._config(start, quality, data, first_release=False)
+            config = self._config(start, quality, data, naive=is_layer)
             # With one seed, a series of short fits would see the same batches and the same noise every time.
             seed = (self.seed_ + int(digest[:8], 16)) % 2**31
             self._take_steps(start, lambda held_out: start, config, data, checkpoint, seed)

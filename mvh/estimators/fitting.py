@@ -155,9 +155,6 @@ def _log_weights(energy: Energy, moments: Marginals, rows: int) -> Array:
 
 History = dict[str, np.ndarray]
 
-_LONGEST_REPEAT = 1500
-"""A run up to this long is repeated from the beginning on all rows. A longer one goes on with them for a while."""
-
 
 class _Run(NamedTuple):
     """Where a run stands. All of it goes into a checkpoint."""
@@ -187,13 +184,10 @@ class Stopped(NamedTuple):
     state: TrainState | None
     """The state of training at the best held-out score."""
     history: History
-    is_final: bool
+    is_final: bool = False
     """Whether no refit follows, because the model has seen all the training rows or the callback stopped the fit."""
-
-    @property
-    def is_repeated(self) -> bool:
-        """Whether the refit on all rows begins again from a new initialisation."""
-        return not self.is_final and self.steps <= _LONGEST_REPEAT
+    is_repeated: bool = False
+    """Whether the refit on all rows begins again from a new initialisation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,7 +237,9 @@ class Fitting:
         if not scores[best] > scores[0] + max(0.002, 0.05 / math.sqrt(Encoded(scored).n_rows)):
             best = 0
         chosen = run.best.result() if best and run.best else model
-        return Stopped(chosen, int(steps[best]), run.best, history, is_final=not len(split.held))
+        is_final = not len(split.held)
+        is_repeated = not is_final and steps[best] <= self.config.longest_repeat
+        return Stopped(chosen, int(steps[best]), run.best, history, is_final, is_repeated)
 
     def refit(self, stopped: Stopped, initial: Any) -> Any:
         """The final model, trained on all rows. `initial` is initialised on them all, if `stopped.is_repeated`."""

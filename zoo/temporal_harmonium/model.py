@@ -234,7 +234,7 @@ class TemporalHarmonium(HarmoniumModel):
                 warnings.filterwarnings("ignore", ".*(no better|worse) than (the|its) mean", FitWarning)
             return static._fit_encoded(Schema.of_blocks(windows.tables, tables), tables)
 
-    def _train(self, data: Encoded, checkpoint: Any) -> NoReturn:
+    def _train(self, data: Encoded, checkpoint: Any, *, is_layer: bool = False) -> NoReturn:
         raise ValueError(f"{type(self).__name__} can't be a layer of a stack. Fit the stack to its transform.")
 
     def _build(self) -> Any:
