@@ -1,5 +1,6 @@
 """An interrupted fit resumes to the same result, and only with the same data and settings."""
 
+import dataclasses
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import optax
 import pytest
 
 import mvh
-from mvh.estimators import checkpoints, energy_model, fitting
+from mvh.estimators import checkpoints, energy_model
 from mvh.estimators.saving import named_arrays
 from mvh.estimators.settings import describe_settings
 from mvh.training.initializers import Initialization, Initializer, OwnMethod
@@ -64,7 +65,10 @@ def interrupt(monkeypatch, model, data, after):
 
 @pytest.mark.parametrize(("epochs", "longest_repeat"), [(500, 1500), (None, 1500), (None, 10)])
 def test_ctrl_c_at_any_stage_resumes_to_the_same_result(epochs, longest_repeat, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_LONGEST_REPEAT", longest_repeat)
+    def train_config(model, default, energy):
+        return dataclasses.replace(default, longest_repeat=longest_repeat)
+
+    monkeypatch.setattr(mvh.EnergyModel, "_train_config", train_config)
     with monkeypatch.context() as patch:
         total = watch_chunks(patch, lambda taken: None)
         unbroken = wings(epochs=epochs, random_state=0).fit(DATA)
