@@ -145,10 +145,15 @@ class Checkpoint:
         """
         if self._path is None:
             return
-        self._content["sections"][self._prefix + name] = list(map(key_data, jax.tree.leaves(tree)))
+        self.keep(name, tree)
         # All the processes must write together, so the first one's clock decides.
         if now or multihost.first(time.monotonic() >= self._next_write[0], "the time of a checkpoint"):
             self.write()
+
+    def keep(self, name: str, tree: Any) -> None:
+        """Set a section without writing, so that it reaches the disk together with the next one."""
+        if self._path is not None:
+            self._content["sections"][self._prefix + name] = list(map(key_data, jax.tree.leaves(tree)))
 
     def write(self) -> None:
         """Write all the sections to disk, if there are any."""

@@ -303,7 +303,7 @@ class Fitting:
                 log = self._log_of(state, begun, losses)
                 run = _Run(state, None, np.vstack([run.log[run.log[:, 0] <= begun], log]))
                 if reached == stop and stop < self._end_of_stretch(loop, begun):
-                    self.checkpoint.put("last stretch", (np.array([stop]), losses))
+                    self.checkpoint.keep("last stretch", (np.array([stop]), losses))
                 self.checkpoint.put("all rows", run, now=reached == stop)
                 shown.update(reached - step)
                 step = reached

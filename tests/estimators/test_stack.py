@@ -145,7 +145,7 @@ def test_held_out_rows_are_kept_from_greedy_training(monkeypatch):
         sizes.append(len(data["x"]))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("mvh.estimators.stack.train_greedily", spy)
+    monkeypatch.setattr("mvh.estimators.stack.pretrain", spy)
     for fine_tune in True, 2, False:
         with pytest.raises(KeyboardInterrupt):
             zoo.RDBN(fine_tune=fine_tune).fit(make_views(80)[0])
