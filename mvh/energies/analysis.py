@@ -26,7 +26,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mvh.energies.tracing import FlatJaxpr, Step
+from mvh.energies.flat_jaxpr import FlatJaxpr, Step
 
 Term = tuple[float, ...]
 """A monomial: the exponent of each block."""
@@ -106,6 +106,22 @@ def propagate(step: Step, operands: list[Terms]) -> Terms:
         arbitrary = frozenset({tuple(math.inf if exponent else 0 for exponent in _envelope(others))})
         return _product(bound, arbitrary) if bound else arbitrary
     return bound
+
+
+def degree_bounds(program: FlatJaxpr) -> dict[int, Terms]:
+    """Slot -> its bound, with an exponent for each block and then for each input. Slots that read none are left out."""
+    blocks = program.visible | program.hidden
+    variables = (*blocks, *program.inputs)
+    constant = frozenset({(0,) * len(variables)})
+    bounds: dict[int, Terms] = {}
+    for name, slot in program.slots.items():
+        degree = 1 if name in blocks else math.inf  # All that matters of an input is which terms it enters.
+        bounds[slot] = frozenset({tuple(degree if other == name else 0 for other in variables)})
+    for step in program.steps:
+        if any(slot in bounds for slot in step.inputs):
+            bound = propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
+            bounds.update(dict.fromkeys(step.outputs, bound))
+    return bounds
 
 
 def _product(left: Terms, right: Terms) -> Terms:

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from mvh.energies.analysis import Terms, as_quadratic, first_cross_term, propagate, without_kinks
+from mvh.energies.analysis import Terms, as_quadratic, degree_bounds, first_cross_term, without_kinks
 from mvh.energies.base import Energy, inputs_of
-from mvh.energies.tracing import FlatJaxpr, Step, trace
-from mvh.families import Bernoulli, Gaussian
+from mvh.energies.flat_jaxpr import FlatJaxpr, Step
+from mvh.energies.tracing import trace
+from mvh.families import Bernoulli, Categorical, Gaussian
 from mvh.families.base import Family
 
 
@@ -25,10 +26,12 @@ class Form(NamedTuple):
         kind: "independent" if each unit follows the block's family, "gaussian" for a Gaussian with full covariance,
             and "generic" if there is no closed form.
         reason: why the form is no simpler, as a clause. It is empty for "independent".
+        remedy: for "generic", a change to the energy that would give it a closed form, as an imperative clause.
     """
 
     kind: Literal["independent", "gaussian", "generic"]
     reason: str = ""
+    remedy: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,9 +137,14 @@ def analyse(program: FlatJaxpr) -> Structure:
     """The structure of a traced energy."""
     blocks = program.visible | program.hidden
     n_blocks = len(blocks)
+    # A rewritten program has terms that cancel, which the analysis can't see. It is a linear combination of the written
+    # program at each class, so whatever is proved of that holds for it, with a degree of 1 in the one-hot unit.
+    linear = {i for i, name in enumerate(blocks) if name in program.linearised}
+    program = program.written or program
     terms, nonpolynomial = _degree_bound(program)
+    terms = frozenset(tuple(min(e, 1) if i in linear else e for i, e in enumerate(term)) for term in terms)
     forms = [
-        Form("generic", f"it passes through {_operation_name(nonpolynomial[name])}")
+        _nonpolynomial_form(nonpolynomial[name], family, name in program.visible)
         if name in nonpolynomial
         else _polynomial_form(program, name, family, max(term[i] for term in terms))
         for i, (name, family) in enumerate(blocks.items())
@@ -169,20 +177,13 @@ def _degree_bound(program: FlatJaxpr) -> tuple[Terms, dict[str, Step]]:
         energy is not a polynomial, the first operation that is not one.
     """
     blocks = program.visible | program.hidden
-    variables = (*blocks, *program.inputs)
-    constant = frozenset({(0,) * len(variables)})
-    bounds: dict[int, Terms] = {}
-    for name, slot in program.slots.items():
-        degree = 1 if name in blocks else math.inf  # All that matters of an input is which terms it enters.
-        bounds[slot] = frozenset({tuple(degree if other == name else 0 for other in variables)})
+    bounds = degree_bounds(program)
     nonpolynomial: dict[str, Step] = {}
     for step in program.steps:
-        if any(slot in bounds for slot in step.inputs):
-            bound = propagate(step, [bounds.get(slot, constant) for slot in step.inputs])
-            bounds.update(dict.fromkeys(step.outputs, bound))
-            for name, exponents in zip(blocks, zip(*bound, strict=True), strict=False):
-                if math.inf in exponents:
-                    nonpolynomial.setdefault(name, step)
+        for name, exponents in zip(blocks, zip(*bounds.get(step.outputs[0], ()), strict=True), strict=False):
+            if math.inf in exponents:
+                nonpolynomial.setdefault(name, step)
+    constant = frozenset({(0,) * (len(blocks) + len(program.inputs))})
     return bounds.get(program.output, constant), nonpolynomial
 
 
@@ -204,11 +205,49 @@ def _polynomial_form(program: FlatJaxpr, name: str, family: Family, degree: floa
         return Form("independent")
     step = first_cross_term(program, name) if degree == 2 else None
     if step is not None:
-        kind: Literal["gaussian", "generic"] = "gaussian" if isinstance(family, Gaussian) else "generic"
-        return Form(kind, f"its elements multiply each other in {_operation_name(step)}")
+        reason = f"its elements multiply each other in {_operation_name(step)}"
+        if isinstance(family, Gaussian):
+            return Form("gaussian", reason)
+        return Form("generic", reason, _SELECT if isinstance(family, Categorical) else _UNCOUPLE)
     if degree == 2 and (family.quadratic or family._binary_midpoint is not None):  # On two values, x^2 is linear.
         return Form("independent")
-    return Form("generic", f"the energy has degree {degree} in it")
+    if isinstance(family, Categorical):
+        remedy = _SELECT
+    elif family.quadratic:
+        remedy = "keep the energy at most quadratic in it; a hidden block that gates its square can give heavier tails"
+    else:
+        remedy = "keep the energy linear in it, or give it a family with a quadratic term, such as mvh.Gaussian"
+    return Form("generic", f"the energy has degree {degree} in it", remedy)
+
+
+_SELECT = (
+    "compute a value for each class from the parameters, and let each unit select its own, as in k @ f(table) for"
+    " f(k @ table)"
+)
+_UNCOUPLE = (
+    "drop the products of its own units (of |x - h @ w|^2, keep only |x|^2 and the cross term), or let them interact"
+    " through another hidden block"
+)
+
+
+def _nonpolynomial_form(step: Step, family: Family, is_view: bool) -> Form:
+    """The form of a block whose first operation that is no polynomial is this one."""
+    operation = step.primitive.name
+    if isinstance(family, Categorical):
+        remedy = _SELECT
+    elif operation in ("abs", "max", "min") and family.quadratic and not family.is_piecewise_quadratic:
+        remedy = "declare it as mvh.DoubleReLU, whose units may have a kink at zero, or as mvh.TruncatedGaussian"
+    elif operation == "pow":
+        remedy = "write the exponent as a Python integer, of at most 2"
+    elif operation in ("scan", "while", "cond"):
+        remedy = "use a Python loop, jax.vmap or jnp.where, which the analysis can see into"
+    elif is_view:
+        remedy = "transform the data beforehand or, if it is never predicted, move it to self.inputs"
+    elif family.n_values == 2:
+        remedy = "apply the function to the parameters alone, as in h * f(w) + (1 - h) * f(0) for f(h * w)"
+    else:
+        remedy = "apply the function to the parameters or to an input, and multiply the block by the result"
+    return Form("generic", f"it passes through {_operation_name(step)}", remedy)
 
 
 def _operation_name(step: Step) -> str:
@@ -235,7 +274,7 @@ def describe(energy: Energy) -> str:
 
     Returns:
         A table of each block's conditional, neighbours and update group. Notes below it say why a block has no
-        simpler conditional.
+        simpler conditional, and suggest a remedy where it has no closed form.
 
     Examples:
         >>> import mvh
@@ -267,6 +306,8 @@ def describe(energy: Energy) -> str:
         )
         if form.reason:
             notes.append(f"{name}: {form.reason}.")
+        if form.remedy:
+            notes.append(f"{name}: for a closed form, {form.remedy}.")
         if not family.has_energy:
             notes.append(
                 f"{name}: {type(family).__name__} is a sampling heuristic that approximates {family._approximates}"

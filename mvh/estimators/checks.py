@@ -39,6 +39,9 @@ HARMFUL_EXCESS_LOSS = 0.05
 It is in nats for binary and categorical columns, and otherwise a share of the training mean's squared error.
 """
 
+_LARGE_GAP = 0.3
+"""Predictions that are this many standard deviations from the model's own conditional means deserve a warning."""
+
 _LONG_WORK_SECONDS = 2.0
 _ROWS_TO_COMPARE = 64
 _COLUMNS_TO_COMPARE = 256
@@ -138,6 +141,30 @@ def check_convergence(change: np.ndarray, sweeps: int) -> None:
             f"Inference has not converged in {unconverged.sum()} of {len(unconverged)} rows after {sweeps} sweeps."
             f" Raise them with model.set_params(sweeps={4 * sweeps}), which needs no new fit."
         )
+
+
+def report_disagreement(view: Name, gap: float, chosen: str) -> str:
+    """Give the note on a model whose mean field is off its conditional means, and warn if that is large and in use.
+
+    Args:
+        view: The view on which mean field and Gibbs sampling differ most.
+        gap: Their root-mean-square difference there, in standard deviations of the data.
+        chosen: The method that the model will use.
+    """
+    found = f"Mean field and Gibbs sampling disagree about view {view!r} by {gap:.2f} standard deviations"
+    if chosen == "gibbs":
+        return (
+            f"{found}, and sampling predicts better, so the model uses it. For faster and rougher answers, use"
+            " model.set_params(inference='mean_field')."
+        )
+    note = (
+        f"{found}. Mean field predicts no worse, so the model uses it, but its predictions are then not the conditional"
+        " means of the distribution that sample and score_samples describe. For those, use"
+        " model.set_params(inference='gibbs'), which needs no new fit."
+    )
+    if gap > _LARGE_GAP:
+        warn(note)
+    return note
 
 
 def check_mixing(halfway: Data, final: Data, sweeps: int, means: Mapping[str, np.ndarray] | None = None) -> None:

@@ -4,8 +4,9 @@
 encoded rows: block -> (rows, *shape), in scaled units, with NaN for a missing value.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,19 +14,182 @@ import numpy as np
 from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.energies.base import Energy, inputs_of
-from mvh.estimators import checks
+from mvh.energies.marginals import MOST_STATES
+from mvh.energies.structure import structure
+from mvh.energies.tracing import AsWritten, trace
+from mvh.estimators import checks, scoring
 from mvh.estimators.base import Estimator
 from mvh.families import Bernoulli, Categorical
 from mvh.inference.evidence import log_evidence
 from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.partition import log_likelihood_given_totals, log_partition
-from mvh.inference.posterior import Moments, Posterior, choose_method, exact_log_likelihood
+from mvh.inference.posterior import FIRST_RELEASE, EnergyPosterior, Moments, Posterior, check_inference, choose_method
 from mvh.inference.rows import Rows, missing_units
+from mvh.inference.summation import cheapest_plan
 from mvh.schema.schema import Schema
+from mvh.training import multihost
 
 _ROWS_TO_CHECK = 16
 _DRAWS_TO_CHECK = 8
 """Where moments come from sampling, its mixing is checked on this many rows, with at least this many draws of each."""
+
+_TOLERATED_GAP = 0.1
+"""Mean field agrees with a sampler if it is within this many of the data's standard deviations."""
+_LEAST_GAIN = 0.005
+"""The gain in R squared below which sampling is not worth its cost."""
+_ROWS_TO_COMPARE = 64
+_VIEWS_TO_COMPARE = 4
+_WORK_TO_COMPARE = 10**6
+"""The comparison's `sweeps` times the work of one sweep, which is counted in parameters. It takes a second or two."""
+_WORK_PER_UNIT = 200
+_GENERIC_SLOWDOWN = 20
+
+
+def fitted_posterior(
+    energy: Energy, fill: Rows, sweeps: int, inference: str | None, fitted: str | None
+) -> EnergyPosterior:
+    """The posterior of a fitted model.
+
+    Args:
+        energy: the model.
+        fill: as for `posterior_for`.
+        sweeps: as for `posterior_for`.
+        inference: the method that the user insists on, if any.
+        fitted: the model's `inference_`. Without `inference`, it serves the rows that have no exact method.
+    """
+    if inference is None and fitted == FIRST_RELEASE:
+        return EnergyPosterior(AsWritten(energy) if trace(energy).linearised else energy, fill, sweeps, FIRST_RELEASE)
+    return EnergyPosterior(energy, fill, sweeps, inference, approximation=fitted)
+
+
+def require_inference(energy: Energy, schema: Schema, inference: str | None) -> None:
+    """Refuse, before training, an `inference` that can predict no view from the others, or not the target."""
+    check_inference(inference)
+    views = _predicted_views(energy, schema)
+    refusals = []
+    for view in [schema.target] if schema.target in views else views:
+        try:
+            choose_method(energy, inference, energy.visible.keys() - set(schema.groups[view]))
+        except ValueError as error:
+            refusals.append(error)
+        else:
+            return
+    if refusals:
+        raise refusals[0]
+
+
+def choose_inference(energy: Energy, schema: Schema, data: Data, sweeps: int) -> tuple[str, str | None]:
+    """Choose a trained energy's `inference_`, by checking mean field against Gibbs sampling where it would be used.
+
+    Some views of a few rows are predicted from the others, by mean field and by two independent chains. Sampling is
+    chosen if it differs by more than its Monte Carlo error and a tenth of a standard deviation, and predicts better.
+
+    Args:
+        energy: the trained model.
+        schema: its schema.
+        data: the training rows.
+        sweeps: of mean field.
+
+    Returns:
+        The method, and a note for the user if the two disagree.
+
+    Warns:
+        FitWarning: if mean field is chosen although it is far from the model's own conditional means.
+    """
+    method = choose_method(energy)
+    if method == "exact":
+        return method, None
+    found = _compare_with_sampler(EnergyPosterior(energy, schema.means, sweeps), schema, Encoded(data))
+    found = multihost.first(found, "a check of mean field")
+    if found is None:
+        return method, None
+    if found.gap <= _TOLERATED_GAP:
+        return "mean_field", None
+    method = "gibbs" if found.sampling_is_better else "mean_field"
+    return method, checks.report_disagreement(found.view, found.gap, method)
+
+
+class _Comparison(NamedTuple):
+    """How mean field compares with Gibbs sampling."""
+
+    view: Name
+    """The view on which they differ most."""
+    gap: float
+    """Their root-mean-square difference there, in standard deviations; 0 if Monte Carlo error could explain it."""
+    sampling_is_better: bool
+
+
+def _compare_with_sampler(posterior: EnergyPosterior, schema: Schema, data: Encoded) -> _Comparison | None:
+    """See `choose_inference`. None if no view is predicted by mean field."""
+    energy = posterior.energy
+    generic = any(form.kind == "generic" for form in structure(energy).forms)
+    sample = data.sample(1000)
+    tasks = _mean_field_tasks(posterior, schema, sample, 2 if generic else _VIEWS_TO_COMPARE)
+    if not tasks:
+        return None
+    given = {name: np.concatenate([shown[name] for _, _, shown in tasks]) for name in sample}
+
+    work = sum(np.size(x) for x in jax.tree.leaves(energy))
+    work += _WORK_PER_UNIT * sum(family.size for family in energy.blocks.values())
+    sweeps = int(np.clip(_WORK_TO_COMPARE / (work * (_GENERIC_SLOWDOWN if generic else 1)), 1, posterior.sweeps))
+    samplers = [dataclasses.replace(posterior, sweeps=sweeps, inference="gibbs", seed=seed) for seed in (1, 2)]
+    answers = [method.moments(given, tuple(energy.visible)).means for method in (posterior, *samplers)]
+
+    variances = sample.marginals().variances
+    gaps: dict[Name, float] = {}
+    gains = []
+    start = 0
+    for view, truth, shown in tasks:
+        rows = slice(start, start + truth.n_rows)
+        start = rows.stop
+        scale = 0.0
+        columns = []
+        for name in schema.groups[view]:
+            scored = np.isnan(shown[name]) & ~np.isnan(truth[name])
+            values = [np.where(scored, x, 0.0) for x in (truth[name], *(answer[name][rows] for answer in answers))]
+            flat = np.reshape(values, (4, truth.n_rows, -1)).astype(float)
+            if schema.blocks[name].has_fixed_total:  # A multinomial predicts proportions, and not the total.
+                flat[0] *= flat[2].sum(axis=1, keepdims=True) / flat[0].sum(axis=1, keepdims=True).clip(1e-30)
+            columns.append(flat)
+            scale += np.sum(scored * variances[name]) / truth.n_rows
+        y, mean_field, a, b = np.concatenate(columns, axis=2) / np.sqrt(scale)
+        # The two chains' errors are independent, so these products are free of Monte Carlo variance on average.
+        squared_gap = np.sum((mean_field - a) * (mean_field - b), axis=1).mean()
+        noise = np.sum((a - b) ** 2, axis=1).mean() / 2
+        gaps[view] = max(gaps.get(view, 0.0), np.sqrt(squared_gap) if squared_gap > noise else 0.0)
+        gain = np.sum((mean_field - y) ** 2 - (a - y) * (b - y), axis=1)
+        gains.append(gain - noise * sweeps / posterior.sweeps)  # The model's own chains will have this much noise.
+        if np.isfinite(noise) and not np.isfinite(mean_field).all():
+            return _Comparison(view, np.inf, True)
+    gain = np.concatenate(gains)
+    worst = max(gaps, key=lambda view: gaps[view])
+    is_better = gain.mean() > max(gain.std() / np.sqrt(len(gain)), _LEAST_GAIN)
+    return _Comparison(worst, float(gaps[worst]), bool(is_better))
+
+
+def _mean_field_tasks(
+    posterior: EnergyPosterior, schema: Schema, sample: Encoded, most: int
+) -> list[tuple[Name, Encoded, Data]]:
+    """Some predictions that rest on mean field: each a view, a few rows that have it, and what is shown of those."""
+    tasks = []
+    for view in _predicted_views(posterior.energy, schema):
+        for shown in scoring.tasks(schema, sample, view):
+            scored = [np.isnan(shown[name]) & ~np.isnan(sample[name]) for name in schema.groups[view]]
+            has_answer = np.any([mask.reshape(len(mask), -1).any(axis=1) for mask in scored], axis=0)
+            rows = np.flatnonzero(has_answer & (posterior.methods(shown) == "mean_field"))
+            if len(rows):
+                tasks.append((view, rows, shown))
+    tasks = [task for task in tasks if task[0] == schema.target] or tasks
+    tasks = tasks[:: max(-(-len(tasks) // most), 1)]
+    chosen = []
+    for view, rows, shown in tasks:
+        few = rows[np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_TO_COMPARE // len(tasks))).astype(int)]
+        chosen.append((view, sample.take(few), {name: x[few] for name, x in shown.items()}))
+    return chosen
+
+
+def _predicted_views(energy: Energy, schema: Schema) -> list[Name]:
+    return [view for view, blocks in schema.groups.items() if blocks[0] in energy.visible]
 
 
 def predict(
@@ -90,7 +254,13 @@ def _checked_draws(posterior: Posterior, data: Data, n: int, seed: int, means: R
 
 
 def log_likelihood(
-    key: jax.Array, energy: Energy, data: Data, fill: Rows, log_z: Callable[[], float] | None = None
+    key: jax.Array,
+    energy: Energy,
+    data: Data,
+    fill: Rows,
+    log_z: Callable[[], float] | None = None,
+    *,
+    inference: str | None = None,
 ) -> np.ndarray:
     """The log-probability of each row's observed entries, (rows,): exact if it can be, and otherwise estimated.
 
@@ -100,11 +270,22 @@ def log_likelihood(
         data: the rows, with the energy's inputs.
         fill: as for `posterior_for`.
         log_z: a way to get log Z that remembers it. It is used only if log Z is the same for all rows.
+        inference: "exact" refuses an energy whose log Z has no exact sum. The approximate methods give no likelihood,
+            and so they change nothing.
+
+    Raises:
+        ValueError: if `inference` is "exact", and can't be.
     """
+    posterior = EnergyPosterior(energy, fill, 1, inference if inference in ("exact", FIRST_RELEASE) else None)
+    if not multinomial_views(energy) and posterior.has_log_prob(data):
+        return posterior.log_prob(data)
+    if inference == "exact" and not cheapest_plan(energy.blocks, structure(energy), tuple(energy.blocks), MOST_STATES):
+        raise ValueError(
+            f"inference='exact' can't give a likelihood: log Z has no closed form, even over {MOST_STATES:,} enumerated"
+            " states. Use inference=None to estimate it."
+        )
     if multinomial_views(energy):
         return log_likelihood_given_totals(key, energy, data, fill)
-    if choose_method(energy) == "exact":
-        return exact_log_likelihood(energy, data, fill)
     inputs: Data = {name: data[name] for name in inputs_of(energy)}
     inputs |= {name: np.where(np.isnan(x), fill[name], x) for name, x in inputs.items() if name in fill}
     if inputs:

@@ -33,7 +33,7 @@ def hide(data: Data, blocks: Iterable[str]) -> Data:
     return data | {block: np.full_like(data[block], np.nan) for block in blocks}
 
 
-def _tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
+def tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
     """Yield what the model is given when `view` is scored.
 
     That is the other views. If there are none, there are two tasks, which hide the two colours of a checkerboard over
@@ -100,7 +100,7 @@ def squared_errors(model: Predictor, chunks: Iterable[Data]) -> np.ndarray:
     errors = np.zeros((len(views), 2))
     for data in chunks:
         for i, view in enumerate(views):
-            for task, given in enumerate(_tasks(schema, data, view)):
+            for task, given in enumerate(tasks(schema, data, view)):
                 errors[i] += _task_errors(model, data, model._for_task(given, (view, task)), schema.groups[view])
     return errors[errors[:, 1] > 0]
 
@@ -163,7 +163,7 @@ def excess_losses(model: Predictor, data: Data) -> dict[Name, np.ndarray]:
     for view in _modelled_views(model):
         blocks = tuple(block for block in schema.groups[view] if not schema.blocks[block].has_fixed_total)
         model_loss, marginal_loss, n_scored = np.zeros((3, len(blocks), n_rows(data)))
-        for given in _tasks(schema, data, view) if blocks else ():
+        for given in tasks(schema, data, view) if blocks else ():
             inferred = model._infer(given, schema.groups[view], False)
             for i, block in enumerate(blocks):
                 family = schema.blocks[block]

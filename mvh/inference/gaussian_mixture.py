@@ -28,10 +28,11 @@ from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
+from mvh.energies.one_hot import is_one_class
 from mvh.families import Categorical
 from mvh.families.base import Family, Natural, n_states, states
 from mvh.families.multinomial import MAX_LOG_ODDS, PartlyObservedMultinomial
-from mvh.inference.plan import InferencePlan, is_one_class, self_interacting_blocks
+from mvh.inference.plan import InferencePlan, self_interacting_blocks
 
 LOG_2PI = math.log(2 * math.pi)
 

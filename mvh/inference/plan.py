@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 from mvh.energies.base import Blocks, Energy
 from mvh.energies.binding import BoundEnergy
+from mvh.energies.one_hot import MAX_CLASSES, is_one_class
 from mvh.energies.structure import Structure, structure
-from mvh.families import Categorical, Family, Gaussian
+from mvh.families import Gaussian
 from mvh.families.base import n_states
 
 MAX_DENSE_UNITS = 2048
 """The largest number of Gaussian units that are factorised together."""
-MAX_CLASSES = 4096
-"""The largest number of classes of a single categorical unit that is enumerated."""
 MAX_STATES = 256
 """The largest number of joint states of a mixture indicator that has several units."""
 MAX_ENUMERATED = 64
@@ -163,11 +162,6 @@ def self_interacting_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan
         )
 
     return tuple(filter(qualifies, plan.rest))
-
-
-def is_one_class(family: Family) -> bool:
-    """Whether a block is a single categorical unit, whose states are the rows of the identity."""
-    return isinstance(family, Categorical) and family.size == family.classes
 
 
 def _can_be_indicator(model: ModelGraph | BoundEnergy, name: str) -> bool:

@@ -7,8 +7,10 @@ a missing value. They include the model's inputs.
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, overload
+from typing import Any, Literal, NamedTuple, Protocol, cast, get_args, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +21,26 @@ from mvh._arrays import group_by_mask
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
+from mvh.energies.marginals import MOST_STATES
 from mvh.inference import stacked
+from mvh.inference.enumeration import (
+    MAX_WORK,
+    enumerated_draws,
+    enumerated_log_evidence,
+    enumerated_moments,
+    enumeration_groups,
+)
 from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, restore_totals
 from mvh.inference.gaussian_mixture import Masks
-from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
+from mvh.inference.plan import ModelGraph, gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
 from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, map_rows, missing_units
 from mvh.inference.solver import Solver, initialize_chain, solve_rows, with_hidden
 from mvh.inference.stacked import StackedEnergy
 
 Method = Literal["exact", "mean_field", "gibbs"]
+
+FIRST_RELEASE = "first_release"
+"""The `inference` that chooses as the first release did: with plain mean field, and without `enumeration.py`."""
 
 SAMPLING_FACTOR = 25
 """The chain behind one draw takes this many times `sweeps`."""
@@ -38,7 +51,7 @@ _VARIANCE_FACTOR = 16
 _MEAN_FACTOR = 64
 """The chains that estimate one energy's variances, or its means as well, take these multiples of `sweeps`."""
 _SHORT_CHUNK_ROWS = 32
-"""The size of a chunk where a row costs too much to pad with many, as it does under a generic kernel."""
+"""The size of a chunk where a row costs too much to pad with many, as it does in a long Markov chain."""
 
 
 class Moments(NamedTuple):
@@ -78,8 +91,9 @@ def choose_method(model: Energy | StackedEnergy, inference: str | None = None, h
 
     Args:
         model: an energy or a stack.
-        inference: a method to insist on. Only a stack takes one.
-        held: the views of an energy that have no missing value, and so need no inference.
+        inference: "exact", "mean_field" or "gibbs", to insist on it. A stack has no exact method.
+        held: the views of an energy that have no missing value, and so need no inference. The others count as wholly
+            missing.
 
     Raises:
         ValueError: if the model doesn't allow the method that is asked for.
@@ -87,18 +101,48 @@ def choose_method(model: Energy | StackedEnergy, inference: str | None = None, h
     if isinstance(model, StackedEnergy):
         if inference == "gibbs":
             return "gibbs"
+        if inference not in (None, "mean_field"):
+            raise ValueError(f"A stack's inference must be 'mean_field', 'gibbs' or None; got {inference!r}.")
         obstacle = model.obstacle()
         if obstacle and inference:
             raise ValueError(f"Mean field through a stack needs a closed form. {obstacle}. Use inference='gibbs'.")
         return "gibbs" if obstacle else "mean_field"
 
-    if inference is not None:
-        raise ValueError(f"The inference of a single energy follows from its structure; got {inference!r}.")
-    graph = graph_of(model)
-    if solves_exactly(graph, posterior_plan(graph, held), held):
-        return "exact"
-    free = tuple(name for name in graph.blocks if name not in held)
-    return "mean_field" if mean_field_holds(graph, free) else "gibbs"
+    row = {name: np.full((1, *family.shape), 0 if name in held else np.nan) for name, family in model.visible.items()}
+    posterior = EnergyPosterior(model, {}, 1, inference)
+    method = "exact" if row and posterior._enumerated(row)[0] else posterior._method(held)
+    return cast(Method, inference) if inference in get_args(Method) else method
+
+
+def check_inference(inference: object) -> None:
+    """Refuse a value of an energy's `inference` that names no method."""
+    if inference is not None and not (isinstance(inference, str) and inference in (*get_args(Method), FIRST_RELEASE)):
+        raise ValueError(f"inference must be 'exact', 'mean_field', 'gibbs' or None; got {inference!r}.")
+
+
+def _mean_field_applies(graph: ModelGraph, free: tuple[str, ...], *, naive: bool) -> bool:
+    """Whether mean field can infer these blocks. If it is `naive`, it is that of the first release."""
+    return mean_field_holds(graph, free)
+
+
+def _refusal(graph: ModelGraph, free: tuple[str, ...], inference: str) -> ValueError:
+    """The error for a method that can't infer these blocks."""
+    forms = graph.structure.form
+    causes = "".join(
+        f" {name!r} has no closed-form conditional: {forms[name].reason}."
+        for name in free
+        if forms[name].kind == "generic"
+    )
+    needs = (
+        f"they are not jointly Gaussian, and enumerating up to {MOST_STATES:,} states of their discrete units doesn't"
+        " leave the others independent"
+        if inference == "exact"
+        else "it needs closed-form conditionals, and couplings that are linear in each block"
+    )
+    return ValueError(
+        f"inference={inference!r} can't infer the blocks {list(free)} together: {needs}.{causes} Use inference=None to"
+        " let the model choose, or inference='gibbs'."
+    )
 
 
 @overload
@@ -119,7 +163,8 @@ def posterior_for(
         fill: view or input -> one row, usually the training means. Inference is initialised there, and missing
             inputs take these values.
         sweeps: of mean field. The lengths of Markov chains are multiples of it.
-        inference: as for `choose_method`.
+        inference: as for `choose_method`. An energy that can't use it for some rows raises ValueError when it is
+            asked about them.
         few_rows: whether the time to compile counts for more than the time to run. An energy then uses short chunks,
             and complete rows get no program of their own.
 
@@ -148,9 +193,9 @@ def is_exact(energy: Energy) -> bool:
 class EnergyPosterior:
     """The `Posterior` of one energy. See `posterior_for`.
 
-    The method is chosen for each group of rows, since it depends on which of their views are complete. Unless it is
-    exact, variances come from Gibbs sampling, because those of mean field are too small. Every row then uses the same
-    random numbers, so its result doesn't depend on the other rows.
+    The method is chosen for each row, since it depends on which of its values are missing. Unless it is exact,
+    variances come from Gibbs sampling, because those of mean field are too small. Every row then uses the same random
+    numbers, so its result doesn't depend on the other rows.
     """
 
     energy: Energy
@@ -158,39 +203,78 @@ class EnergyPosterior:
     sweeps: int
     inference: str | None = None
     few_rows: bool = False
+    approximation: str | None = None
+    """With no `inference`, "gibbs" samples the rows that have no exact method even if mean field applies to them."""
+    max_work: float = MAX_WORK
+    """With no `inference`, the most that enumeration may cost a row."""
+    seed: int = 0
+    """Of the chains behind `moments`."""
+
+    def __post_init__(self) -> None:
+        check_inference(self.inference)
 
     def moments(self, data: Rows, names: tuple[str, ...], *, variance: bool = False) -> Moments:
         """See `Posterior.moments`. `names` may have views and hidden blocks."""
 
         @functools.cache
         def job(held: frozenset[str]) -> _Job:
-            method = choose_method(self.energy, self.inference, held)
-            return _Job(_MOMENTS[method], (self.sweeps, names if variance else ()))
+            method = self._method(held)
+            settings = (self.sweeps, names if variance else ())
+            return _Job(_MOMENTS[method], (*settings, self._naive) if method == "mean_field" else settings)
 
-        return Moments(*self._map(job, data, names, one_program=self.few_rows))
+        groups, others = self._enumerated(data, self.few_rows)
+        if len(others):
+            solved = Moments(*self._map(job, _take(data, others), names, one_program=self.few_rows))
+            if not groups:
+                return solved
+        means, variances = enumerated_moments(self.energy, groups, data, self.fill, names, variance=variance)
+        found = Moments(means, variances, np.zeros(n_rows(data), np.float32))
+        if len(others):
+            jax.tree.map(lambda table, part: table.__setitem__(others, part), found, solved)
+        return found
 
     def sample(self, seed: int, data: Rows, n: int, *, min_chains: int = 0) -> tuple[Rows, Rows | None]:
-        """See `Posterior.sample`. Each draw has a chain of its own."""
-        exact = choose_method(self.energy, self.inference) == "exact"
+        """See `Posterior.sample`. Each draw is exact, or has a chain of its own."""
+        groups, others = self._enumerated(data)
+        key = jax.random.key(seed)
+        exact = not len(others) or self.inference == "exact" or self._solves_exactly(())
         copies = n if exact else max(n, -(-min_chains // n_rows(data)))
-        halfway, final = self.chains(jax.random.key(seed), _repeat(data, copies), SAMPLING_FACTOR * self.sweeps)
-        modelled = {name: halfway[name] for name in self.energy.visible}
-        return _by_copy(final, copies), None if exact else _by_copy(modelled, copies)
+        if len(others):
+            rows = _repeat(_take(data, others), copies)
+            halfway, final = (_by_copy(x, copies) for x in self.chains(key, rows, SAMPLING_FACTOR * self.sweeps))
+        if groups:
+            # Exact draws are independent, so each can stand for the next one's state halfway through.
+            drawn = enumerated_draws(jax.random.fold_in(key, 2**31), self.energy, groups, data, self.fill, copies + 1)
+            before, after = ({name: x[part].copy() for name, x in drawn.items()} for part in np.s_[:-1, 1:])
+            for name in drawn if len(others) else ():
+                before[name][:, others] = halfway[name]
+                after[name][:, others] = final[name]
+            halfway, final = before, after
+        return final, None if exact else {name: halfway[name] for name in self.energy.visible}
 
     def sampled_rows(self, data: Rows, *, variance: bool) -> np.ndarray:
         """See `Posterior.sampled_rows`. Only rows with missing values count."""
-        if choose_method(self.energy, self.inference) == "exact":
+        if self._solves_exactly(()):
             return np.zeros(0, int)
         graph = graph_of(self.energy)
         outside_core = gibbs_plan(graph).rest
-        incomplete = ~_complete_views({name: np.isnan(data[name]) for name in graph.visible})
-        sampled = np.zeros(len(incomplete), bool)
-        for rows in group_by_mask(incomplete):
-            views = [name for name, flag in zip(graph.visible, incomplete[rows[0]], strict=True) if flag]
-            free = (*views, *graph.hidden)
-            if views and not set(free).isdisjoint(outside_core):
-                sampled[rows] = variance or not mean_field_holds(graph, free)
+        others = self._enumerated(data)[1]
+        complete = _complete_views({name: np.isnan(data[name]) for name in graph.visible})
+        sampled = np.zeros(len(complete), bool)
+        for same in group_by_mask(complete[others]):
+            held = frozenset(itertools.compress(graph.visible, complete[others[same[0]]]))
+            if len(held) < len(graph.visible) and not held.issuperset(outside_core) and self.inference != "exact":
+                sampled[others[same]] = variance or self._method(held) == "gibbs"
         return np.flatnonzero(sampled)
+
+    def methods(self, data: Rows) -> np.ndarray:
+        """The method behind each row's means, (rows,)."""
+        found = np.full(n_rows(data), "exact", object)
+        others = self._enumerated(data, self.few_rows)[1]
+        for held, rows in self._held(self._missing(data), self.few_rows):
+            if len(rows := np.intersect1d(rows, others)):
+                found[rows] = self._method(held)
+        return found
 
     def chains(self, key: Array, data: Rows, sweeps: int) -> tuple[Rows, Rows]:
         """Each row's views with their missing values drawn by its own chain: after half of `sweeps`, and after all."""
@@ -201,18 +285,96 @@ class EnergyPosterior:
         halfway, final = self._map(lambda _: _Job(_chain, (sweeps,)), data, tuple(data), seeds)
         return halfway, final
 
+    def has_log_prob(self, data: Rows) -> bool:
+        """Whether `log_prob` can be computed for these rows."""
+        return self._solves_exactly(()) or not len(self._enumerated(self._with_blank_rows(data))[1])
+
     def log_prob(self, data: Rows) -> np.ndarray:
-        """The log-probability of each row's observed entries, (rows,). Inference must be exact."""
-        # A row that observes nothing gives log Z. If there are inputs it depends on them, and each row needs its own.
-        inputs = inputs_of(self.energy)
+        """The exact log-probability of each row's observed entries, (rows,).
+
+        Raises:
+            ValueError: unless `has_log_prob`.
+        """
+        rows = self._with_blank_rows(data)
+        if self._solves_exactly(()):
+            # Complete rows take the program of the others: one that holds a view fixed leaves out its base measure.
+            (evidence,) = self._map(lambda _: _Job(_log_evidence, ()), rows, (), one_program=True)
+        else:
+            groups, others = self._enumerated(rows)
+            if len(others):
+                raise _refusal(graph_of(self.energy), tuple(self.energy.blocks), "exact")
+            evidence = enumerated_log_evidence(self.energy, groups, rows, self.fill)
         n = n_rows(data)
+        return evidence[:n].astype(float) - evidence[n:]
+
+    def _with_blank_rows(self, data: Rows) -> Rows:
+        """Append a row that observes nothing, which gives log Z. If there are inputs, each row needs its own."""
+        inputs = inputs_of(self.energy)
         blank = {
             name: x if name in inputs else np.full_like(x if inputs else x[:1], np.nan) for name, x in data.items()
         }
-        rows = {name: np.concatenate([x, blank[name]]) for name, x in data.items()}
-        # Complete rows take the program of the others, since one that holds a view fixed leaves out its base measure.
-        (evidence,) = self._map(lambda _: _Job(_log_evidence, ()), rows, (), one_program=True)
-        return evidence[:n].astype(float) - evidence[n:]
+        return {name: np.concatenate([x, blank[name]]) for name, x in data.items()}
+
+    # Choosing a method.
+
+    @property
+    def _naive(self) -> bool:
+        return self.inference == FIRST_RELEASE
+
+    def _solves_exactly(self, held: Collection[str]) -> bool:
+        """Whether a `Solver` is exact with these views held."""
+        graph = graph_of(self.energy)
+        return solves_exactly(graph, posterior_plan(graph, held), held)
+
+    def _method(self, held: Collection[str]) -> Method:
+        """The method of a `Solver` with these views held. Mean field with a single factor is exact."""
+        if self.inference == "gibbs":
+            return "gibbs"
+        if self._solves_exactly(held):
+            return "exact"
+        graph = graph_of(self.energy)
+        free = tuple(name for name in graph.blocks if name not in held)
+        applies = _mean_field_applies(graph, free, naive=self._naive)
+        if self.inference == "exact" or (self.inference == "mean_field" and not applies):
+            raise _refusal(graph, free, self.inference)
+        return "mean_field" if applies and (self.inference or self.approximation) != "gibbs" else "gibbs"
+
+    def _enumerated(self, data: Rows, one_program: bool = False) -> tuple[list[RowGroup], np.ndarray]:
+        """The groups of rows that are enumerated, and the numbers of the rows that are left to a `Solver`."""
+        groups = []
+        if self.inference in (None, "exact") and not self._solves_exactly(()):
+            insists = self.inference == "exact"
+            missing = self._missing(data)
+            inexact = [rows for held, rows in self._held(missing, one_program) if not self._solves_exactly(held)]
+            groups = enumeration_groups(
+                graph_of(self.energy),
+                missing,
+                np.concatenate([np.zeros(0, int), *inexact]),
+                math.inf if insists else self.max_work,
+                one_program=one_program and not insists,
+            )
+        left = np.ones(n_rows(data), bool)
+        for group in groups:
+            left[group.rows] = False
+        return groups, np.flatnonzero(left)
+
+    def _missing(self, data: Rows) -> Rows:
+        return {name: missing_units(family, data[name]) for name, family in self.energy.visible.items()}
+
+    def _held(self, missing: Rows, one_program: bool) -> Iterator[tuple[frozenset[str], np.ndarray]]:
+        """Each set of views that a `Solver` holds fixed, with the numbers of its rows."""
+        graph = graph_of(self.energy)
+        complete = _complete_views(missing)
+        # Where exact inference is insisted on, it may apply only because a view is complete.
+        may_merge = self.inference != "exact" or self._solves_exactly(())
+        if not posterior_plan(graph).rest or (one_program and may_merge):
+            complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
+        elif may_merge and mean_field_holds(graph, tuple(graph.blocks)):
+            complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
+        for rows in group_by_mask(complete):
+            yield frozenset(itertools.compress(missing, complete[rows[0]])), rows
+
+    # Running a `Solver` on rows.
 
     def _map(
         self,
@@ -226,7 +388,7 @@ class EnergyPosterior:
         """Run `job(the complete views)` on every row. Of each dict in its results, keep the blocks in `names`."""
 
         def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: np.ndarray | None) -> tuple:
-            found = _run(job(chunk.context), chunk.context, self.energy, values, free, extra)
+            found = _run(job(chunk.context), chunk.context, self.energy, values, free, extra, self.seed)
             return tuple({k: x[k] for k in names if k in x} if isinstance(x, dict) else x for x in found)
 
         views = self.energy.visible
@@ -237,23 +399,17 @@ class EnergyPosterior:
         """Group the rows by which views are held fixed, which is each group's context, and then by their masks."""
         graph = graph_of(self.energy)
         plan = posterior_plan(graph)
-        missing = {name: missing_units(family, data[name]) for name, family in graph.visible.items()}
-        complete = _complete_views(missing)
-        if not plan.rest or one_program:
-            complete[:] = False  # In closed form, knowing that a view is complete would save nothing.
-        elif mean_field_holds(graph, tuple(graph.blocks)):
-            complete &= complete.all(axis=1, keepdims=True)  # Two programs serve every pattern.
-
-        for rows in group_by_mask(complete):
-            held = frozenset(name for name, flag in zip(missing, complete[rows[0]], strict=True) if flag)
-            slow = any(form.kind == "generic" for name, form in graph.structure.form.items() if name not in held)
+        missing = self._missing(data)
+        for held, rows in self._held(missing, one_program):
+            is_sampled = self._method(held) == "gibbs" and not self._naive
+            generic = any(form.kind == "generic" for name, form in graph.structure.form.items() if name not in held)
             yield from group_rows(
                 missing,
                 rows,
                 factorised=[(name,) for name in missing if name in (*plan.dense, *plan.diagonal)],
                 width=sum(family.size for family in graph.blocks.values()),
                 dense=sum(graph.blocks[name].size for name in plan.dense),
-                max_rows=_SHORT_CHUNK_ROWS if slow or self.few_rows else MAX_CHUNK_ROWS,
+                max_rows=_SHORT_CHUNK_ROWS if is_sampled or generic or self.few_rows else MAX_CHUNK_ROWS,
                 context=held,
             )
 
@@ -299,47 +455,50 @@ class StackedPosterior:
         return np.zeros(0, int)
 
 
-# Shorthands for one question about one energy.
+# Shorthands for one question about one energy. They choose their method as the first release did.
 
 
 def moments(
     energy: Energy, data: Rows, fill: Rows, names: tuple[str, ...], *, sweeps: int, variance: bool, few: bool = False
 ) -> Moments:
     """`Posterior.moments` of an energy. `few` is the `few_rows` of `posterior_for`."""
-    return posterior_for(energy, fill, sweeps=sweeps, few_rows=few).moments(data, names, variance=variance)
+    return EnergyPosterior(energy, fill, sweeps, FIRST_RELEASE, few).moments(data, names, variance=variance)
 
 
 def draws(key: Array, energy: Energy, data: Rows, fill: Rows, *, sweeps: int) -> tuple[Rows, Rows]:
     """`EnergyPosterior.chains`."""
-    return posterior_for(energy, fill, sweeps=sweeps).chains(key, data, sweeps)
+    return EnergyPosterior(energy, fill, sweeps, FIRST_RELEASE).chains(key, data, sweeps)
 
 
 def exact_log_likelihood(energy: Energy, data: Rows, fill: Rows) -> np.ndarray:
     """`EnergyPosterior.log_prob`."""
-    return posterior_for(energy, fill, sweeps=1).log_prob(data)
+    return EnergyPosterior(energy, fill, 1, FIRST_RELEASE).log_prob(data)
 
 
 # The compiled work on one chunk of one energy's rows.
 
 
 class _Job(NamedTuple):
-    """`function(solver, state, free, extra, *settings)` takes one example. The settings are compile-time constants."""
+    """`function(solver, state, free, seed, *settings)` takes one example. The settings are compile-time constants."""
 
     function: Callable[..., tuple]
     settings: tuple
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(job: _Job, held: frozenset[str], energy: Energy, values: State, free: Masks, extra: Any) -> tuple:
-    def one(solver: Solver, free: Masks, values: State, extra: Any) -> tuple:
-        return job.function(solver, *with_hidden(energy.hidden, values, free), extra, *job.settings)
+def _run(job: _Job, held: frozenset[str], energy: Energy, values: State, free: Masks, seeds: Any, seed: int) -> tuple:
+    """Run a job on a chunk. Each row has its own entry of `seeds` or, if that is None, they share `seed`."""
+
+    def one(solver: Solver, free: Masks, values: State, own: Any) -> tuple:
+        example = with_hidden(energy.hidden, values, free)
+        return job.function(solver, *example, seed if own is None else own, *job.settings)
 
     with jax.default_matmul_precision("highest"):
-        return solve_rows(allow_missing_counts(bind(energy)), held, one, free, values, extra)
+        return solve_rows(allow_missing_counts(bind(energy)), held, one, free, values, seeds)
 
 
 def _exact_moments(
-    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+    solver: Solver, state: State, free: Masks, _: Array, sweeps: int, with_variance: tuple[str, ...]
 ) -> tuple[State, State, Array]:
     found = solver.infer(cap_totals(solver.energy, state, free), free, sweeps, with_variance)
     means, variances = restore_totals(solver.energy, state, free, found.means, found.variances)
@@ -348,7 +507,7 @@ def _exact_moments(
 
 
 def _mean_field_moments(
-    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+    solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, with_variance: tuple[str, ...], naive: bool
 ) -> tuple[State, State, Array]:
     energy = solver.energy
     found = solver.infer(cap_totals(energy, state, free), free, sweeps)
@@ -356,7 +515,7 @@ def _mean_field_moments(
     if not with_variance:
         return means, {}, found.change
     chain = solver.gibbs_moments(
-        jax.random.key(0), initialize_chain(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps
+        jax.random.key(seed), initialize_chain(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps
     )
     sampled, variances = restore_totals(energy, state, free, *chain)
     # Give the expected squared distance from the mean that is reported, which is that of mean field.
@@ -364,11 +523,11 @@ def _mean_field_moments(
 
 
 def _gibbs_moments(
-    solver: Solver, state: State, free: Masks, _: None, sweeps: int, with_variance: tuple[str, ...]
+    solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, with_variance: tuple[str, ...]
 ) -> tuple[State, State, Array]:
     energy = solver.energy
     initial = initialize_chain(energy, cap_totals(energy, state, free), free)
-    chain = solver.gibbs_moments(jax.random.key(0), initial, free, _MEAN_FACTOR * sweeps)
+    chain = solver.gibbs_moments(jax.random.key(seed), initial, free, _MEAN_FACTOR * sweeps)
     means, variances = restore_totals(energy, state, free, *chain)
     return means, {name: variances[name] for name in with_variance}, jnp.zeros(())
 
@@ -397,13 +556,18 @@ def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) 
     return jax.lax.fori_loop(0, sweeps, step, (state, state))
 
 
-def _log_evidence(solver: Solver, state: State, free: Masks, _: None) -> tuple[Array]:
+def _log_evidence(solver: Solver, state: State, free: Masks, _: Array) -> tuple[Array]:
     return (solver.log_evidence(solver.factorise(free), state, free),)
 
 
 def _complete_views(missing: Rows) -> np.ndarray:
     """(rows, blocks): whether each block has no missing value."""
     return np.stack([~mask.reshape(len(mask), -1).any(axis=1) for mask in missing.values()], axis=1)
+
+
+def _take(data: Rows, rows: np.ndarray) -> Rows:
+    """The rows with these increasing numbers."""
+    return data if len(rows) == n_rows(data) else {name: x[rows] for name, x in data.items()}
 
 
 def _repeat(data: Rows, copies: int) -> Rows:

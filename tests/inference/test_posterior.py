@@ -65,7 +65,8 @@ def test_mean_field_solves_its_equations_and_says_when_it_has_not():
 def test_sampling_stands_in_where_mean_field_has_no_closed_form():
     energy, joint = solved("lateral binary")
     data, fill = {"x": np.array([[np.nan, np.nan], [1, np.nan]])}, {"x": np.full(2, 0.3)}
-    assert list(posterior.posterior_for(energy, fill, sweeps=1).sampled_rows(data, variance=False)) == [0, 1]
+    sampler = posterior.posterior_for(energy, fill, sweeps=1, inference="gibbs")
+    assert list(sampler.sampled_rows(data, variance=False)) == [0, 1]
     found = posterior.moments(energy, data, fill, ("x",), sweeps=100, variance=True)
     draws = posterior.draws(jax.random.key(0), energy, row(data, np.ones(2000, int)), fill, sweeps=10)[1]
     for i, allowed in enumerate([1, joint.values["x"][:, 0]]):
@@ -80,8 +81,10 @@ def test_the_method_follows_from_the_structure_and_from_what_is_observed():
     binary = Formula(lambda p, x, h: x.sum() * h.sum(), {"x": mvh.Bernoulli(3)}, {"h": mvh.Bernoulli(9)})
     lateral = solved("lateral binary")[0]
     energies = reference("mixture").energy, reference("self-interacting").energy, binary, lateral
-    assert [posterior.choose_method(energy) for energy in energies] == ["exact", "exact", "mean_field", "gibbs"]
-    assert posterior.choose_method(lateral, held={"x"}) != "gibbs"
+    methods = [posterior.choose_method(energy, posterior.FIRST_RELEASE) for energy in energies]
+    assert methods == ["exact", "exact", "mean_field", "gibbs"]
+    assert {posterior.choose_method(energy) for energy in energies} == {"exact"}
+    assert posterior.choose_method(lateral, posterior.FIRST_RELEASE, held={"x"}) != "gibbs"
 
 
 def test_the_row_loop_shares_common_masks_pads_chunks_and_keeps_the_order():
