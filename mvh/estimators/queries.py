@@ -20,6 +20,7 @@ from mvh.energies.tracing import AsWritten, trace
 from mvh.estimators import checks, scoring
 from mvh.estimators.base import Estimator
 from mvh.families import Bernoulli, Categorical
+from mvh.inference.enumeration import CHEAP_WORK
 from mvh.inference.evidence import log_evidence
 from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.partition import log_likelihood_given_totals, log_partition
@@ -32,6 +33,10 @@ from mvh.training import multihost
 _ROWS_TO_CHECK = 16
 _DRAWS_TO_CHECK = 8
 """Where moments come from sampling, its mixing is checked on this many rows, with at least this many draws of each."""
+
+_WORK_TO_SCORE_ONCE = 2**20
+_ROWS_IF_SLOW = 128
+"""The limit on enumeration in a fit's last check, and the rows that a fit scores where inference is slow."""
 
 _TOLERATED_GAP = 0.1
 """Mean field agrees with a sampler if it is within this many of the data's standard deviations."""
@@ -60,6 +65,29 @@ def fitted_posterior(
     if inference is None and fitted == FIRST_RELEASE:
         return EnergyPosterior(AsWritten(energy) if trace(energy).linearised else energy, fill, sweeps, FIRST_RELEASE)
     return EnergyPosterior(energy, fill, sweeps, inference, approximation=fitted)
+
+
+def affordable(
+    posterior: EnergyPosterior, schema: Schema, rows: Data, *, once: bool = False
+) -> "tuple[Candidate, Data]":
+    """A cheaper form of a posterior to score during a fit, and as many of the rows as it can quickly be scored on.
+
+    Args:
+        posterior: that of the energy to judge. It insists on no method, so that every view can be predicted.
+        schema: the model's schema.
+        rows: the rows to score.
+        once: whether it is scored only once, and so may enumerate more states than early stopping can.
+    """
+    inputs = inputs_of(posterior.energy)
+    blank = {name: np.full((1, *family.shape), np.nan) for name, family in posterior.energy.visible.items()}
+    cheap = dataclasses.replace(posterior, max_work=min(posterior.max_work, CHEAP_WORK))
+    chosen = dataclasses.replace(posterior, max_work=min(posterior.max_work, _WORK_TO_SCORE_ONCE)) if once else cheap
+    (method,) = chosen.methods(blank)
+    if method == "gibbs":  # Long chains would cost more than training.
+        chosen = dataclasses.replace(chosen, sweeps=max(chosen.sweeps // 5, 1))
+    if method == "gibbs" or method != cheap.methods(blank)[0]:
+        rows = Encoded(rows).sample(_ROWS_IF_SLOW)
+    return Candidate(schema, chosen, inputs), rows
 
 
 def require_inference(energy: Energy, schema: Schema, inference: str | None) -> None:

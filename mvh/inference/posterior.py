@@ -120,9 +120,9 @@ def check_inference(inference: object) -> None:
         raise ValueError(f"inference must be 'exact', 'mean_field', 'gibbs' or None; got {inference!r}.")
 
 
-def _mean_field_applies(graph: ModelGraph, free: tuple[str, ...], *, naive: bool) -> bool:
+def _mean_field_applies(energy: Energy, free: tuple[str, ...], *, naive: bool) -> bool:
     """Whether mean field can infer these blocks. If it is `naive`, it is that of the first release."""
-    return mean_field_holds(graph, free)
+    return mean_field_holds(graph_of(energy), free)
 
 
 def _refusal(graph: ModelGraph, free: tuple[str, ...], inference: str) -> ValueError:
@@ -334,7 +334,7 @@ class EnergyPosterior:
             return "exact"
         graph = graph_of(self.energy)
         free = tuple(name for name in graph.blocks if name not in held)
-        applies = _mean_field_applies(graph, free, naive=self._naive)
+        applies = _mean_field_applies(self.energy, free, naive=self._naive)
         if self.inference == "exact" or (self.inference == "mean_field" and not applies):
             raise _refusal(graph, free, self.inference)
         return "mean_field" if applies and (self.inference or self.approximation) != "gibbs" else "gibbs"
