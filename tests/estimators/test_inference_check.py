@@ -11,8 +11,8 @@ VIEWS = {"x": mvh.Gaussian(1), "y": mvh.Gaussian(1)}
 
 
 def signs(p, x, y, h):
-    """Seventeen spins, too many to enumerate, of which the first sets the sign of y. x says a little about it."""
-    return half(x) + half(y) - h[0] * (0.3 * x[0] + p.a[0] * y[0]) + 1e-3 * h.sum() * y[0]
+    """Seventeen spins, too many to enumerate, of which three set the sign of y. x says a little about it."""
+    return half(x) + half(y) - h[:3].sum() * (0.1 * x[0] + p.a[0] * y[0]) + 1e-3 * h.sum() * y[0]
 
 
 def choice(strength, relation):
@@ -25,15 +25,15 @@ def choice(strength, relation):
 
 
 def test_mean_field_is_kept_where_it_agrees_with_the_sampler():
-    assert choice(0.3, lambda x, rng: rng.normal(size=x.shape)) == ("mean_field", None)
+    assert choice(0.1, lambda x, rng: rng.normal(size=x.shape)) == ("mean_field", None)
 
 
 def test_sampling_is_chosen_where_it_differs_and_predicts_better():
-    method, note = choice(1.5, lambda x, rng: 1.5 * np.tanh(0.3 * x) + 0.3 * rng.normal(size=x.shape))
+    method, note = choice(0.8, lambda x, rng: 0.6 * x + 0.3 * rng.normal(size=x.shape))
     assert method == "gibbs" and "view 'y'" in note and "sampling predicts better" in note
 
 
 def test_mean_field_that_predicts_better_is_kept_with_a_warning():
     with pytest.warns(FitWarning, match="not the conditional means"):
-        method, note = choice(1.5, lambda x, rng: 1.5 * np.sign(x))
+        method, note = choice(0.8, lambda x, rng: 2 * np.sign(x))
     assert method == "mean_field" and "inference='gibbs'" in note
