@@ -12,7 +12,7 @@ from mkdocs.structure.files import File, Files
 
 import mvh
 
-MODULES = [mvh, *(found for name in mvh.__all__ if inspect.ismodule(found := getattr(mvh, name)))]
+MODULES = [mvh, *(found for name in mvh.__all__ if inspect.ismodule(found := getattr(mvh, name))), mvh.zoo.terms]
 FORMULA = re.compile(r'<(?P<tag>span|div) class="arithmatex">\\[(\[](?P<latex>.*?)\\[)\]]</(?P=tag)>', re.S)
 SHARED_CALLS = """# Every model
 

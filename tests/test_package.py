@@ -30,7 +30,7 @@ ORDER = [
 ]
 PURE = ORDER[:4]
 MODULES = "zoo", "datasets", "evaluation", "extend", "testing"
-PUBLIC = {"mvh": mvh, **{f"mvh.{name}": getattr(mvh, name) for name in MODULES}}
+PUBLIC = {"mvh": mvh, **{f"mvh.{name}": getattr(mvh, name) for name in MODULES}, "mvh.zoo.terms": mvh.zoo.terms}
 IMPURE_MODULES = ("pandas", "matplotlib", "PIL", "tqdm", "logging", "safetensors", "pathlib", "shutil", "tempfile")
 IMPURE_CALLS = {"print", "open", "input", "save", "savez", "savetxt", "load", "restore", "loadtxt", "memmap", "tofile"}
 

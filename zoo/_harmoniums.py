@@ -86,11 +86,12 @@ class HarmoniumModel(EnergyModel):
         most_components = MAX_PROTOTYPES if asked.family is None else 0
         selection = select(views, data, n_shared, private, most_components, self._target_blocks(), label)
         plan = selection.plan
-        private = plan.n_private | {name: n for name, n in private.items() if name != label}
-        sizes = {asked.argument: plan.n_shared, "n_private": private, "n_prototypes": plan.n_prototypes}
+        sizes = {asked.argument: plan.n_shared, "n_private": plan.n_private, "n_prototypes": plan.n_prototypes}
         self.options_ = self._accepted(sizes | ({"label": label} if label else {}) | {"hidden_family": family})
+        if not self.Energy.__module__.startswith("mvh.zoo."):
+            return ModelSpec(self.options_)  # It may be more than the term, so it is initialised as any energy is.
         blank: Any = self._build()
-        return ModelSpec(self.options_, FactorInitializer(blank, blank.factors, selection))
+        return ModelSpec(self.options_, FactorInitializer(blank, blank.factors, selection, is_whole=True))
 
     def _feature_sizes(self) -> dict[str, int]:
         # The mixture's responsibilities would be up to thousands of columns, and the other units' means reflect them.

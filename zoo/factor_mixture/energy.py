@@ -19,6 +19,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ from mvh import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
 from mvh.extend import Blocks, State, announce
 
 PROTOTYPE = "prototype"
-"""The name of the hidden block that holds the one-hot mixture indicator."""
+"""The zoo's name for the hidden block that holds the one-hot mixture indicator."""
 MIN_NOISE = 1e-3
 """The lower bound on a column's noise variance, in standardised units."""
 
@@ -146,33 +147,77 @@ class Sides(nnx.Module):
 
 
 class FactorMixture(nnx.Module):
-    """The whole energy of some views, their shared and private factors, and an optional mixture indicator.
+    """Views coupled to Gaussian hidden units whose prior is a mixture: a mixture of factor analysers, as a harmonium.
+
+    It is the whole energy of the blocks that it names, so they need no `Unary` terms, and it is normalisable whatever
+    its parameters. Its initialiser is a cross-validated estimate. An energy that returns this term and nothing else
+    usually takes no gradient steps; in any other the estimate is a warm start.
 
     Args:
-        views: name -> family, for the visible blocks.
-        hidden: name -> family. It holds the shared block, a block `private_<view>` for each view that has private
-            factors, and the categorical block `PROTOTYPE` if the model is a mixture.
-        shared: the name of the shared block.
+        views: name -> family, for the visible blocks that it models.
+        hidden: name -> family, for the energy's hidden blocks. It uses those that the next three arguments name.
+        shared: the vector of Gaussian, truncated Gaussian or double ReLU units that all the views share.
+        indicator: the single categorical unit that picks the mixture component, or None for no mixture.
+        private: view -> a block like `shared` that is coupled to that view alone, for any of the views.
+        label: a view that is one column of classes, to be coupled to the indicator alone. Each component then has its
+            own class probabilities, and the estimate is tuned for classification.
+        prune: whether the sizes of the hidden blocks are upper limits. The initialiser then uses as many factors and
+            components as cross-validation favours. Other factors get no weight, and other components repeat those.
         rngs: the source of the small random initial loadings.
 
     Raises:
-        ValueError: if a view can be coupled neither to the Gaussian units nor to the mixture indicator alone.
+        ValueError: if a block is absent or unsuited to its role. Views of counts are coupled to the indicator alone,
+            so they need one, and can have no private block.
+
+    Example:
+        >>> import mvh
+        >>> from flax import nnx
+        >>> class Clusters(mvh.Energy):
+        ...     def __init__(self, views, *, rngs):
+        ...         self.visible, self.hidden = views, {"z": mvh.Gaussian(8), "k": mvh.Categorical(1, classes=50)}
+        ...         self.term = mvh.zoo.terms.FactorMixture(views, self.hidden, shared="z", indicator="k", rngs=rngs)
+        ...
+        ...     def energy(self, s):
+        ...         return self.term(s)
+        >>> Clusters({"x": mvh.Gaussian(5)}, rngs=nnx.Rngs(0)).term.centres.shape
+        (50, 8)
     """
 
-    sides: Mapping[str, Sides] = MappingProxyType({})  # Older pickles lack this attribute.
+    # Older pickles lack these attributes, and name their blocks as the zoo does.
+    sides: Mapping[str, Sides] = MappingProxyType({})
+    indicator: str | None = PROTOTYPE
+    label: str | None = None
+    prune: bool = False
+    _private: tuple[tuple[str, str], ...] | None = None
 
     def __init__(
-        self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, *, rngs: nnx.Rngs
+        self,
+        views: Mapping[str, Family],
+        hidden: Mapping[str, Family],
+        *,
+        shared: str,
+        indicator: str | None,
+        private: Mapping[str, str] | None = None,
+        label: str | None = None,
+        prune: bool = True,
+        rngs: nnx.Rngs,
     ) -> None:
+        private = {} if private is None else private
+        _check_hidden_blocks(views, hidden, shared, private, indicator)
+        classes = 0 if label is None else _checked_classes(views, label, label in private, hidden.get(indicator or ""))
+        views = {name: family for name, family in views.items() if name != label}
+        for name, family in views.items():
+            _check_can_be_coupled(name, family, indicator is not None, name in private)
         self.views = Blocks(views)
         self.shared = shared
-        self.units = tuple(name for name in hidden if name != PROTOTYPE)
-        sizes = {name: family.size for name, family in hidden.items()}
-        self.n_shared = sizes[shared]
-        self.n_private = tuple(sizes.get(f"private_{name}", 0) for name in views)
-        self.n_prototypes = sizes.get(PROTOTYPE, 0)
-        for name, family in views.items():
-            _check_can_be_coupled(name, family, hidden)
+        self.indicator = indicator
+        self.label = label
+        self.prune = bool(prune)
+        self._private = tuple(private.items())
+        self.units = tuple(name for name in hidden if name == shared or name in private.values())
+        self.n_shared = hidden[shared].size
+        self.n_private = tuple(hidden[private[name]].size if name in private else 0 for name in views)
+        self.n_prototypes = 0 if indicator is None else hidden[indicator].size
 
         counts = [name for name, family in views.items() if is_counts(family)]
         n_private = {name: n for name, n in zip(views, self.n_private, strict=True) if name not in counts}
@@ -183,16 +228,34 @@ class FactorMixture(nnx.Module):
         # A bias on a Gaussian hidden unit would be redundant with the views' own biases.
         biased = [name for name in self.units if not isinstance(hidden[name], Gaussian)]
         self.biases = nnx.Dict({name: nnx.Param(jnp.zeros(hidden[name].shape)) for name in biased})
-        self.sides = nnx.Dict(
-            {name: Sides(family) for name, family in {**views, **hidden}.items() if family.is_piecewise_quadratic}
-        )
+        blocks = views | {name: hidden[name] for name in self.units}
+        self.sides = nnx.Dict({name: Sides(family) for name, family in blocks.items() if family.is_piecewise_quadratic})
         if self.n_prototypes:
             self.centres = nnx.Param(next(draws))
             self.logits = nnx.Param(jnp.zeros(self.n_prototypes))
+        if classes:
+            self.odds = nnx.Param(jnp.zeros((self.n_prototypes, classes)))  # The logits of p(label | k).
+
+    @property
+    def private(self) -> dict[str, str]:
+        """View -> its block of private factors, for the views that have one."""
+        if self._private is None:
+            return {name: f"private_{name}" for name, n in zip(self.views, self.n_private, strict=True) if n}
+        return dict(self._private)
+
+    @property
+    def visible_names(self) -> tuple[str, ...]:
+        """The views, and the label if there is one."""
+        return (*self.views,) if self.label is None else (*self.views, self.label)
+
+    @property
+    def hidden_names(self) -> tuple[str, ...]:
+        """The blocks of factors, and the indicator if there is one."""
+        return (*self.units, str(self.indicator)) if self.n_prototypes else self.units
 
     def __call__(self, s: State) -> Array:
-        """The energy of one example, given the values of all its visible and hidden blocks."""
-        announce(self, *(s[name] for name in self.views))
+        """The energy of one example, given block name -> values for all the blocks that the term names."""
+        announce(self, *(s[name] for name in (*self.visible_names, *self.hidden_names)))
         weights = {name: view.weights() for name, view in self.loadings.items()}
         information = sum(self.loadings[name].shared[...].T @ w for name, (_, w) in weights.items())
         lower = jnp.linalg.cholesky(jnp.eye(self.n_shared) + information)
@@ -205,59 +268,69 @@ class FactorMixture(nnx.Module):
             x, unary = self.loadings[name].standardise(s[name])
             total += unary - x @ _whiten(w, lower) @ s[self.shared]
             if p.size:
-                total -= x @ p @ s[f"private_{name}"]
-        if self.n_prototypes:
-            k = s[PROTOTYPE].ravel()
-            centres = self.centres[...]
-            unary = 0.5 * jnp.sum(centres**2, axis=1) - self.logits[...]
-            total += k @ (unary - _whiten(centres, lower) @ s[self.shared])
-            total += sum(rates(s[name], k) for name, rates in self.rates.items())
+                total -= x @ p @ s[self.private[name]]
+        if not self.n_prototypes:
+            return total
+
+        k = s[str(self.indicator)].ravel()
+        centres = self.centres[...]
+        unary = 0.5 * jnp.sum(centres**2, axis=1) - self.logits[...]
+        total += k @ (unary - _whiten(centres, lower) @ s[self.shared])
+        total += sum(rates(s[name], k) for name, rates in self.rates.items())
+        if self.label is not None:  # Summing over a missing label leaves the energy of the other views unchanged.
+            one_hot = s[self.label].ravel()
+            if len(one_hot) != self.odds.shape[1]:  # The label is a Bernoulli unit.
+                one_hot = jnp.concatenate([1 - one_hot, one_hot])
+            total -= k @ jax.nn.log_softmax(self.odds[...]) @ one_hot
         return total
 
 
-class LabelledFactorMixture(FactorMixture):
-    """The `FactorMixture` of the other views, minus `log p(label | k)`.
-
-    Each mixture component k has its own class probabilities. The label is coupled only to the mixture indicator,
-    whose states are enumerated, so it is inferred exactly wherever k is. Summing over a missing label leaves the
-    energy of the other views unchanged.
-
-    Args:
-        views, hidden, shared, rngs: as for `FactorMixture`. `hidden` must have a mixture indicator.
-        label: the name of the view that is the class label, a single Bernoulli or categorical unit.
-    """
-
-    def __init__(
-        self, views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, label: str, *, rngs: nnx.Rngs
-    ) -> None:
-        if label not in views or not n_classes(views[label]) or len(views) < 2:
-            raise ValueError(f"label must name a view that is one column of classes, beside others; got {label!r}.")
-        if PROTOTYPE not in hidden or f"private_{label}" in hidden:
+def _check_hidden_blocks(
+    views: Mapping[str, Family], hidden: Mapping[str, Family], shared: str, private: Mapping[str, str], indicator: Any
+) -> None:
+    """Refuse a hidden block that is absent, has two roles, or is of the wrong family for its role."""
+    if not isinstance(private, Mapping) or not private.keys() <= views.keys():
+        raise ValueError(f"private must map some of the views {list(views)} to hidden blocks' names; got {private!r}.")
+    roles = {"shared": shared} | {f"private[{view!r}]": name for view, name in private.items()}
+    roles |= {} if indicator is None else {"indicator": indicator}
+    for role, name in roles.items():
+        if not isinstance(name, str) or name not in hidden:
+            raise ValueError(f"{role} must be the name of one of the hidden blocks {list(hidden)}; got {name!r}.")
+        family = hidden[name]
+        if role == "indicator":
+            if not isinstance(family, Categorical) or family.size != family.classes:
+                raise ValueError(f"The indicator {name!r} is {family!r}. Make it mvh.Categorical(1, classes=n).")
+        elif not (family.quadratic and family.has_energy and len(family.shape) == 1):
             raise ValueError(
-                f"The label {label!r} is coupled only to the prototypes. Give n_prototypes, and leave the label out of"
-                " n_private."
+                f"The block {name!r} is {family!r}, but {role} needs a vector of Gaussian, TruncatedGaussian or"
+                " DoubleReLU units. Couple other units with mvh.Coupling."
             )
-        super().__init__({name: f for name, f in views.items() if name != label}, hidden, shared, rngs=rngs)
-        self.label = label
-        self.odds = nnx.Param(jnp.zeros((self.n_prototypes, n_classes(views[label]))))  # Logits of p(label | k).
-
-    def __call__(self, s: State) -> Array:
-        """The energy of one example, given the values of all its visible and hidden blocks."""
-        one_hot = s[self.label].ravel()
-        if len(one_hot) != self.odds.shape[1]:  # The label is a Bernoulli unit.
-            one_hot = jnp.concatenate([1 - one_hot, one_hot])
-        return super().__call__(s) - s[PROTOTYPE].ravel() @ jax.nn.log_softmax(self.odds[...]) @ one_hot
+        elif [shared, *private.values()].count(name) > 1:
+            raise ValueError(f"The block {name!r} is named twice in shared and private. Give each role its own block.")
 
 
-def _check_can_be_coupled(name: str, family: Family, hidden: Mapping[str, Family]) -> None:
+def _checked_classes(views: Mapping[str, Family], label: str, has_private: bool, indicator: Family | None) -> int:
+    """The number of the label's classes, once it is known that the label can be coupled to the indicator alone."""
+    classes = n_classes(views[label]) if label in views else 0
+    if not classes or len(views) < 2:
+        raise ValueError(f"label must name a view that is one column of classes, beside others; got {label!r}.")
+    if has_private or indicator is None or indicator.size < classes:
+        raise ValueError(
+            f"The label {label!r} is coupled only to the prototypes, which are the classes of the mixture indicator."
+            f" Give at least {classes} of them, and give the label no private units."
+        )
+    return classes
+
+
+def _check_can_be_coupled(name: str, family: Family, has_indicator: bool, has_private: bool) -> None:
     """Refuse a view that would have to be coupled to Gaussian units, and can't be."""
-    needs_only_indicator = is_counts(family) and PROTOTYPE in hidden and f"private_{name}" not in hidden
-    if needs_only_indicator or suits_factors(family):
+    if suits_factors(family) or (is_counts(family) and has_indicator and not has_private):
         return
     why = "they would grow with its total" if family.has_fixed_total else "no such model has a finite normaliser"
+    counts = " Counts need a mixture indicator, and no private units." if is_counts(family) else ""
     raise ValueError(
-        f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}."
-        " Leave hidden_family at its default, or use 'bernoulli'."
+        f"The {type(family).__name__} view {name!r} can't be coupled to unbounded hidden units: {why}.{counts}"
+        " In a zoo model, leave hidden_family at its default or use 'bernoulli'; in an energy, use Bernoulli units."
     )
 
 

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -15,14 +17,7 @@ from mvh import Bernoulli, Categorical, Energy, Family, Gaussian, Spin
 from mvh.extend import Encoded, Grouping, State, TermInitializer, initializer_for, one_blas_thread
 from mvh.zoo.factor_mixture.counts import component_rates
 from mvh.zoo.factor_mixture.discrete import Calibration, binary_and_categorical_views, calibrate, set_discrete_units
-from mvh.zoo.factor_mixture.energy import (
-    MIN_NOISE,
-    PROTOTYPE,
-    Coordinates,
-    FactorMixture,
-    LabelledFactorMixture,
-    is_counts,
-)
+from mvh.zoo.factor_mixture.energy import MIN_NOISE, Coordinates, FactorMixture, is_counts
 from mvh.zoo.factor_mixture.estimate import FactorEstimate, Smoothing, fit_factors
 from mvh.zoo.factor_mixture.intervals import noise_multiples
 from mvh.zoo.factor_mixture.labels import tempered, with_label_noise
@@ -33,6 +28,7 @@ from mvh.zoo.factor_mixture.missing import (
     imputed_tables,
 )
 from mvh.zoo.factor_mixture.model_selection import Selection, plan_labelled_factors, select
+from mvh.zoo.factor_mixture.pruning import copy_padded, pruned
 from mvh.zoo.factor_mixture.scaling import (
     as_parameter,
     at_mean_total,
@@ -64,7 +60,7 @@ def start_factors(term: FactorMixture, data: Mapping[str, Any], smoothing: Smoot
     centred = [table - centre for table, centre in zip(tables, centres, strict=True)]
     estimate = fit_factors(centred, smoothing, term.n_shared, term.n_private, term.n_prototypes, labels)
     estimate = with_discrete_noise(estimate, term.views.values())
-    if isinstance(term, LabelledFactorMixture) and (class_probabilities := estimate.class_probabilities) is not None:
+    if (class_probabilities := estimate.class_probabilities) is not None:
         estimate = tempered(
             estimate, [i for i, name in enumerate(term.views) if name in term.loadings], chosen.temperature
         )
@@ -130,11 +126,11 @@ def calibrate_factors(
 
 
 def _labels(term: FactorMixture, data: dict[str, np.ndarray]) -> np.ndarray | None:
-    return as_class_probabilities(data[term.label]) if isinstance(term, LabelledFactorMixture) else None
+    return None if term.label is None else as_class_probabilities(data[term.label])
 
 
 def _smoothing(term: FactorMixture, data: dict[str, np.ndarray], tables: tuple[np.ndarray, ...]) -> Smoothing:
-    if not isinstance(term, LabelledFactorMixture):
+    if term.label is None:
         return choose(tables, Encoded(data).grouping, term.n_prototypes, term.n_shared).smoothing
     private = dict(zip(term.views, term.n_private, strict=True))
     return plan_labelled_factors(term.views, data, data[term.label], term.n_shared, private).smoothing
@@ -177,37 +173,58 @@ def estimate_suffices(views: Mapping[str, Family], data: Encoded, target: tuple[
 
 
 class FactorInitializer(TermInitializer):
-    """Estimates a `FactorMixture` term with the smoothing that `selection` found."""
+    """Estimates a `FactorMixture` term with the smoothing that `selection` found, and its sizes if the term is pruned.
 
-    def __init__(self, energy: Energy, term: FactorMixture, selection: Selection) -> None:
-        alone = _TermAlone(energy, term)
-        is_gaussian = all(isinstance(energy.hidden[name], Gaussian) for name in term.units)
-        super().__init__(energy, term, "fitted" if is_gaussian and is_fully_estimated(alone.visible) else "warm")
-        self.views = alone.visible
+    Args:
+        energy: the energy as its constructor left it.
+        term: the term, a submodule of it.
+        selection: the result of model selection for the term's blocks.
+        is_whole: whether the energy is this term and nothing else. If not, the estimate is only a warm start.
+    """
+
+    def __init__(self, energy: Energy, term: FactorMixture, selection: Selection, *, is_whole: bool) -> None:
+        self.views = {name: family for name, family in energy.visible.items() if name in term.visible_names}
+        hidden = {name: family for name, family in energy.hidden.items() if name in term.hidden_names}
+        is_gaussian = all(isinstance(hidden[name], Gaussian) for name in term.units)
+        is_final = is_whole and is_gaussian and is_fully_estimated(self.views)
+        super().__init__(energy, term, "fitted" if is_final else "warm")
         self.selection = selection
         self.score = selection.plan.score
         self.block_scores = selection.plan.scores
         self.calibrations: Mapping[str, Calibration] = {}
-        self._calibrate_discrete_views(alone)
+        if term.prune:
+            term, hidden = pruned(term, self.views, hidden, selection.plan)
+        self.blank = _TermAlone(self.views, hidden, term)
+        self._calibrate_discrete_views(self.blank)
 
     def __call__(self, energy: Energy, data: Encoded) -> None:
-        sample, target = self.selection.sample, self.selection.target
-        if not self.selection.is_subsample and (not target or data.n_observed(target)):
-            sample = complete_target(self.views, _blocks_of(data, self.views), target)
-        self._set(self.term_in(energy), sample)
+        self._set_in(energy, self._completed(data))
 
     def suffices(self, data: Encoded) -> bool:
         return estimate_suffices(self.views, data, self.selection.target)
 
     def estimate(self, energy: Energy, data: Encoded) -> dict[str, Any]:
-        term, sample = self.term_in(energy), self.selection.sample
-        if self.selection.target:  # The selection's sample has the target imputed already.
-            self._set(term, sample)
-        else:
-            self(energy, data)
+        sample = self.selection.sample  # It has the target imputed already.
+        term = self._set_in(energy, sample if self.selection.target else self._completed(data))
         if not self.selection.has_mixture:
             return {}
         return calibrate_factors(term, sample.data, self.selection.plan.smoothing, sample.variances)
+
+    def _completed(self, data: Encoded) -> Completed:
+        """These rows with the target imputed, or the selection's own if these may have too little of the target."""
+        target = self.selection.target
+        if self.selection.is_subsample or (target and not data.n_observed(target)):
+            return self.selection.sample
+        return complete_target(self.views, _blocks_of(data, self.views), target)
+
+    def _set_in(self, energy: Energy, sample: Completed) -> FactorMixture:
+        """Set the energy's term. Returns the term that was estimated, which is a smaller one if that is pruned."""
+        term = self.term_in(energy)
+        estimated = nnx.clone(self.blank.factors) if term.prune else term
+        self._set(estimated, sample)
+        if term.prune:
+            copy_padded(estimated, term)
+        return estimated
 
     def _set(self, term: FactorMixture, sample: Completed) -> None:
         start_factors(term, sample.data, self.selection.plan.smoothing)
@@ -235,23 +252,32 @@ class FactorInitializer(TermInitializer):
 
 
 @initializer_for.register
-def _(term: FactorMixture, energy: Energy, data: Encoded, target: tuple[str, ...]) -> FactorInitializer:
-    views = _TermAlone(energy, term).visible
-    label = term.label if isinstance(term, LabelledFactorMixture) else None
-    target = (label,) if label else tuple(name for name in target if name in views)
+def _(term: FactorMixture, energy: Energy, data: Encoded, target: tuple[str, ...]) -> FactorInitializer | None:
+    views = {name: family for name, family in energy.visible.items() if name in term.visible_names}
+    if len(views) < len(term.visible_names) or not energy.hidden.keys() >= set(term.hidden_names):
+        return None  # The energy passes it other blocks under these names, so the data doesn't describe them.
+    target = tuple(name for name in target if name in views) if term.label is None else (term.label,)
     private = dict(zip(term.views, term.n_private, strict=True))
-    selection = select(views, _blocks_of(data, views), term.n_shared, private, term.n_prototypes, target, label)
-    return FactorInitializer(energy, term, selection)
+    sizes = term.n_shared, private, term.n_prototypes
+    selection = select(views, _blocks_of(data, views), *sizes, target, term.label, term.prune)
+    return FactorInitializer(energy, term, selection, is_whole=_is_whole_energy(term, energy))
+
+
+def _is_whole_energy(term: FactorMixture, energy: Energy) -> bool:
+    """Whether the energy traces to the same program as the term, and so neither scales it nor adds to it."""
+    has_inputs = isinstance(energy.inputs, Mapping) and len(energy.inputs) > 0
+    if has_inputs or energy.blocks.keys() != {*term.visible_names, *term.hidden_names}:
+        return False
+    state = {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in energy.blocks.items()}
+    return str(jax.make_jaxpr(lambda s: energy.energy(s))(state)) == str(jax.make_jaxpr(lambda s: term(s))(state))
 
 
 class _TermAlone(Energy):
-    """The energy that has nothing but a `FactorMixture` term of another."""
+    """The energy that has nothing but a `FactorMixture` term."""
 
-    def __init__(self, energy: Energy, term: FactorMixture) -> None:
-        views = {*term.views, *([term.label] if isinstance(term, LabelledFactorMixture) else [])}
-        units = {*term.units, *([PROTOTYPE] if term.n_prototypes else [])}
-        self.visible = {name: family for name, family in energy.visible.items() if name in views}
-        self.hidden = {name: family for name, family in energy.hidden.items() if name in units}
+    def __init__(self, visible: Mapping[str, Family], hidden: Mapping[str, Family], term: FactorMixture) -> None:
+        self.visible = visible
+        self.hidden = hidden
         self.factors = term
 
     def energy(self, s: State) -> Array:

@@ -55,6 +55,7 @@ def select(
     most_components: int,
     target: tuple[str, ...],
     label: str | None,
+    prune: bool = False,
 ) -> Selection:
     """Choose the smoothing, and the sizes that are not given.
 
@@ -66,13 +67,17 @@ def select(
         most_components: the largest mixture to consider; 0 for none.
         target: the blocks whose error counts most.
         label: the target's block, if it is a class label that is coupled to the mixture indicator alone.
+        prune: whether the numbers of factors that are given are only upper limits.
     """
     sample = complete_target(views, target_sample(views, data, target) if target else data.sample(), target)
     if label:
         others = {name: family for name, family in views.items() if name != label}
-        plan = plan_labelled_factors(others, sample.data, sample.data[label], n_shared, n_private)
+        plan = plan_labelled_factors(
+            others, sample.data, sample.data[label], n_shared, n_private, most_components, prune
+        )
     else:
-        plan = plan_factors(views, sample.data, n_shared, most_components, target)
+        plan = plan_factors(views, sample.data, n_shared, most_components, target, prune)
+        plan = plan._replace(n_private=_with_given(plan.n_private, n_private, prune))
     if sample.score is not None:  # Imputed targets are a function of the other views, and so too easy to predict.
         plan = plan._replace(score=sample.score)
     return Selection(plan, sample, target, bool(target) and data.sample_size() < data.n_rows, most_components > 0)
@@ -85,19 +90,21 @@ def plan_factors(
     n_shared: int | None,
     most_components: int,
     target: Sequence[str] = (),
+    prune: bool = False,
 ) -> FactorPlan:
-    """Cross-validate on the rows of `data`, whose missing values are NaN. `n_shared` is kept if it is given.
+    """Cross-validate on the rows of `data`, whose missing values are NaN. The error in the `target` counts most.
 
-    The error in the `target` blocks counts most.
+    `n_shared` is kept if it is given, or with `prune` is an upper limit.
     """
     data = Encoded(data).sample()
     tables, counts = _tables(views, data)
     most = min(len(tables[0]), most_components, MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
     judged = [i for i, name in enumerate(views) if name in target]
     if judged:
-        smoothing, shared, private, score, scores = TargetSearch(tables, data.grouping, most, judged).choose(n_shared)
+        search = TargetSearch(tables, data.grouping, most, judged)
+        smoothing, shared, private, score, scores = search.choose(n_shared, prune)
     else:
-        smoothing, shared, private, score, scores = choose(tables, data.grouping, most, n_shared)
+        smoothing, shared, private, score, scores = choose(tables, data.grouping, most, n_shared, prune)
     sizes = _private_sizes(views, private)
 
     def fit(part: list[np.ndarray], s: Smoothing) -> FactorEstimate:
@@ -117,13 +124,15 @@ def plan_labelled_factors(
     label: np.ndarray,
     n_shared: int | None,
     n_private: Mapping[str, int],
+    most_components: int = MAX_PROTOTYPES,
+    prune: bool = False,
 ) -> FactorPlan:
-    """The same for the other `views` of a class label that has no missing values. Sizes that are given are kept."""
+    """The same for the other `views` of a class label that has no missing values."""
     tables, counts = _tables(views, data)
     labels = as_class_probabilities(label)
-    most = min(len(labels), MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
-    smoothing, shared, private, *_ = ClassSearch(tables, Encoded(data).grouping, most, labels).choose(n_shared)
-    sizes = {name: n_private.get(name, n) for name, n in _private_sizes(views, private).items()}
+    most = min(len(labels), most_components, MAX_COUNT_PROTOTYPES if counts else MAX_PROTOTYPES)
+    smoothing, shared, private, *_ = ClassSearch(tables, Encoded(data).grouping, most, labels).choose(n_shared, prune)
+    sizes = _with_given(_private_sizes(views, private), n_private, prune)
     count = max(most if smoothing.neighbours else 0, labels.shape[1])
 
     def fit(part: list[np.ndarray], own: np.ndarray) -> FactorEstimate:
@@ -141,6 +150,11 @@ def _tables(views: Mapping[str, Family], data: dict[str, np.ndarray]) -> tuple[l
     tables = [table for table, _, _ in standardised(views, data)]
     counts = {i: at_mean_total(f, data[n]) for i, (n, f) in enumerate(views.items()) if is_counts(f)}
     return tables, counts
+
+
+def _with_given(chosen: Mapping[str, int], given: Mapping[str, int], prune: bool) -> dict[str, int]:
+    """The chosen sizes, replaced by those that are given, or with `prune` limited by them."""
+    return {name: min(n, given.get(name, n)) if prune else given.get(name, n) for name, n in chosen.items()}
 
 
 def _private_sizes(views: Mapping[str, Family], wanted: int) -> dict[str, int]:

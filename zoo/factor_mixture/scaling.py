@@ -18,6 +18,8 @@ MIN_DISCRETE_SCALE = 0.5
 
 If rare events were scaled up to unit variance, their weights would be too strong for mean-field inference.
 """
+RANDOM_TRACE = 0.01
+"""The fraction of the random initial loadings that is kept, so that a factor with no loadings has a gradient."""
 
 
 class StandardisedView(NamedTuple):
@@ -110,9 +112,8 @@ def initialize_loadings(
     view.offset[...] = as_parameter(offset)
     view.scale[...] = as_parameter(scale)
     set_noise(view, noise)
-    # A trace of the random initial values is kept, so that a factor with zero loadings still has a gradient.
-    view.shared[...] = as_parameter(a + 0.01 * np.asarray(view.shared[...]))
-    view.private[...] = as_parameter(b + 0.01 * np.asarray(view.private[...]))
+    view.shared[...] = as_parameter(a + RANDOM_TRACE * np.asarray(view.shared[...]))
+    view.private[...] = as_parameter(b + RANDOM_TRACE * np.asarray(view.private[...]))
 
 
 def set_noise(view: Loadings, noise: np.ndarray) -> None:

@@ -63,7 +63,9 @@ class Choice(NamedTuple):
     scores: Sequence[float] = ()
 
 
-def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, n_shared: int | None) -> Choice:
+def choose(
+    tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int, n_shared: int | None, prune: bool = False
+) -> Choice:
     """Cross-validate the factor mixture on one or more views.
 
     Args:
@@ -71,19 +73,20 @@ def choose(tables: Sequence[np.ndarray], grouping: Grouping, max_prototypes: int
         grouping: which rows must be held out together.
         max_prototypes: the most mixture components. With 0, only a single Gaussian is tried.
         n_shared: the number of shared factors, or None to choose it.
+        prune: whether `n_shared` is only an upper limit.
 
     Returns:
         The chosen hyperparameters, and their held-out score.
     """
     if len(tables) > 1:
-        return Search(tables, grouping, max_prototypes).choose(n_shared)
+        return Search(tables, grouping, max_prototypes).choose(n_shared, prune)
     # When single entries are predicted, each helps to pick its own mixture component, which flatters a mixture. So
     # with one view, a mixture is judged by predicting one half of the columns from the other.
-    choice = Search(tables, grouping, 0).choose(n_shared)
+    choice = Search(tables, grouping, 0).choose(n_shared, prune)
     columns = _canonical_order(_kurtosis(tables[0]), grouping)
     halves = [tables[0][:, columns[::2]], tables[0][:, columns[1::2]]]
     if max_prototypes and halves[1].size:
-        between = Search(halves, grouping, max_prototypes).choose(n_shared)
+        between = Search(halves, grouping, max_prototypes).choose(n_shared, prune)
         if between.smoothing.neighbours:
             smoothing = dataclasses.replace(between.smoothing, cross_view=(1.0,), damping=0.0)
             return Choice(smoothing, max(choice.n_shared, between.n_shared), choice.n_private, between.score)
@@ -243,11 +246,19 @@ class Search:
         masks = grouping.held_out(self.held_out) if self.n_rows > 2 else []
         self.folds = [self._fold(weighted, held) for held in masks]
 
-    def choose(self, n_shared: int | None) -> Choice:
-        """Run the search. The number of shared factors is chosen only if `n_shared` is None."""
+    def choose(self, n_shared: int | None, prune: bool = False) -> Choice:
+        """Run the search. The number of shared factors is chosen if `n_shared` is None, or up to it with `prune`."""
         if not self.folds:
             return Choice(Smoothing(cross_view=(1.0,) * self.n_views, shrinkage=0.5), n_shared or 1, 1, np.nan)
         smoothing = self._tuned_smoothing()
+        if prune and n_shared is not None:
+            choice = self._with_ranks(smoothing, None)
+            if choice.n_shared <= n_shared:
+                return choice
+        return self._with_ranks(smoothing, n_shared)
+
+    def _with_ranks(self, smoothing: Smoothing, n_shared: int | None) -> Choice:
+        """Choose the numbers of factors that are not given, and adjust the regularisation to them."""
 
         @functools.cache
         def full_rank(s: Smoothing) -> list[tuple[Mixture, tuple[np.ndarray, ...]]]:
