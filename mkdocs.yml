@@ -53,6 +53,7 @@ nav:
       - how-to/time-series.md
       - how-to/evaluation.md
       - how-to/training.md
+      - how-to/sampling.md
       - how-to/likelihood.md
       - how-to/adding-a-family.md
       - how-to/testing.md

@@ -18,6 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh.energies.base import Blocks, Energy, State, inputs_of, require_known
+from mvh.energies.sampled import Sampler, sampler_of
 from mvh.energies.structure import Structure, analyse
 from mvh.energies.tracing import FlatJaxpr, Step, run, trace
 from mvh.families.base import Natural
@@ -37,6 +38,7 @@ class BoundEnergy:
         structure: what is proved about the conditionals.
         inputs: the input blocks that are not yet fixed.
         bind: makes `function` for fixed inputs, if there is a cheaper way than to add them to every state.
+        sampler: the user's kernels, which replace the derived ones in every sweep.
     """
 
     function: Callable[[State], Array]
@@ -45,6 +47,7 @@ class BoundEnergy:
     structure: Structure
     inputs: Blocks = dataclasses.field(default_factory=lambda: Blocks({}))
     bind: Callable[[State], Callable[[State], Array]] | None = None
+    sampler: Sampler = dataclasses.field(default_factory=dict)
 
     @property
     def blocks(self) -> Blocks:
@@ -142,7 +145,9 @@ def bind(energy: Energy) -> BoundEnergy:
     def function(state: State) -> Array:
         return bind_inputs(state)(state)
 
-    return BoundEnergy(function, program.visible, program.hidden, analyse(program), program.inputs, bind_inputs)
+    return BoundEnergy(
+        function, program.visible, program.hidden, analyse(program), program.inputs, bind_inputs, sampler_of(energy)
+    )
 
 
 def _split_by_dependence(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import chex
 import jax
@@ -22,9 +23,11 @@ from mvh.energies.base import (
     require_proper,
 )
 from mvh.energies.binding import bind
+from mvh.energies.sampled import Sampler, sampler_of, with_sampler
 from mvh.energies.structure import structure
+from mvh.errors import DivergenceError
 from mvh.families.base import Family, Natural, positive_integer
-from mvh.inference.kernels import Clamp, assert_batch_shapes, sweep
+from mvh.inference.kernels import Clamp, KernelStates, assert_batch_shapes, derive_sweep
 from mvh.inference.plan import gibbs_plan, graph_of
 from mvh.inference.precision import precise_if_factorising
 from mvh.inference.solver import Solver, solve_rows
@@ -55,12 +58,16 @@ def gibbs(
     *,
     steps: int,
     clamp: Mapping[str, ArrayLike] | None = None,
+    sampler: Sampler | None = None,
+    burn_in: int = 0,
+    trace: bool = False,
 ) -> State:
     """Run a batch of chains for some block-Gibbs sweeps.
 
     Each block is drawn exactly where its conditional has a closed form, and otherwise moved by a generic Markov
     kernel. Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their
-    means.
+    means. The generic kernel of a continuous block adapts during `burn_in` and, unless the chains are traced, during
+    the first half of `steps`. That needs 40 sweeps, without which it is several times slower.
 
     Args:
         key: A JAX random key.
@@ -69,9 +76,14 @@ def gibbs(
         steps: The number of sweeps over every block.
         clamp: Block name -> `True`, or a boolean mask of the units that stay fixed. A mask broadcasts to
             `(chains, *units)`, so it may differ between chains. A categorical unit is clamped as a whole.
+        sampler: Block name -> a kernel to use in place of the derived one. A kernel has the methods `init(x) -> state`
+            and `step(key, log_density, x, state) -> (x, state)`, for one chain.
+        burn_in: The number of further sweeps to run first, which are never traced.
+        trace: Whether to return the state after every sweep. Inside `jit`, `steps` must then be static.
 
     Returns:
-        The state after the last sweep, with the names and shapes of `state`.
+        The state after the last sweep, with the names and shapes of `state`. With `trace`, name ->
+        `(chains, steps, *shape)`, which is the layout that NumPyro's and ArviZ's diagnostics take.
 
     Raises:
         DivergenceError: If a chain meets a conditional that is not a distribution. Inside `jit`, that chain's values
@@ -87,21 +99,39 @@ def gibbs(
         >>> final = mvh.gibbs(jax.random.key(1), energy, start, steps=10, clamp={"x": True})
         >>> final["x"].shape, bool((final["x"] == start["x"]).all())
         ((100, 6), True)
+        >>> mvh.gibbs(jax.random.key(1), energy, start, steps=10, burn_in=5, trace=True)["h"].shape
+        (100, 10, 3)
     """
     structure(energy)  # This rejects a faulty energy before its blocks are read.
     families = energy.blocks | inputs_of(energy)
     start = checked_state(state, families, families, "state")
-    count = concrete(steps)
-    if count is not None and (count.shape or count.dtype.kind not in "iu" or count < 0):
-        raise ValueError(f"`steps` must be a whole number, 0 or more; got {steps!r}.")
+    energy = with_sampler(energy, sampler)
+    for argument, value in ("steps", steps), ("burn_in", burn_in):
+        count = concrete(value)
+        if count is not None and (count.shape or count.dtype.kind not in "iu" or count < 0):
+            raise ValueError(f"`{argument}` must be a whole number, 0 or more; got {value!r}.")
+    if not isinstance(trace, bool | np.bool_):
+        raise ValueError(f"`trace` must be True or False; got {trace!r}.")
+    if trace and (concrete(steps) is None or steps == 0):
+        raise ValueError("With `trace`, `steps` is the number of draws: it must be at least 1, and static under jit.")
     masks = _checked_clamp(energy, start, {} if clamp is None else clamp)
     held = frozenset(name for name, mask in masks.items() if _known_to_be_full(mask))
     partial = {name: mask for name, mask in masks.items() if name not in held}
 
-    final, failures = _run_chains(key, energy, start, steps, partial, held)
+    length = _Length(burn_in + steps, burn_in if trace else burn_in + steps // 2)
+    draws = int(steps) if trace else None
+    found, failures = _run_chains(key, energy, start, length, partial, held, draws)
     if all(concrete(failure) is not None for failure in failures.values()):
-        _raise_first_failure(energy, masks, jax.device_get(failures), steps)
-    return {name: final[name] if name in energy.blocks else start[name] for name in families}
+        _raise_first_failure(energy, masks, jax.device_get(failures), length.sweeps)
+    inputs = {name: jnp.repeat(start[name][:, None], draws, 1) if draws else start[name] for name in inputs_of(energy)}
+    return {name: found[name] for name in energy.blocks} | inputs
+
+
+class _Length(NamedTuple):
+    """The number of sweeps in all, and how many of them the kernels may adapt in. Both may be traced."""
+
+    sweeps: int
+    burn_in: int
 
 
 @functools.partial(jax.jit, static_argnames=("families", "n"))
@@ -113,10 +143,10 @@ def _neutral_draws(key: Array, families: tuple[Family, ...], n: int) -> list[Arr
     return list(map(draw, jax.random.split(key, len(families)), families))
 
 
-@functools.partial(jax.jit, static_argnames="held")
+@functools.partial(jax.jit, static_argnames=("held", "draws"))
 @precise_if_factorising
 def _run_chains(
-    key: Array, energy: Energy, state: State, steps: int, masks: State, held: frozenset[str]
+    key: Array, energy: Energy, state: State, length: _Length, masks: State, held: frozenset[str], draws: int | None
 ) -> tuple[State, State]:
     """The compiled part of `gibbs`. The blocks in `held` are wholly clamped, and those in `masks` may be in part.
 
@@ -133,7 +163,12 @@ def _run_chains(
     plan = gibbs_plan(bound, (*masks, *held))
     if set(plan.dense) <= held and not bound.inputs:  # No blocks are drawn jointly, so a plain sweep will do.
         clamp: Clamp = {**masks, **dict.fromkeys(held, True)}
-        return _iterate(key, blocks, lambda key, state: sweep(key, bound, state, clamp), state, steps)
+        sweep = derive_sweep(bound)
+
+        def advance(key: Array, state: State, kernel_states: KernelStates) -> tuple[State, KernelStates]:
+            return sweep.step(key, bound, state, clamp, kernel_states)
+
+        return _iterate(key, blocks, advance, state, sweep.init(state, length.burn_in), length.sweeps, draws)
 
     # A mask that all chains share gets no axis for them, so that they can share a factorisation too.
     free = {}
@@ -146,33 +181,50 @@ def _run_chains(
     def run_chain(solver: Solver, free: State, state: State, key: Array) -> tuple[State, State]:
         factorisation = solver.factorise(free)
         state = {name: state[name] for name in blocks}
-        final, failures = _iterate(key, blocks, lambda key, s: solver.sweep(key, factorisation, s, free), state, steps)
-        return final | {name: state[name] for name in held}, failures | dict.fromkeys(held, jnp.asarray(steps))
+
+        def advance(key: Array, moving: State, kernel_states: KernelStates) -> tuple[State, KernelStates]:
+            moved, kernel_states = solver.advance(key, factorisation, moving, free, kernel_states)
+            return moved | {name: state[name] for name in held}, kernel_states
+
+        return _iterate(key, blocks, advance, state, solver.init_kernels(state, length.burn_in), length.sweeps, draws)
 
     return solve_rows(bound, held, run_chain, free, state, jax.random.split(key, chains), plan=plan)
 
 
 def _iterate(
-    key: Array, blocks: Blocks, transition: Callable[[Array, State], State], state: State, steps: int
+    key: Array,
+    blocks: Blocks,
+    advance: Callable[[Array, State, KernelStates], tuple[State, KernelStates]],
+    state: State,
+    kernel_states: KernelStates,
+    sweeps: int,
+    draws: int | None,
 ) -> tuple[State, State]:
-    """Apply a transition `steps` times to one chain or to a batch, and record where values stop being finite.
+    """Advance one chain or a batch by some sweeps, and record where values stop being finite.
 
     Returns:
-        The final state, with NaN in each block of a chain that was ever non-finite; and, for each block and chain, the
-        index of the first sweep that left it so, or `steps` if none did.
+        The final state or, given `draws`, that many last states, on an axis just before each block's own. They have
+        NaN in each block of a chain that was ever non-finite. Also, for each block and chain, the index of the first
+        sweep that left it so, or `sweeps` if none did.
     """
     axes = {name: tuple(range(-len(family.shape), 0)) for name, family in blocks.items()}
 
-    def advance(step: Array, carry: tuple[State, State]) -> tuple[State, State]:
-        state, failures = carry
-        state = transition(jax.random.fold_in(key, step), state)
-        latest = {name: jnp.where(jnp.isfinite(x).all(axes[name]), steps, step) for name, x in state.items()}
-        return state, jax.tree.map(jnp.minimum, failures, latest)
+    def step(t: Array, carry: tuple[State, KernelStates, State, State]) -> tuple[State, KernelStates, State, State]:
+        state, kernel_states, failures, trace = carry
+        state, kernel_states = advance(jax.random.fold_in(key, t), state, kernel_states)
+        latest = {name: jnp.where(jnp.isfinite(x).all(axes[name]), sweeps, t) for name, x in state.items()}
+        # The burn-in is written to the first place, which the first draw then takes.
+        trace = {name: x.at[jnp.maximum(t - sweeps + len(x), 0)].set(state[name]) for name, x in trace.items()}
+        return state, kernel_states, jax.tree.map(jnp.minimum, failures, latest), trace
 
-    no_failures = {name: jnp.full(x.shape[: -len(axes[name])], steps) for name, x in state.items()}
-    state, failures = jax.lax.fori_loop(0, steps, advance, (state, no_failures))
-    failed = {name: jnp.expand_dims(failures[name] < steps, axes[name]) for name in state}
-    return {name: jnp.where(failed[name], jnp.nan, x) for name, x in state.items()}, failures
+    no_failures = {name: jnp.full(x.shape[: -len(axes[name])], sweeps) for name, x in state.items()}
+    empty = {name: jnp.zeros((draws, *x.shape), x.dtype) for name, x in state.items()} if draws else {}
+    state, _, failures, trace = jax.lax.fori_loop(0, sweeps, step, (state, kernel_states, no_failures, empty))
+    failed = {name: jnp.expand_dims(failures[name] < sweeps, axes[name]) for name in state}
+    found = {name: jnp.where(failed[name], jnp.nan, x) for name, x in (trace or state).items()}
+    if draws:
+        found = {name: jnp.moveaxis(x, 0, axes[name][0] - 1) for name, x in found.items()}
+    return found, failures
 
 
 def _raise_first_failure(energy: Energy, masks: Mapping[str, ArrayLike], failures: State, steps: int) -> None:
@@ -182,6 +234,12 @@ def _raise_first_failure(energy: Energy, masks: Mapping[str, ArrayLike], failure
     order += [name for group in structure(energy).groups for name in group]
     name = min(order, key=lambda name: failures[name].min())
     first = failures[name].min()
+    if first < steps and name in sampler_of(energy):
+        raise DivergenceError(
+            f"At sweep {first + 1}, sampler[{name!r}] left chain {np.argmin(failures[name])} at values that"
+            f" {energy.blocks[name]!r} can't take, or at which the energy is undefined. Check that the kernel suits"
+            " that family, and that the parameters are finite."
+        )
     if first < steps:
         require_proper(failures[name] > first, f"At sweep {first + 1}, the conditional of {name!r}")
 

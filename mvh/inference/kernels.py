@@ -7,7 +7,8 @@
     no closed form, finite support      SiteGibbs          exact draws, one unit at a time
     no closed form, unbounded counts    CountMetropolis    Metropolis, one unit at a time
     no closed form, multinomial         CountExchange      Metropolis, at a fixed total
-    no closed form, continuous          MALA               Metropolis-adjusted Langevin
+    no closed form, continuous          Hamiltonian        adaptive Hamiltonian Monte Carlo
+    named in the user's `sampler`       UserKernel         the user's own
 
 A spike block and its slab block share one `SpikeSlabGibbs` kernel. Blocks that are jointly Gaussian can also be drawn
 together, which `mvh.inference.solver` does before it sweeps over the others.
@@ -15,7 +16,6 @@ together, which `mvh.inference.solver` does before it sweeps over the others.
 
 import abc
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -25,19 +25,27 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
-from jax.scipy.stats import norm
 
 from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
 from mvh.energies.conditionals import draw_pair
 from mvh.energies.marginals import ROWS, bounded_map
+from mvh.energies.sampled import Kernel
 from mvh.families.base import Family
+from mvh.inference.continuous import MIN_BURN_IN, Tuning, continuous_step
+from mvh.inference.user_kernels import initial_state, user_step
 
 Clamp = Mapping[str, Array | bool]
 """Block name -> a mask of the units that stay fixed, broadcastable to (chains, *unit_shape). `True` fixes them all."""
 
 KernelState = Any
-"""A pytree that a kernel carries from one step to the next, such as a step size. None if it needs nothing."""
+"""A pytree that a kernel carries from one step to the next, such as a step size. None if it needs nothing.
+
+Every leaf has a leading axis for the chains.
+"""
+
+KernelStates = dict[str, KernelState]
+"""The first block of each kernel that carries a state -> that state."""
 
 BlockEnergy = Callable[[Array], Array]
 """The energy of one chain as a function of one block, with all the other blocks held fixed."""
@@ -54,8 +62,8 @@ class BlockKernel(Protocol):
     def blocks(self) -> tuple[str, ...]:
         """The names of the blocks that it updates."""
 
-    def init(self, energy: BoundEnergy, state: State) -> KernelState:
-        """The kernel's own state, for chains that start at `state`."""
+    def init(self, state: State, burn_in: Array | float) -> KernelState:
+        """The kernel's own state, for chains that start at `state`. It may adapt in its first `burn_in` steps."""
 
     def step(
         self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_state: KernelState
@@ -88,31 +96,38 @@ class Sweep:
     kernels: tuple[BlockKernel, ...]
     positions: tuple[int, ...]
 
-    def init(self, energy: BoundEnergy, state: State) -> tuple[KernelState, ...]:
-        """The initial state of each kernel."""
-        return tuple(kernel.init(energy, state) for kernel in self.kernels)
+    def init(self, state: State, burn_in: Array | float = 0) -> KernelStates:
+        """The initial states of the kernels that carry one. The arguments are as for `BlockKernel.init`."""
+        states = {kernel.blocks[0]: kernel.init(state, burn_in) for kernel in self.kernels}
+        return {name: own for name, own in states.items() if own is not None}
 
     def step(
-        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_states: tuple[KernelState, ...]
-    ) -> tuple[State, tuple[KernelState, ...]]:
-        """Apply every kernel once. The arguments are as for `BlockKernel.step`, and the whole state is returned."""
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_states: KernelStates
+    ) -> tuple[State, KernelStates]:
+        """Apply every kernel once. The arguments are as for `BlockKernel.step`, and the whole state is returned.
+
+        A kernel that has no entry in `kernel_states` starts afresh, and gets none in the result.
+        """
         state = dict(state)
-        next_states = list(kernel_states)
-        for i, kernel in enumerate(self.kernels):
+        kernel_states = dict(kernel_states)
+        for kernel, position in zip(self.kernels, self.positions, strict=True):
             if all(clamp.get(name) is True for name in kernel.blocks):
                 continue
-            kernel_key = jax.random.fold_in(key, self.positions[i])
-            drawn, next_states[i] = kernel.step(kernel_key, energy, state, clamp, kernel_states[i])
+            first = kernel.blocks[0]
+            own = kernel_states[first] if first in kernel_states else kernel.init(state, 0)
+            drawn, own = kernel.step(jax.random.fold_in(key, position), energy, state, clamp, own)
+            if first in kernel_states:
+                kernel_states[first] = own
             for name in kernel.blocks:
                 state[name] = _keep_clamped(energy.blocks[name], state[name], drawn[name], clamp.get(name, False))
-        return state, tuple(next_states)
+        return state, kernel_states
 
 
 def derive_sweep(energy: BoundEnergy, order: Sequence[Sequence[str]] | None = None) -> Sweep:
     """The sweep that an energy's structure implies.
 
     Args:
-        energy: Only its structure and families are read.
+        energy: Only its structure, families and sampler are read.
         order: Groups of the blocks to update. By default all blocks: the hidden ones, then the visible ones.
     """
     groups = energy.structure.groups if order is None else order
@@ -128,13 +143,16 @@ def derive_sweep(energy: BoundEnergy, order: Sequence[Sequence[str]] | None = No
 
 
 def derive_kernel(energy: BoundEnergy, name: str) -> BlockKernel:
-    """The kernel for one block: an exact draw if its conditional has a closed form, and otherwise a generic kernel."""
+    """The kernel for one block: the user's, or an exact draw if there is a closed form, or else a generic kernel."""
+    if name in energy.sampler:
+        return UserKernel(name, energy.sampler[name])
     kind = energy.structure.form[name].kind
     if kind == "independent":
         return IndependentGibbs(name)
     if kind == "gaussian":
         return GaussianGibbs(name)
-    return _generic_kernel(name, energy.blocks[name])
+    family = energy.blocks[name]
+    return _discrete_kernel(name, family) if family.discrete else Hamiltonian(name)
 
 
 def sweep(
@@ -144,7 +162,7 @@ def sweep(
     clamp: Clamp | None = None,
     order: Sequence[Sequence[str]] | None = None,
 ) -> State:
-    """One step of the derived sweep, whose kernels carry nothing between steps.
+    """One step of the derived sweep, where no state can be carried: every kernel starts afresh.
 
     Args:
         key: A random key.
@@ -156,8 +174,7 @@ def sweep(
     Returns:
         The new state. Units whose conditional is not a distribution are NaN.
     """
-    derived = derive_sweep(energy, order)
-    return derived.step(key, energy, state, clamp or {}, derived.init(energy, state))[0]
+    return derive_sweep(energy, order).step(key, energy, state, clamp or {}, {})[0]
 
 
 def assert_batch_shapes(blocks: Mapping[str, Family], arrays: Mapping[str, Any]) -> None:
@@ -191,7 +208,7 @@ class SingleBlockKernel(abc.ABC):
     def blocks(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def init(self, energy: BoundEnergy, state: State) -> None:
+    def init(self, state: State, burn_in: Array | float) -> None:
         return None
 
     def step(
@@ -257,7 +274,7 @@ class SpikeSlabGibbs:
 
     blocks: tuple[str, str]
 
-    def init(self, energy: BoundEnergy, state: State) -> None:
+    def init(self, state: State, burn_in: Array | float) -> None:
         return None
 
     def step(
@@ -301,14 +318,14 @@ class GenericKernel(SingleBlockKernel):
 
 def generic_update(key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
     """`GenericKernel.move` with the kernel that suits the family, for a block that is no part of a model."""
-    return _generic_kernel("x", family).move(key, family, energy, x, free)
+    if not family.discrete:
+        return continuous_step(key, family, energy, x, free, None)[0]
+    return _discrete_kernel("x", family).move(key, family, energy, x, free)
 
 
-def _generic_kernel(name: str, family: Family) -> GenericKernel:
+def _discrete_kernel(name: str, family: Family) -> GenericKernel:
     if family.has_fixed_total:
         return CountExchange(name)
-    if not family.discrete:
-        return MALA(name)
     return CountMetropolis(name) if family.n_values is None else SiteGibbs(name)
 
 
@@ -399,74 +416,64 @@ def exchange(key: Array, energy: BlockEnergy, x: Array, free: Array) -> Array:
     return jnp.where(final > -jnp.inf, counts.reshape(x.shape), jnp.nan)
 
 
+# Kernels that carry a state for each chain.
+
+
 @dataclasses.dataclass(frozen=True)
-class MALA(GenericKernel):
-    """Metropolis-adjusted Langevin proposals over a jittered range of step sizes, so that some suit any scale.
+class StatefulKernel(abc.ABC):
+    """A `BlockKernel` for the block `name` that needs only to evaluate the energy. A subclass defines `move`."""
 
-    Every second proposal is a random walk on a random subset of the units. That lets wide units move beside narrow
-    ones, and keeps the chain mixing where the gradient misleads. On [0, inf), proposals are reflected at zero.
+    name: str
 
-    Attributes:
-        proposals: The number of proposals in one step, which go from the largest step size to the smallest.
-        smallest_step: The least standard deviation of a proposal.
-        largest_step: The greatest.
-    """
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return (self.name,)
 
-    proposals: int = 20
-    smallest_step: float = 1e-4
-    largest_step: float = 1e4
+    def step(
+        self, key: Array, energy: BoundEnergy, state: State, clamp: Clamp, kernel_state: KernelState
+    ) -> tuple[State, KernelState]:
+        family = energy.blocks[self.name]
+        chains = state[self.name].shape[0]
 
-    def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
-        reflect = family.bounds[0] == 0
+        def move_chain(key: Array, example: State, free: Array | None, own: KernelState) -> tuple[Array, KernelState]:
+            return self.move(key, family, lambda x: energy({**example, self.name: x}), example[self.name], free, own)
 
-        def potential(x: Array) -> Array:
-            return (
-                energy(x) - jnp.where(free, jnp.where(family._out_of_bounds(x), -jnp.inf, family.log_base(x)), 0).sum()
-            )
+        fixed = clamp.get(self.name, False)
+        free = None if fixed is False else ~jnp.broadcast_to(fixed, (chains, *family.unit_shape))
+        moved, kernel_state = jax.vmap(move_chain)(jax.random.split(key, chains), state, free, kernel_state)
+        return {self.name: moved}, kernel_state
 
-        evaluate = _value_and_gradient(potential, x)
-
-        def proposal_mean(point: Array, gradient: Array, step: Array) -> Array:
-            # Clipping the drift keeps a chain from sticking where the energy is steep.
-            return point - step * jnp.clip(0.5 * step * jnp.nan_to_num(gradient), -2, 2)
-
-        def log_proposal(to: Array, mean: Array, step: Array) -> Array:
-            direct = norm.logpdf((to - mean) / step)
-            return jnp.logaddexp(direct, norm.logpdf((to + mean) / step)) if reflect else direct
-
-        def update(current: tuple[Array, Array, Array], i: Array) -> tuple[tuple[Array, Array, Array], None]:
-            point, value, gradient = current
-            # All the random numbers come from one call, which compiles faster than several.
-            normals = jax.random.normal(jax.random.fold_in(key, i), (3 + 2 * x.size,), x.dtype)
-            jitter, sparsity, uniform = norm.cdf(normals[:3])
-            noise, subset_noise = normals[3:].reshape(2, *x.shape)
-
-            is_walk = i % 2 == 1
-            position = (i // 2 + jitter) / (self.proposals // 2)
-            step = self.largest_step * jnp.exp(position * math.log(self.smallest_step / self.largest_step))
-            moves = free & (~is_walk | (norm.cdf(subset_noise) < jnp.maximum(free.sum(), 2) ** -sparsity))
-
-            forward = proposal_mean(point, jnp.where(is_walk, 0, gradient), step)
-            moved = forward + step * noise
-            new_point = jnp.where(moves, jnp.abs(moved) if reflect else moved, point).astype(x.dtype)
-            new_value, new_gradient = evaluate(new_point)
-            backward = proposal_mean(new_point, jnp.where(is_walk, 0, new_gradient), step)
-
-            correction = log_proposal(point, backward, step) - log_proposal(new_point, forward, step)
-            log_ratio = value - new_value + jnp.sum(correction, where=moves)
-            accept = jnp.isfinite(new_value) & (jnp.log(uniform) < log_ratio)
-            proposed = (new_point, new_value, new_gradient)
-            return jax.tree.map(lambda new, old: jnp.where(accept, new, old), proposed, current), None
-
-        start = jnp.where(free, jnp.abs(x), x) if reflect else x
-        (point, value, _), _ = jax.lax.scan(update, (start, *evaluate(start)), jnp.arange(self.proposals))
-        return jnp.where(value > -jnp.inf, point, jnp.nan)
+    @abc.abstractmethod
+    def move(
+        self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array | None, own: KernelState
+    ) -> tuple[Array, KernelState]:
+        """As `GenericKernel.move`, with one chain's kernel state. `free` is None if nothing is clamped."""
 
 
-def _value_and_gradient(energy: BlockEnergy, x: Array) -> Callable[[Array], tuple[Array, Array]]:
-    """`jax.value_and_grad`, or a zero gradient (so a random walk) if JAX has none, as for a `while_loop`."""
-    try:
-        jax.eval_shape(jax.grad(energy), x)
-    except (ValueError, NotImplementedError):
-        return lambda x: (energy(x), jnp.zeros_like(x))
-    return jax.value_and_grad(energy)
+class Hamiltonian(StatefulKernel):
+    """Hamiltonian Monte Carlo that is tuned during the burn-in. See `mvh.inference.continuous`."""
+
+    def init(self, state: State, burn_in: Array | float) -> Tuning | None:
+        if isinstance(burn_in, int | float) and burn_in < MIN_BURN_IN:
+            return None
+        return jax.vmap(lambda x: Tuning.initial(x, burn_in))(state[self.name])
+
+    def move(
+        self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array | None, own: Tuning | None
+    ) -> tuple[Array, Tuning | None]:
+        return continuous_step(key, family, energy, x, jnp.ones(x.shape, bool) if free is None else free, own)
+
+
+@dataclasses.dataclass(frozen=True)
+class UserKernel(StatefulKernel):
+    """A user's `Kernel`, applied to every chain. See `mvh.inference.user_kernels`."""
+
+    kernel: Kernel
+
+    def init(self, state: State, burn_in: Array | float) -> KernelState:
+        return jax.vmap(lambda x: initial_state(self.name, self.kernel, x))(state[self.name])
+
+    def move(
+        self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array | None, own: KernelState
+    ) -> tuple[Array, KernelState]:
+        return user_step(key, self.name, self.kernel, family, energy, x, free, own)

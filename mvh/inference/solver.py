@@ -26,7 +26,7 @@ from mvh.inference.gaussian_mixture import (
     Masks,
     mix_moments,
 )
-from mvh.inference.kernels import sweep
+from mvh.inference.kernels import KernelStates, derive_sweep
 from mvh.inference.mean_field import MeanField
 from mvh.inference.plan import InferencePlan, enumerated_blocks, posterior_plan, solves_exactly
 
@@ -71,8 +71,9 @@ class Solver:
         groups = [[name for name in group if name in outside] for group in energy.structure.groups]
         self.order = [group for group in groups if group]
         """The moving blocks outside the core, in the groups that a sweep updates in turn."""
-        self.enumerated = enumerated_blocks(energy, self.plan, held)
-        self.exact = solves_exactly(energy, self.plan, held)
+        has_own_kernel = not outside.isdisjoint(energy.sampler)
+        self.enumerated = () if has_own_kernel else enumerated_blocks(energy, self.plan, held)
+        self.exact = not has_own_kernel and solves_exactly(energy, self.plan, held)
 
     @classmethod
     def by_inputs(cls, energy: Energy) -> Callable[..., "Solver"]:
@@ -149,14 +150,24 @@ class Solver:
         assert core is not None and self.exact
         return core.log_evidence()
 
-    def sweep(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
-        """One Gibbs sweep, in which the core is drawn as one block."""
+    def init_kernels(self, state: State, burn_in: Array | float = 0) -> KernelStates:
+        """The kernels' states for a chain that starts at `state`, and that may adapt in its first `burn_in` sweeps."""
+        return _only_row(derive_sweep(self.energy, self.order).init(_as_batch(state), burn_in))
+
+    def advance(
+        self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, kernel_states: KernelStates
+    ) -> tuple[State, KernelStates]:
+        """One Gibbs sweep of a chain, in which the core is drawn as one block."""
         core_key, rest_key = jax.random.split(key)
         if core := self.core_posterior(factorisation, state):
             state = {**state, **core.sample(core_key)}
-        batch = jax.tree.map(lambda x: x[None], state)
-        batch = sweep(rest_key, self.energy, batch, {name: ~mask for name, mask in free.items()}, self.order)
-        return jax.tree.map(lambda x: x[0], batch)
+        clamp = {name: ~mask for name, mask in free.items()}
+        sweep = derive_sweep(self.energy, self.order)
+        return _only_row(sweep.step(rest_key, self.energy, _as_batch(state), clamp, _as_batch(kernel_states)))
+
+    def sweep(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
+        """`advance` with kernels that start afresh."""
+        return self.advance(key, factorisation, state, free, {})[0]
 
     def step(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
         """An independent draw of the free units if the solver is `exact`, and otherwise one Gibbs sweep."""
@@ -166,32 +177,43 @@ class Solver:
 
     def draw(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, sweeps: int) -> State:
         """An independent draw if the solver is `exact`, and otherwise the end of a chain that begins at `state`."""
+        if self.exact:
+            return self.step(jax.random.fold_in(key, 0), factorisation, state, free)
+        return self.chain(key, factorisation, state, free, sweeps)[1]
 
-        def step(t: Array | int, state: State) -> State:
-            return self.step(jax.random.fold_in(key, t), factorisation, state, free)
+    def chain(
+        self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, sweeps: int
+    ) -> tuple[State, State]:
+        """The states of a Gibbs chain after half of `sweeps` and after all. Its kernels adapt in the first quarter."""
 
-        return step(0, state) if self.exact else jax.lax.fori_loop(0, sweeps, step, state)
+        def step(t: Array, carry: tuple[State, State, KernelStates]) -> tuple[State, State, KernelStates]:
+            halfway, state, kernel_states = carry
+            state, kernel_states = self.advance(jax.random.fold_in(key, t), factorisation, state, free, kernel_states)
+            halfway = jax.tree.map(lambda new, old: jnp.where(2 * t < sweeps, new, old), state, halfway)
+            return halfway, state, kernel_states
+
+        return jax.lax.fori_loop(0, sweeps, step, (state, state, self.init_kernels(state, sweeps // 4)))[:2]
 
     def gibbs_moments(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
         """Every block's means and variances from one Gibbs chain, after a burn-in of a quarter of `sweeps`.
 
         They are Rao-Blackwellised: where a conditional has a closed form, its moments are averaged, not its draws.
+        The kernels adapt during the burn-in alone.
         """
         factorisation = self.factorise(free)
         if self.enumerated:
             return self.conditional_moments(factorisation, state, free)
         burn_in = sweeps // 4
 
-        def step(carry: tuple[State, State, State], t: Array) -> tuple[tuple[State, State, State], None]:
-            state, means, variances = carry
-            state = self.sweep(jax.random.fold_in(key, t), factorisation, state, free)
+        def step(t: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, kernel_states, means, variances = carry
+            state, kernel_states = self.advance(jax.random.fold_in(key, t), factorisation, state, free, kernel_states)
             weight = 1 / jnp.maximum(t + 1 - burn_in, 1)
             moments = mix_moments(means, variances, *self.conditional_moments(factorisation, state, free), weight)
-            return (state, *moments), None
+            return state, kernel_states, *moments
 
         zero = jax.tree.map(jnp.zeros_like, state)
-        (_, means, variances), _ = jax.lax.scan(step, (state, zero, zero), jnp.arange(burn_in + sweeps))
-        return means, variances
+        return jax.lax.fori_loop(0, burn_in + sweeps, step, (state, self.init_kernels(state, burn_in), zero, zero))[2:]
 
     def conditional_moments(
         self, factorisation: Factorisation | None, state: State, free: Masks
@@ -294,6 +316,14 @@ def solve_rows(
     if energy.inputs and plan.indicator:
         elements += (n_states(blocks[plan.indicator]) or 0) * sum(blocks[name].size for name in plan.emissions)
     return bounded_map(one, (per_row, state, *rows), elements=elements)
+
+
+def _as_batch(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[None], tree)
+
+
+def _only_row(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
 
 
 def _per_row_masks(blocks: Mapping[str, Family], free: Masks) -> dict[str, Array]:

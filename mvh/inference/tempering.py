@@ -15,7 +15,7 @@ from jax import Array
 from mvh.energies.base import Blocks, State
 from mvh.energies.binding import BoundEnergy
 from mvh.families import Family, Natural, NoisyReLU, TruncatedGaussian
-from mvh.inference.kernels import sweep
+from mvh.inference.kernels import KernelStates, derive_sweep
 
 Base = dict[str, Natural]
 """A base distribution: block name -> the natural parameters of its independent units, in the block's shape."""
@@ -56,8 +56,13 @@ def without_noisy_relu(energy: BoundEnergy) -> BoundEnergy:
 
 
 def tempered_sweep(
-    key: Array, energy: BoundEnergy, replicas: State, betas: Array, base: Base | None = None
-) -> tuple[State, Array]:
+    key: Array,
+    energy: BoundEnergy,
+    replicas: State,
+    betas: Array,
+    base: Base | None = None,
+    kernel_states: KernelStates | None = None,
+) -> tuple[State, KernelStates, Array]:
     """One parallel-tempering move: a sweep at each temperature, then swaps between even and between odd neighbours.
 
     Args:
@@ -66,49 +71,54 @@ def tempered_sweep(
         replicas: Name -> (temperatures, chains, *shape). A chain's inputs are the same at every temperature.
         betas: (temperatures,), falling from 1, so that the replicas at index 0 follow the model.
         base: The distribution at beta = 0, by default `neutral_base`. It must not depend on the replicas.
+        kernel_states: Their leaves begin with the axes (temperatures, chains). They are not swapped, so each suits its
+            own temperature. By default the kernels start afresh.
 
     Returns:
-        The new replicas, and the fraction of the proposed swaps that were accepted.
+        The new replicas and kernel states, and the fraction of the proposed swaps that were accepted.
     """
     energy = without_noisy_relu(energy)
     betas = jnp.asarray(betas, float)
     base = neutral_base(energy.blocks) if base is None else base
+    kernel_states = kernel_states or {}
     if energy.inputs:
-        return _sweep_given_inputs(key, energy, replicas, betas, base)
+        return _sweep_given_inputs(key, energy, replicas, betas, base, kernel_states)
     for name, x in replicas.items():
         if betas.ndim != 1 or x.shape[:1] != betas.shape or x.shape[2:] != energy.blocks[name].shape:
             expected = f"({betas.size}, chains, *{energy.blocks[name].shape})"
             raise ValueError(f"The replicas of {name!r} need one row for each beta, {expected}; got {x.shape}.")
 
-    def sweep_at(key: Array, beta: Array, state: State) -> tuple[State, Array]:
-        state = sweep(key, tempered(energy, base, beta), state)
-        return state, energy_difference(energy, base, state)
+    def sweep_at(key: Array, beta: Array, state: State, own: KernelStates) -> tuple[State, KernelStates, Array]:
+        state, own = derive_sweep(energy).step(key, tempered(energy, base, beta), state, {}, own)
+        return state, own, energy_difference(energy, base, state)
 
     sweep_key, swap_key = jax.random.split(key)
-    replicas, differences = jax.vmap(sweep_at)(jax.random.split(sweep_key, len(betas)), betas, replicas)
+    keys = jax.random.split(sweep_key, len(betas))
+    replicas, kernel_states, differences = jax.vmap(sweep_at)(keys, betas, replicas, kernel_states)
     source, swap_rate = _swaps(swap_key, betas, differences)
 
     def permute(x: Array) -> Array:
         # Indexing by chain as well as by temperature would make every device fetch all the chains.
         return jnp.take_along_axis(x, source.reshape(source.shape + (1,) * (x.ndim - 2)), 0)
 
-    return {name: permute(x) for name, x in replicas.items()}, swap_rate
+    return {name: permute(x) for name, x in replicas.items()}, kernel_states, swap_rate
 
 
 def _sweep_given_inputs(
-    key: Array, energy: BoundEnergy, replicas: State, betas: Array, base: Base
-) -> tuple[State, Array]:
+    key: Array, energy: BoundEnergy, replicas: State, betas: Array, base: Base, kernel_states: KernelStates
+) -> tuple[State, KernelStates, Array]:
     """`tempered_sweep` chain by chain, so that what depends on the inputs is evaluated once for all temperatures."""
 
-    def move_chain(key: Array, chain: State) -> tuple[State, Array]:
+    def move_chain(key: Array, chain: State, own: KernelStates) -> tuple[State, KernelStates, Array]:
         conditioned = energy.given({name: chain[name][0] for name in energy.inputs})
-        own_replicas = {name: chain[name][:, None] for name in energy.blocks}
-        moved, swap_rate = tempered_sweep(key, conditioned, own_replicas, betas, base)
-        return chain | {name: x[:, 0] for name, x in moved.items()}, swap_rate
+        blocks, own = jax.tree.map(lambda x: x[:, None], ({name: chain[name] for name in energy.blocks}, own))
+        blocks, own, swap_rate = tempered_sweep(key, conditioned, blocks, betas, base, own)
+        blocks, own = jax.tree.map(lambda x: x[:, 0], (blocks, own))
+        return chain | blocks, own, swap_rate
 
-    chains = jax.tree.leaves(replicas)[0].shape[1]
-    replicas, swap_rates = jax.vmap(move_chain, (0, 1), (1, 0))(jax.random.split(key, chains), replicas)
-    return replicas, swap_rates.mean()
+    keys = jax.random.split(key, jax.tree.leaves(replicas)[0].shape[1])
+    replicas, kernel_states, swap_rates = jax.vmap(move_chain, (0, 1, 1), (1, 1, 0))(keys, replicas, kernel_states)
+    return replicas, kernel_states, swap_rates.mean()
 
 
 def _swaps(key: Array, betas: Array, differences: Array) -> tuple[Array, Array]:

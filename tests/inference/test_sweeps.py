@@ -10,9 +10,9 @@ from mvh.energies.base import Energy
 from mvh.energies.binding import bind
 from mvh.families import Bernoulli, Gaussian
 from mvh.inference.kernels import (
-    MALA,
     CountMetropolis,
     GaussianGibbs,
+    Hamiltonian,
     IndependentGibbs,
     SiteGibbs,
     SpikeSlabGibbs,
@@ -83,7 +83,7 @@ def test_order_and_function_can_be_replaced():
         (G, lambda p, x: half(x) + 0.5 * x[0] * x[1], GaussianGibbs),
         (B, lambda p, x: x[0] * x[1], SiteGibbs),
         (P, lambda p, x: x[0] * x[1], CountMetropolis),
-        (G, lambda p, x: jnp.sum(x**4), MALA),
+        (G, lambda p, x: jnp.sum(x**4), Hamiltonian),
     ],
 )
 def test_a_block_gets_the_kernel_that_suits_its_conditional(family, function, kernel):
@@ -105,7 +105,7 @@ class Counting:
     shape: tuple = (3, 2)
     blocks: tuple = ("x",)
 
-    def init(self, energy, state):
+    def init(self, state, burn_in):
         return 0
 
     def step(self, key, energy, state, clamp, count):
@@ -121,13 +121,13 @@ def test_a_sweep_carries_each_kernels_state_enforces_the_clamp_and_checks_shapes
     def step(carry, key):
         return custom.step(key, bound, carry[0], {"x": np.array([True, False])}, carry[1]), None
 
-    (final, kernel_states), _ = jax.lax.scan(step, (state, custom.init(bound, state)), jax.random.split(KEY, 4))
+    (final, kernel_states), _ = jax.lax.scan(step, (state, custom.init(state)), jax.random.split(KEY, 4))
     np.testing.assert_array_equal(final["x"], [[0, 4]] * 3)
-    assert kernel_states == (None, 4)
+    assert kernel_states == {"x": 4}
 
     misshapen = dataclasses.replace(derived, kernels=(Counting(shape=(2,)),))
     with pytest.raises(AssertionError, match="different shapes"):
-        misshapen.step(KEY, bound, state, {}, (0,))
+        misshapen.step(KEY, bound, state, {}, {"x": 0})
 
 
 @pytest.mark.parametrize(("shape", "message"), [((3, 5), "In block 'h'"), ((2,), "In block 'h'"), ((4, 2), "prefix")])

@@ -19,7 +19,7 @@ def run(model, betas, steps):
     first = {name: f.values()[0] if f.n_values else 0.0 for name, f in model.blocks.items()}
     replicas = {name: jnp.broadcast_to(first[name], (len(betas), CHAINS, *f.shape)) for name, f in model.blocks.items()}
     keys = jax.random.split(jax.random.key(0), steps)
-    return jax.lax.scan(lambda replicas, key: tempered_sweep(key, bound, replicas, betas), replicas, keys)
+    return jax.lax.scan(lambda replicas, key: tempered_sweep(key, bound, replicas, betas)[::2], replicas, keys)
 
 
 def assert_follows(model, state):
