@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
 
     burn_in: Array
     """The number of sweeps in which to adapt. Afterwards the kernel is fixed, and so exact."""
-    count: Array
+    sweeps: Array
     """The number of sweeps that have adapted so far."""
     log_step: Array
     """The log of the leapfrog step, in units of `scales`."""
@@ -65,18 +65,18 @@ class Tuning(NamedTuple):
 
     def updated(self, point: "_Point", acceptance: Array) -> "Tuning":
         """The tuning after one more sweep. The changes diminish, and they stop at the end of the burn-in."""
-        age = jnp.maximum(self.count - _IGNORED_SWEEPS, 0)
+        age = jnp.maximum(self.sweeps - _IGNORED_SWEEPS, 0)
         weight = 3 / (age + 3)
-        gain = jnp.where(self.count < _IGNORED_SWEEPS, 0, 1.5 * (age + 3) ** -0.6)
+        gain = jnp.where(self.sweeps < _IGNORED_SWEEPS, 0, 1.5 * (age + 3) ** -0.6)
         adapted = Tuning(
             self.burn_in,
-            self.count + 1,
+            self.sweeps + 1,
             jnp.clip(self.log_step + gain * (acceptance - _TARGET_ACCEPTANCE), -12, 1),
             self.mean + weight * (point.x - self.mean),
             (1 - weight) * self.deviation + weight * jnp.abs(point.x - self.mean),
             (1 - weight) * self.slope + weight * jnp.minimum(jnp.abs(point.gradient), 1e12),
         )
-        return _select(self.count < self.burn_in, adapted, self)
+        return _select(self.sweeps < self.burn_in, adapted, self)
 
 
 class _Point(NamedTuple):
@@ -105,13 +105,13 @@ def continuous_step(
     if tuning is None:
         point = target.ladder(key, point, 0, _RUNGS)
     else:
-        rung_key, hamiltonian_key = jax.random.split(jax.random.fold_in(key, 2 * _RUNGS))
+        normals = jax.random.normal(jax.random.fold_in(key, 2 * _RUNGS), (3 + x.size,), x.dtype)
+        rung = jnp.minimum(_RUNGS * norm.cdf(normals[0]), _RUNGS - 1).astype(int)
         is_tuned = tuning.burn_in >= MIN_BURN_IN
-        one_rung = is_tuned & (tuning.count >= _LADDER_SWEEPS)
-        first = jnp.where(one_rung, jax.random.randint(rung_key, (), 0, _RUNGS), 0)
-        point = target.ladder(key, point, first, jnp.where(one_rung, 1, _RUNGS))
+        one_rung = is_tuned & (tuning.sweeps >= _LADDER_SWEEPS)
+        point = target.ladder(key, point, jnp.where(one_rung, rung, 0), jnp.where(one_rung, 1, _RUNGS))
         steps = jnp.exp(tuning.log_step) * tuning.scales
-        point, acceptance = target.hamiltonian(hamiltonian_key, point, steps, jnp.where(is_tuned, _LEAPFROG_STEPS, 0))
+        point, acceptance = target.hamiltonian(normals[1:], point, steps, jnp.where(is_tuned, _LEAPFROG_STEPS, 0))
         tuning = tuning.updated(point, acceptance)
     return jnp.where(point.value > -jnp.inf, point.x, jnp.nan), tuning
 
@@ -172,13 +172,14 @@ class _Target:
 
         return jax.lax.fori_loop(0, 2 * rungs, propose, point)
 
-    def hamiltonian(self, key: Array, old: _Point, steps: Array, length: Array) -> tuple[_Point, Array]:
+    def hamiltonian(self, normals: Array, old: _Point, steps: Array, length: Array) -> tuple[_Point, Array]:
         """One trajectory of `length` leapfrog steps, whose size for each unit is `steps` times a common jitter.
+
+        Its randomness is `normals`, of which there are two more than the block has units.
 
         Returns:
             The next point, and the probability with which the end of the trajectory was accepted.
         """
-        normals = jax.random.normal(key, (2 + old.x.size,), old.x.dtype)
         jitter, uniform = norm.cdf(normals[:2])
         initial_momentum = normals[2:].reshape(old.x.shape)
         steps = jnp.where(self.free, (0.5 + jitter) * steps, 0)

@@ -27,6 +27,7 @@ from mvh.energies.sampled import Sampler, sampler_of, with_sampler
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError
 from mvh.families.base import Family, Natural, positive_integer
+from mvh.inference.continuous import MIN_BURN_IN
 from mvh.inference.kernels import Clamp, KernelStates, assert_batch_shapes, derive_sweep
 from mvh.inference.plan import gibbs_plan, graph_of
 from mvh.inference.precision import precise_if_factorising
@@ -66,8 +67,8 @@ def gibbs(
 
     Each block is drawn exactly where its conditional has a closed form, and otherwise moved by a generic Markov
     kernel. Blocks that are jointly Gaussian are drawn together, along with a small discrete block that shifts their
-    means. The generic kernel of a continuous block adapts during `burn_in` and, unless the chains are traced, during
-    the first half of `steps`. That needs 40 sweeps, without which it is several times slower.
+    means. The generic kernel of a continuous block adapts during `burn_in` and, without `trace`, during the
+    first half of a static number of `steps`. That needs 40 sweeps, without which it mixes far more slowly.
 
     Args:
         key: A JAX random key.
@@ -118,7 +119,8 @@ def gibbs(
     held = frozenset(name for name, mask in masks.items() if _known_to_be_full(mask))
     partial = {name: mask for name, mask in masks.items() if name not in held}
 
-    length = _Length(burn_in + steps, burn_in if trace else burn_in + steps // 2)
+    adapting = burn_in if trace or concrete(steps) is None else burn_in + int(steps) // 2
+    length = _Length(burn_in + steps, adapting if _can_adapt(energy, adapting) else None)
     draws = int(steps) if trace else None
     found, failures = _run_chains(key, energy, start, length, partial, held, draws)
     if all(concrete(failure) is not None for failure in failures.values()):
@@ -128,10 +130,19 @@ def gibbs(
 
 
 class _Length(NamedTuple):
-    """The number of sweeps in all, and how many of them the kernels may adapt in. Both may be traced."""
+    """The number of sweeps in all, and how many of them the kernels may adapt in. None leaves out that code."""
 
     sweeps: int
-    burn_in: int
+    burn_in: int | None
+
+
+def _can_adapt(energy: Energy, sweeps: int) -> bool:
+    """Whether any kernel could be tuned in this many sweeps. If none could, every length shares one compilation."""
+    forms = structure(energy).form
+    generic = (
+        f for name, f in energy.blocks.items() if forms[name].kind == "generic" and name not in sampler_of(energy)
+    )
+    return any(not family.discrete for family in generic) and (concrete(sweeps) is None or sweeps >= MIN_BURN_IN)
 
 
 @functools.partial(jax.jit, static_argnames=("families", "n"))
@@ -160,6 +171,7 @@ def _run_chains(
     for name, mask in masks.items():
         chex.assert_is_broadcastable(mask.shape, (chains, *blocks[name].unit_shape))
 
+    burn_in = 0 if length.burn_in is None else length.burn_in
     plan = gibbs_plan(bound, (*masks, *held))
     if set(plan.dense) <= held and not bound.inputs:  # No blocks are drawn jointly, so a plain sweep will do.
         clamp: Clamp = {**masks, **dict.fromkeys(held, True)}
@@ -168,7 +180,7 @@ def _run_chains(
         def advance(key: Array, state: State, kernel_states: KernelStates) -> tuple[State, KernelStates]:
             return sweep.step(key, bound, state, clamp, kernel_states)
 
-        return _iterate(key, blocks, advance, state, sweep.init(state, length.burn_in), length.sweeps, draws)
+        return _iterate(key, blocks, advance, state, sweep.init(state, burn_in), length.sweeps, draws)
 
     # A mask that all chains share gets no axis for them, so that they can share a factorisation too.
     free = {}
@@ -186,7 +198,7 @@ def _run_chains(
             moved, kernel_states = solver.advance(key, factorisation, moving, free, kernel_states)
             return moved | {name: state[name] for name in held}, kernel_states
 
-        return _iterate(key, blocks, advance, state, solver.init_kernels(state, length.burn_in), length.sweeps, draws)
+        return _iterate(key, blocks, advance, state, solver.init_kernels(state, burn_in), length.sweeps, draws)
 
     return solve_rows(bound, held, run_chain, free, state, jax.random.split(key, chains), plan=plan)
 

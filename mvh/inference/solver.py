@@ -182,9 +182,16 @@ class Solver:
         return self.chain(key, factorisation, state, free, sweeps)[1]
 
     def chain(
-        self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, sweeps: int
+        self,
+        key: Array,
+        factorisation: Factorisation | None,
+        state: State,
+        free: Masks,
+        sweeps: int,
+        *,
+        adapt: bool = True,
     ) -> tuple[State, State]:
-        """The states of a Gibbs chain after half of `sweeps` and after all. Its kernels adapt in the first quarter."""
+        """The states of a Gibbs chain after half of `sweeps` and after all. It may `adapt` in the first quarter."""
 
         def step(t: Array, carry: tuple[State, State, KernelStates]) -> tuple[State, State, KernelStates]:
             halfway, state, kernel_states = carry
@@ -192,13 +199,16 @@ class Solver:
             halfway = jax.tree.map(lambda new, old: jnp.where(2 * t < sweeps, new, old), state, halfway)
             return halfway, state, kernel_states
 
-        return jax.lax.fori_loop(0, sweeps, step, (state, state, self.init_kernels(state, sweeps // 4)))[:2]
+        kernel_states = self.init_kernels(state, sweeps // 4 if adapt else 0)
+        return jax.lax.fori_loop(0, sweeps, step, (state, state, kernel_states))[:2]
 
-    def gibbs_moments(self, key: Array, state: State, free: Masks, sweeps: int) -> tuple[State, State]:
+    def gibbs_moments(
+        self, key: Array, state: State, free: Masks, sweeps: int, *, adapt: bool = True
+    ) -> tuple[State, State]:
         """Every block's means and variances from one Gibbs chain, after a burn-in of a quarter of `sweeps`.
 
         They are Rao-Blackwellised: where a conditional has a closed form, its moments are averaged, not its draws.
-        The kernels adapt during the burn-in alone.
+        The kernels may `adapt` during the burn-in alone.
         """
         factorisation = self.factorise(free)
         if self.enumerated:
@@ -213,7 +223,8 @@ class Solver:
             return state, kernel_states, *moments
 
         zero = jax.tree.map(jnp.zeros_like, state)
-        return jax.lax.fori_loop(0, burn_in + sweeps, step, (state, self.init_kernels(state, burn_in), zero, zero))[2:]
+        kernel_states = self.init_kernels(state, burn_in if adapt else 0)
+        return jax.lax.fori_loop(0, burn_in + sweeps, step, (state, kernel_states, zero, zero))[2:]
 
     def conditional_moments(
         self, factorisation: Factorisation | None, state: State, free: Masks

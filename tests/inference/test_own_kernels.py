@@ -148,7 +148,7 @@ def test_persistent_chains_that_keep_adapting_follow_the_model():
         return jax.lax.fori_loop(0, 200, step, trainer.init(KEY, energy, batch))
 
     chains, kernel_states = run(batch)
-    assert (kernel_states["x"].count == 200).all()
+    assert (kernel_states["x"].sweeps == 200).all()
     joint.assert_sampled_by(chains)
 
 
