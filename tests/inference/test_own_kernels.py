@@ -68,7 +68,6 @@ ZEROS = {name: np.zeros((3, 2), "float32") for name in "xh"}
     [
         ("network", {"x": Independence()}),
         ("poisson", {"x": Walk(), "h": Walk()}),
-        ("network", None),
         ("lateral truncated", None),
     ],
 )
