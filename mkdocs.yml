@@ -54,6 +54,7 @@ nav:
       - how-to/evaluation.md
       - how-to/training.md
       - how-to/terms.md
+      - how-to/sampling.md
       - how-to/likelihood.md
       - how-to/adding-a-family.md
       - how-to/testing.md
