@@ -139,7 +139,7 @@ def _free_energy(energy: Energy, visible: State) -> Array:
     assert_batch(energy, visible)
     with jax.default_matmul_precision("highest"):
         bound = bind(energy)
-        enumerated = _blocks_to_enumerate(bound.structure, bound.hidden)
+        enumerated = _blocks_to_enumerate(bound.structure, Blocks(energy.hidden))
         n_joint_states = math.prod(enumerated.values())
         rest = [name for name in bound.hidden if name not in enumerated]
         elements = _elements_per_state(bound, rest)

@@ -4,6 +4,7 @@ A subclass states its support and, if that is infinite, its log-partition functi
 density, the moments, moment matching and a NumPyro distribution from those, and enumerates finite blocks.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -27,6 +28,8 @@ MIN_VARIANCE = 1e-6
 
 _LARGEST_FIELD = 1e6
 """The default `Family.match` searches for a field of at most this magnitude."""
+
+_NEARLY_ZERO = 1e-30
 
 
 class Natural(NamedTuple):
@@ -119,6 +122,21 @@ class Family(_Shaped):
     is_piecewise_quadratic: ClassVar[bool] = False
     """Whether each side of zero has a field and a precision of its own, as for a `DoubleReLU`."""
 
+    field_bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    """The open interval of the fields that give a distribution, for any options. It must contain 0.
+
+    Initialisation and training keep inside it the field that `Unary` and `Coupling` terms give the block.
+    """
+
+    learned_option: ClassVar[str | None] = None
+    """The name of a positive option, such as a dispersion, that the block's `Unary` term learns for each unit.
+
+    The methods must then work whether that attribute is a number or an array of shape `unit_shape`.
+    """
+
+    _is_learned: ClassVar[bool] = False
+    """Whether this is a copy made by `_with_learned`."""
+
     _approximates: ClassVar[str] = "the distribution of its log_prob"
     """For a family without an energy, what `mvh.describe` says that its sampling rule approximates."""
 
@@ -132,6 +150,11 @@ class Family(_Shaped):
         object.__setattr__(self, "unit_shape", shape)
         if not isinstance(getattr(self, "discrete", None), bool):
             raise TypeError(f"{type(self).__name__} must set discrete = True or False in its class.")
+        if not self.field_bounds[0] < 0 < self.field_bounds[1]:
+            raise ValueError(
+                f"{type(self).__name__}.field_bounds must have 0 strictly inside; got {self.field_bounds!r}. Shift the"
+                " field by putting a term in log_base, as -x for an exponential."
+            )
 
     # Immutability, and comparison by value.
 
@@ -149,10 +172,12 @@ class Family(_Shaped):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Family) or type(other) is not type(self):
             return False
+        if self._is_learned or other._is_learned:
+            return self is other
         return (self.unit_shape, self.options) == (other.unit_shape, other.options)
 
     def __hash__(self) -> int:
-        return hash((self.unit_shape, frozenset(self.options.items())))
+        return id(self) if self._is_learned else hash((self.unit_shape, frozenset(self.options.items())))
 
     def __repr__(self) -> str:
         n = self.unit_shape[0] if len(self.unit_shape) == 1 else self.unit_shape
@@ -285,6 +310,30 @@ class Family(_Shaped):
         target = jnp.clip(mean, low + margin, high - margin)
         return Natural(_invert_mean(lambda field: self.mean(Natural(field, precision)), target), precision)
 
+    # The learned option. None of it is public.
+
+    def _initial_option(self) -> float:
+        """The value of the `learned_option` that the constructor was given."""
+        value = self.options.get(str(self.learned_option))
+        if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+            raise ValueError(
+                f"{type(self).__name__}.learned_option must name an attribute that the constructor sets to a positive"
+                f" number; {self.learned_option!r} is {value!r}."
+            )
+        if self.has_fixed_total or self.shape != self.unit_shape:
+            raise ValueError(f"{type(self).__name__} can't have a learned_option: its units are not scalars.")
+        return float(value)
+
+    def _with_learned(self, value: Array) -> "Family":
+        """A copy whose `learned_option` is this array, `unit_shape`. It equals only itself, since it may be traced."""
+        learned = copy.copy(self)
+        vars(learned).update({str(self.learned_option): value, "_is_learned": True})
+        if not self.discrete and self.bounds[0] == 0:
+            # Masked units hold 0, and draws underflow to it. A gradient such as that of x^k in k is not finite there.
+            log_base = learned.log_base
+            vars(learned)["log_base"] = lambda x: log_base(jnp.where(x == 0, _NEARLY_ZERO, x))
+        return learned
+
     # What the engine asks about the support. None of it is public.
 
     @property
@@ -298,6 +347,11 @@ class Family(_Shaped):
     def _is_bounded(self) -> bool:
         """Whether the block's support is bounded, so that no coupling can make its normaliser infinite."""
         return self.has_fixed_total or all(map(math.isfinite, self.bounds))
+
+    @property
+    def _has_field_bounds(self) -> bool:
+        """Whether some fields give no distribution, by the family's own account."""
+        return any(map(math.isfinite, self.field_bounds))
 
     @property
     def _binary_midpoint(self) -> float | None:
@@ -365,6 +419,8 @@ class Family(_Shaped):
     def _is_proper(self, natural: Natural) -> Array:
         """For each element, whether these parameters define a distribution."""
         finite = jnp.isfinite(natural.field)
+        if self._has_field_bounds:
+            finite &= (self.field_bounds[0] < natural.field) & (natural.field < self.field_bounds[1])
         if natural.precision is not None:
             return finite & jnp.isfinite(natural.precision) & (natural.precision > 0)
         return finite if self._is_bounded else finite & jnp.isfinite(self.log_partition(natural))

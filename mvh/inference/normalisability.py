@@ -3,7 +3,9 @@
 They are one-sided: an energy that passes may still have none.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from mvh.energies.base import Energy, State
 from mvh.energies.binding import BoundEnergy, bind
 from mvh.errors import DivergenceError
-from mvh.families import DoubleReLU, Gaussian, Poisson, TruncatedGaussian
+from mvh.families import DoubleReLU, Family, Gaussian, Poisson, TruncatedGaussian
 
 _MAX_MAGNITUDE = 1e10
 """A chain with a value this large has diverged."""
@@ -23,6 +25,16 @@ _MAX_HESSIAN_SIZE = 8192
 """The most units whose Hessian is formed."""
 _POWER_RESTARTS = 32
 _POWER_STEPS = 500
+
+RAYS = 64
+"""How many states `check_tails` should start from."""
+FAR = np.array([1e9, 1e12])
+"""Two points far out in a tail."""
+LEAST_FALL = 0.9 * math.log(FAR[1] / FAR[0])
+"""A log density that falls by less than this between them decays no faster than 1 / x, so its integral is infinite."""
+
+Rows = dict[str, Any]
+"""Block -> (rows, *shape), as NumPy arrays."""
 
 
 def check_chains(state: State) -> None:
@@ -33,6 +45,50 @@ def check_chains(state: State) -> None:
                 f"Chains ran away in block {name!r}, so the energy seems to have no finite normaliser. Check that its "
                 "parameters are finite, and bound the couplings between unbounded units or use Bernoulli hidden units."
             )
+
+
+def check_tails(blocks: Mapping[str, Family], log_mass: Callable[[Rows], Any], start: Rows, seed: int = 0) -> None:
+    """Raise DivergenceError if the density doesn't decay along some random ray through the unbounded blocks.
+
+    Args:
+        blocks: The energy's blocks.
+        log_mass: Gives the unnormalised log density of some states, (rows,).
+        start: The states from which the rays start, with any inputs.
+        seed: Seeds the directions.
+    """
+    for names, *points in _rays(blocks, start, np.random.default_rng(seed)):
+        near, far = (np.asarray(log_mass(point), float) for point in points)
+        if np.any((far > near - LEAST_FALL) & np.isfinite(far) & np.isfinite(near)):
+            raise DivergenceError(
+                f"The energy has no finite normaliser: it doesn't rise far out in the blocks {names}. Give each"
+                " unbounded block a term that outgrows the rest, such as mvh.Unary's, and bound the couplings between"
+                " such blocks."
+            )
+
+
+def _rays(
+    blocks: Mapping[str, Family], start: Rows, rng: np.random.Generator
+) -> Iterator[tuple[list[str], Rows, Rows]]:
+    """Pairs of distant points on rays along single units, whole blocks, and all blocks together.
+
+    Yields:
+        The unbounded blocks that move, the nearer points, and the farther ones.
+    """
+    names = [name for name, family in blocks.items() if not family._is_bounded]
+    for moving in [[name] for name in names] + [names] * (len(names) > 1):
+        near = dict(start)
+        far = dict(start)
+        for name in moving:
+            low, high = blocks[name].bounds
+            size = blocks[name].size
+            direction = rng.normal(size=(len(start[name]), size))
+            if len(moving) == 1:  # Every second ray moves a single element.
+                single = direction[::2]
+                direction[::2] = np.sign(single) * (rng.integers(size, size=(len(single), 1)) == np.arange(size))
+            sign = 1 if math.isfinite(low) else -1 if math.isfinite(high) else np.sign(direction)
+            step = (sign * np.abs(direction)).reshape(start[name].shape)
+            near[name], far[name] = ((start[name] + t * step).astype(start[name].dtype) for t in FAR)
+        yield moving, near, far
 
 
 def check_couplings(energy: Energy, state: State) -> None:
@@ -55,29 +111,37 @@ def _faults(energy: Energy, state: State) -> dict[str, Array]:
     with jax.default_matmul_precision("highest"):
         bound = bind(energy)
         state = {name: x[:_CHAINS_CHECKED] for name, x in state.items()}
-        faults = jax.lax.map(lambda s: _poisson_faults(bound, s) | _curvature_faults(bound, s), state)
+        faults = jax.lax.map(lambda s: _field_faults(bound, s) | _curvature_faults(bound, s), state)
         allowed = jax.vmap(bound)(state) < jnp.inf
     return {reason: jnp.any(found & allowed) for reason, found in faults.items()}
 
 
-def _poisson_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
-    """Find Poisson blocks whose field grows linearly with an unbounded block.
+def _field_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:
+    """Find blocks whose field grows linearly with an unbounded block, in a direction that their family can't take.
 
-    Summing out a count leaves the factor exp(exp(field)), and no family's tail falls fast enough to make up for that.
+    That is towards one of its `field_bounds`, or upwards for a Poisson block. Summing out a Poisson count leaves the
+    factor exp(exp(field)), and no family's tail falls fast enough to make up for that.
     """
     faults = {}
-    for counts, family in energy.blocks.items():
-        if not isinstance(family, Poisson) or energy.structure.form[counts].kind != "independent":
+    for name, family in energy.blocks.items():
+        is_poisson = isinstance(family, Poisson)
+        if not (is_poisson or family._has_field_bounds) or energy.structure.form[name].kind != "independent":
             continue
-        for name in energy.structure.neighbours[counts]:
-            if not energy.blocks[name]._is_bounded and energy.structure.degree([counts, name]) <= 2:
-                slopes = jax.jacfwd(lambda x, c=counts, n=name: energy.natural(c, {**state, n: x}).field)(state[name])
-                reason = (
-                    f"the rates of the Poisson block {counts!r} grow exponentially with the unbounded block {name!r}. "
-                    "Couple counts only to bounded units: Bernoulli, Binomial or Categorical"
-                )
-                can_be_negative = energy.blocks[name].bounds[0] < 0
-                faults[reason] = jnp.any((jnp.abs(slopes) if can_be_negative else slopes) > 0)
+        ends = (False, True) if is_poisson else map(math.isfinite, family.field_bounds)
+        barred = [sign for sign, is_barred in zip((-1, 1), ends, strict=True) if is_barred]
+        for other in energy.structure.neighbours[name]:
+            if energy.blocks[other]._is_bounded or energy.structure.degree([name, other]) > 2:
+                continue
+            slopes = jax.jacfwd(lambda x, a=name, b=other: energy.natural(a, {**state, b: x}).field)(state[other])
+            moves = [sign for sign, end in zip((-1, 1), energy.blocks[other].bounds, strict=True) if math.isinf(end)]
+            reason = (
+                f"the rates of the Poisson block {name!r} grow exponentially with the unbounded block {other!r}. "
+                "Couple counts only to bounded units: Bernoulli, Binomial or Categorical"
+                if is_poisson
+                else f"the unbounded block {other!r} can take the field of {name!r} out of its field_bounds. "
+                f"Couple {name!r} only to bounded units: Bernoulli, Binomial or Categorical"
+            )
+            faults[reason] = jnp.any(jnp.array([(a * b * slopes > 0).any() for a in barred for b in moves]))
     return faults
 
 

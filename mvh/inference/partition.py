@@ -18,8 +18,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh._encoded import n_rows
-from mvh.energies.base import Blocks, Energy, State, inputs_of
+from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import Given, bind
+from mvh.energies.family_parameters import with_learned
 from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
@@ -303,7 +304,7 @@ def _base_from_short_run(key: Array, energy: Energy, state: State, data: Rows | 
         mean = (np.nansum(x, 0, dtype=float) + mean) / count
         variance = (np.nansum((x - mean) ** 2, 0) + variance) / count
         moments[name] = ais.Moments(jnp.asarray(mean, x.dtype), jnp.asarray(variance, x.dtype))
-    return _fit_base(energy.blocks, moments, chains), run.state
+    return _fit_base(energy, moments, chains), run.state
 
 
 def _checked_anneal(
@@ -332,9 +333,9 @@ def _draw_base(key: Array, energy: Energy, base: Base, chains: int) -> tuple[Sta
     return ais.draw_base(key, blocks, base, chains), ais.base_log_partition(blocks, base)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _fit_base(blocks: Blocks, moments: dict[str, ais.Moments], count: int) -> Base:
-    return ais.fit_base(blocks, moments, count)
+@jax.jit
+def _fit_base(energy: Energy, moments: dict[str, ais.Moments], count: int) -> Base:
+    return ais.fit_base(with_learned(energy, energy.blocks), moments, count)
 
 
 @jax.jit

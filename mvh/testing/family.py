@@ -16,7 +16,7 @@ import numpy as np
 from scipy import special, stats
 
 from mvh.families import Family, Natural
-from mvh.testing.checklist import Checklist, Inconclusive, require
+from mvh.testing.checklist import Checklist, Fault, Inconclusive, require
 from mvh.testing.unit_distributions import UnitDistributions
 
 _DENSITY = "exp(field x - precision x^2 / 2 + log_base(x))"
@@ -322,6 +322,62 @@ def tails(case: FamilyCase) -> None:
         require(not wrong.any(), f"{what} is not finite at the fields {fields[:3]}", remedy)
 
 
+def field_bounds(case: FamilyCase) -> None:
+    """If the family bounds its field, there is a distribution just inside each bound, and none just outside."""
+    for bound in filter(math.isfinite, case.family.field_bounds):
+        inside, outside = (case.reference_at((factor * bound,)).infinite for factor in (0.99, 1.01))
+        remedy = f"Give the ends of the interval of fields at which {_DENSITY} has a finite sum or integral."
+        require(not inside.any(), f"the field {0.99 * bound:.3g} is in bounds, but gives no distribution", remedy)
+        require(outside.all(), f"the field {1.01 * bound:.3g} is out of bounds, but gives a distribution", remedy)
+
+
+def learned_option(case: FamilyCase) -> None:
+    """With an array for its `learned_option`, each unit has its own value's distribution, and the right gradient."""
+    family = case.family
+    name = family.learned_option
+    if name is None:
+        return
+    try:
+        initial = family._initial_option()
+    except ValueError as error:
+        raise Fault(str(error)) from None
+    natural = case.natural(_MODERATE_FIELDS)
+    second = np.arange(family.size).reshape(family.shape) % 2 == 0
+    option = np.where(second, 2.5 * initial, initial).astype(np.float32)
+    x = case.points[0].astype(np.float32)
+
+    def evaluate(option: jax.Array) -> tuple[jax.Array, ...]:
+        learned = family._with_learned(option)
+        return learned.log_partition(natural), learned.log_base(x)
+
+    remedy = f"Use self.{name} only in jax.numpy and jax.scipy functions: it is an array while it is learned."
+    try:
+        jax.eval_shape(lambda a: family._with_learned(a).sample(jax.random.key(0), natural), option)
+        values, slopes = jax.jit(lambda a: jax.jvp(evaluate, (a,), (a,)))(option)
+    except (TypeError, ValueError) as error:
+        raise Fault(f"it fails with an array for {name} ({str(error).splitlines()[0]}). {remedy}") from None
+
+    def truth(factor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """At `factor` times the option: the reference log-partition, the log base measure, and where they are known."""
+        pair = [type(family)(family.unit_shape, **family.options | {name: a * factor * initial}) for a in (2.5, 1)]
+        references = [UnitDistributions(one, natural) for one in pair]
+        with jax.enable_x64(True):
+            bases = [np.asarray(jax.jit(one.log_base)(x.astype(float))) for one in pair]
+        log_partitions = [reference.log_partition.reshape(natural.field.shape) for reference in references]
+        known = (references[0].resolved & references[1].resolved).reshape(natural.field.shape)
+        return np.where(second, *log_partitions), np.where(second, *bases), known
+
+    above, below = truth(math.exp(0.01)), truth(math.exp(-0.01))
+    known = above[2] & below[2]
+    if not known.any():
+        raise Inconclusive
+    for i, what in enumerate(("log_partition", "log_base")):
+        with np.errstate(invalid="ignore"):
+            value, slope = (above[i] + below[i]) / 2, (above[i] - below[i]) / 0.02
+        close = np.isclose(values[i], value, rtol=5e-3, atol=5e-3) & np.isclose(slopes[i], slope, rtol=0.02, atol=0.02)
+        require((close | ~known).all(), f"{what} or its gradient is wrong when {name} varies among the units", remedy)
+
+
 def _probability_transform(case: FamilyCase, draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The reference distribution function at each draw, `(draws, resolved units)`, which is uniform if they are right.
 
@@ -357,4 +413,6 @@ def _rounding(case: FamilyCase) -> np.ndarray:
     return 3e-3 + 2e-5 * (terms + np.abs(case.reference.log_partition))[..., None]
 
 
-CHECKS = Checklist(value, shapes, normalisation, density, moments, sampler, distribution, match, tails)
+CHECKS = Checklist(
+    value, shapes, normalisation, density, moments, sampler, distribution, match, tails, field_bounds, learned_option
+)

@@ -18,6 +18,7 @@ from scipy import special
 
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
+from mvh.energies.family_parameters import with_learned
 from mvh.energies.structure import structure
 from mvh.inference.gibbs import gibbs, init_state
 from mvh.inference.partition import log_partition
@@ -145,9 +146,10 @@ def take_rows(state: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> Rows
 
 def energies_and_bases(energy: Energy, state: State) -> jax.Array:
     """`(rows, 2)`: each row's energy, and the sum of its log base measures."""
+    blocks = with_learned(energy, energy.blocks)
 
     def one(s: State) -> jax.Array:
-        bases = sum(family.log_base(s[name]).sum() for name, family in energy.blocks.items())
+        bases = sum(family.log_base(s[name]).sum() for name, family in blocks.items())
         return jnp.array([energy.energy(dict(s)), bases], float)
 
     with jax.default_matmul_precision("highest"):

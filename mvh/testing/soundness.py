@@ -1,8 +1,6 @@
 """Checks that an energy, at its present parameters, defines a distribution that can be trained."""
 
 import functools
-import math
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -11,12 +9,10 @@ from flax import nnx
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State
 from mvh.errors import DivergenceError
-from mvh.inference.normalisability import check_chains, check_couplings
+from mvh.inference.normalisability import RAYS, check_chains, check_couplings, check_tails
 from mvh.testing.checklist import Fault, Inconclusive, require
 from mvh.testing.reference import EnergyCase, Rows, energies_and_bases, take_rows
-from mvh.testing.unit_distributions import FAR, LEAST_FALL
 
-_RAYS = 64
 _ROWS = 16
 _BOTH_BRANCHES = (
     "Keep logarithms, roots and divisions off 0 with a small constant, and keep both branches of a jnp.where finite."
@@ -36,15 +32,8 @@ def finite_values(case: EnergyCase) -> None:
 
 def normaliser(case: EnergyCase) -> None:
     """The partition function is finite."""
-    remedy = (
-        "Give each unbounded block a term that outgrows the rest, such as mvh.Unary's, and bound the couplings between"
-        " such blocks."
-    )
-    for names, near, far in _rays(case):
-        flat = case.log_mass(far) > case.log_mass(near) - LEAST_FALL
-        flat &= np.isfinite(case.log_mass(far)) & np.isfinite(case.log_mass(near))
-        require(not flat.any(), f"it has no finite normaliser: it doesn't rise far out in the blocks {names}", remedy)
     try:
+        check_tails(case.blocks, case.log_mass, take_rows(case.draws, slice(RAYS)), case.seed)
         if not all(family._is_bounded for family in case.blocks.values()):
             for state in _random_and_extreme_states(case), case.typical:
                 check_couplings(case.energy, take_rows(state, slice(4)))
@@ -132,30 +121,6 @@ def _finite_states(case: EnergyCase) -> Rows:
     """A few states of finite energy: random ones if there are any, and else those that chains have found."""
     state = case.finite_rows(_random_and_extreme_states(case), _ROWS)
     return state if n_rows(state) else case.finite_rows(case.typical, _ROWS)
-
-
-def _rays(case: EnergyCase) -> Iterator[tuple[list[str], Rows, Rows]]:
-    """Pairs of distant points on rays from random states, along single units, whole blocks, and all blocks together.
-
-    Yields:
-        The unbounded blocks that move, the nearer points, and the farther ones.
-    """
-    names = [name for name, family in case.blocks.items() if not family._is_bounded]
-    rng = np.random.default_rng(case.seed)
-    start = take_rows(case.draws, slice(_RAYS))
-    for moving in [[name] for name in names] + [names] * (len(names) > 1):
-        near = dict(start)
-        far = dict(start)
-        for name in moving:
-            low, high = case.blocks[name].bounds
-            size = case.blocks[name].size
-            direction = rng.normal(size=(_RAYS, size))
-            if len(moving) == 1:  # Every second ray moves a single element.
-                direction[::2] = np.sign(direction[::2]) * (rng.integers(size, size=(_RAYS // 2, 1)) == np.arange(size))
-            sign = 1 if math.isfinite(low) else -1 if math.isfinite(high) else np.sign(direction)
-            step = (sign * np.abs(direction)).reshape(start[name].shape)
-            near[name], far[name] = ((start[name] + t * step).astype(start[name].dtype) for t in FAR)
-        yield moving, near, far
 
 
 @jax.jit

@@ -13,15 +13,11 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from mvh.families import Family, Natural
+from mvh.inference.normalisability import FAR, LEAST_FALL
 from mvh.testing.checklist import Inconclusive
 
 _NODES = 2**13
 _MOST_VALUES = 2**18
-
-FAR = np.array([1e9, 1e12])
-"""Two points far out in a tail."""
-LEAST_FALL = 0.9 * math.log(FAR[1] / FAR[0])
-"""A log density that falls by less than this between them decays no faster than 1 / x, so its integral is infinite."""
 
 
 class UnitDistributions:
