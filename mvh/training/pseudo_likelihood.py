@@ -114,7 +114,7 @@ def _alternatives(key: Array, evidence: Evidence, batch: Batch, name: str, sites
         that of the unit's own value, (rows, scored, alternatives).
     """
     family = evidence.bound.blocks[name]
-    x = batch.values[name]
+    x = jnp.asarray(batch.values[name])
     rows = jnp.arange(batch.size)[:, None]
     if family.n_values:
         values = jnp.asarray(family.values(), x.dtype).reshape(family.n_values, -1)
