@@ -25,9 +25,14 @@ _MARGIN = 0.02
 
 def with_learned(energy: Energy, blocks: Mapping[str, Family]) -> Blocks:
     """Some of an energy's blocks, with the options that their `Unary` terms have learned. It is differentiable."""
-    learning = [name for name, family in blocks.items() if family.learned_option is not None]
-    own = _own_terms(term_calls(energy), blocks) if learning else {}
-    return Blocks(blocks) | {name: own[name]._learned_family() for name in learning if name in own}
+    learning = {name: family for name, family in blocks.items() if family.learned_option is not None}
+    own = _own_terms(term_calls(energy), learning) if learning else {}
+    if len(own) < len(learning):
+        # An energy that wraps another may pass the blocks on through a function, which hides them from `term_calls`.
+        for _, inner in nnx.iter_graph(energy):
+            if isinstance(inner, Energy) and inner is not energy and inner.blocks == energy.blocks:
+                own = _own_terms(term_calls(inner), learning) | own
+    return Blocks(blocks) | {name: term._learned_family() for name, term in own.items()}
 
 
 def learned_log_base(blocks: Mapping[str, Family], state: State) -> Array | float:

@@ -3,7 +3,7 @@
 import contextvars
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def announce(term: nnx.Module, *values: Array) -> None:
 class TermCall(NamedTuple):
     """One call of a term inside `Energy.energy`."""
 
-    term: nnx.Module
+    term: Any
     blocks: list[str | None]
     """For each argument, the block that it is, or None for any other value."""
 
