@@ -152,13 +152,11 @@ def test_a_default_fit_of_large_counts_finds_their_distribution():
     rng, r = np.random.default_rng(0), np.array([2, 5, 10, 5])
     means = np.array([[20, 50, 10, 100], [80, 10, 40, 25]])
     x = rng.negative_binomial(r, r / (r + means[rng.integers(2, size=2500)]))
-    views = {"a": x[:, :2], "b": x[:, 2:]}
     model = mvh.EnergyModel(Wings, options={"n_hidden": 2}, families=NegativeBinomial, random_state=0)
-    model.fit({name: view[:2000] for name, view in views.items()})
+    model.fit({"x": x[:2000]})
     truth = special.logsumexp(stats.nbinom(r, r / (r + means)).logpmf(x[2000:, None]).sum(-1), 1, b=0.5)
-    found = model.score_samples({name: view[2000:] for name, view in views.items()})
-    assert found.mean() > truth.mean() - 0.2
-    assert_allclose(np.concatenate([model.energy_.own[name].learned for name in views]), r, rtol=0.5)
+    assert model.score_samples({"x": x[2000:]}).mean() > truth.mean() - 0.1
+    assert_allclose(model.energy_.own["x"].learned, r, rtol=0.3)
 
 
 def test_a_default_fit_of_student_t_units_finds_their_tails():

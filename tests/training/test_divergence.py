@@ -1,6 +1,5 @@
 """A fit refuses an infinite normaliser, and a divergence names its cause."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax

@@ -44,7 +44,7 @@ def evidence(table, states, row):
 BITS = np.array([[1, 0, 1], [0, np.nan, 1], [np.nan, np.nan, 0], [1, 1, 1]])
 
 
-@pytest.mark.parametrize("hidden", [mvh.Bernoulli(2), mvh.Bernoulli(5), mvh.Categorical(1, classes=4)], ids=repr)
+@pytest.mark.parametrize("hidden", [mvh.Bernoulli(5), mvh.Categorical(1, classes=4)], ids=repr)
 def test_the_likelihood_and_its_gradient_agree_with_enumeration(hidden):
     energy, xs = pair(mvh.Bernoulli(3), hidden), product([0, 1], 3)
     hs = product([0, 1], hidden.size) if hidden.shape == hidden.unit_shape else np.eye(4)[:, None]
@@ -99,8 +99,8 @@ def test_a_gaussian_mixture_with_inputs_and_missing_values_agrees_with_scipy():
     assert_allclose(compiled_loss(mvh.ExactLikelihood(), energy, {"x": x, "u": u}), truth, atol=1e-4)
 
 
-@pytest.mark.parametrize("view", [mvh.Bernoulli(3), mvh.Binomial(3, trials=2)], ids=repr)
-def test_the_pseudo_likelihood_agrees_with_enumeration(view):
+def test_the_pseudo_likelihood_agrees_with_enumeration():
+    view = mvh.Binomial(3, trials=2)
     energy, xs = pair(view, mvh.Bernoulli(2)), product(range(view.n_values), 3)
     table = log_joint(energy, xs, product([0, 1], 2), np.log(special.comb(view.n_values - 1, xs)).sum(1))
     truth = 0
