@@ -20,7 +20,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "mvh.energies.convolution": ("mvh.zoo.convolutional_harmonium", {}),
     "mvh.energies.factors": (_FACTORS, {"Factors": "FactorMixture"}),
     "mvh.energies.filters": ("mvh.energies.terms", {}),
-    "mvh.energies.labels": (_FACTORS, {"LabelledFactors": "LabelledFactorMixture"}),
+    "mvh.energies.labels": (_FACTORS, {"LabelledFactors": "FactorMixture"}),
     "mvh.energies.networks": (_CONDITIONAL, {"Radial": "KernelRidgeLayer"}),
     "mvh.energies.sides": (_FACTORS, {}),
     "mvh.energies.windows": (_TEMPORAL, {}),

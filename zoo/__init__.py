@@ -32,11 +32,13 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    """Import a model when it is first used."""
+    """Import a model when it is first used. So is the module `terms`, which is not a model."""
+    if name == "terms":
+        return import_module(f"{__name__}.terms")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "terms"]

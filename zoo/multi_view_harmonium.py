@@ -10,7 +10,7 @@ from jax import Array
 from mvh import Categorical, Coupling, Energy, Family, Unary
 from mvh.extend import State, initialize_terms
 from mvh.zoo._harmoniums import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
-from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture, LabelledFactorMixture
+from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture
 
 
 class MultiViewEnergy(Energy):
@@ -42,9 +42,15 @@ class MultiViewEnergy(Energy):
         self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
         if hidden_family in FACTOR_FAMILIES:
             self._normalisable = True
-            parts = views, self.hidden, self._shared
-            self.factors = (
-                LabelledFactorMixture(*parts, label, rngs=rngs) if label else FactorMixture(*parts, rngs=rngs)
+            self.factors = FactorMixture(
+                views,
+                self.hidden,
+                shared=self._shared,
+                indicator=PROTOTYPE if n_prototypes else None,
+                private={name: f"private_{name}" for name in private},
+                label=label or None,
+                prune=False,
+                rngs=rngs,
             )
         elif n_prototypes or label:
             raise ValueError(f"Prototypes need hidden units of a Gaussian kind; got {hidden_family!r}.")

@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh.energies.base import Blocks, Energy, State
+from mvh.energies.sampled import without_sampler
 from mvh.energies.terms import Coupling, TermCall, Unary, term_calls
 from mvh.families.base import Family, Natural
 
@@ -26,7 +27,7 @@ _MARGIN = 0.02
 def with_learned(energy: Energy, blocks: Mapping[str, Family]) -> Blocks:
     """Some of an energy's blocks, with the options that their `Unary` terms have learned. It is differentiable."""
     learning = {name: family for name, family in blocks.items() if family.learned_option is not None}
-    own = _own_terms(term_calls(energy), learning) if learning else {}
+    own = _own_terms(term_calls(without_sampler(energy)), learning) if learning else {}
     if len(own) < len(learning):
         # An energy that wraps another may pass the blocks on through a function, which hides them from `term_calls`.
         for _, inner in nnx.iter_graph(energy):

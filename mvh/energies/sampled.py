@@ -90,6 +90,11 @@ def with_sampler(energy: Energy, sampler: Sampler | None) -> Energy:
     return Sampled(energy, sampler) if sampler else energy
 
 
+def without_sampler(energy: Energy) -> Energy:
+    """The energy that `with_sampler` was given."""
+    return energy.model if isinstance(energy, Sampled) else energy
+
+
 def sampler_of(energy: object) -> Sampler:
     """The kernels that `with_sampler` attached to an energy. There may be none."""
     return energy.snapshot.value if isinstance(energy, Sampled) else {}

@@ -30,6 +30,7 @@ from mvh.families import Gaussian
 from mvh.schema.encoding import Encoding
 from mvh.schema.schema import Schema
 from mvh.training import multihost
+from mvh.training.contrastive import without_kernel_states
 from mvh.training.sharding import key_data, wrap_key_data_like
 
 SECONDS_BETWEEN_WRITES = 5.0
@@ -127,6 +128,8 @@ class Checkpoint:
         stored = self._content["sections"].get(self._prefix + name)
         if stored is None:
             return like
+        if len(jax.tree.leaves(like)) > len(stored):  # A fit from before kernels had states goes on without them.
+            like = without_kernel_states(like)
         leaves, structure = jax.tree.flatten(like)
         # An empty leaf, such as a log that has no rows yet, may have grown. Any other must have kept its shape.
         if len(leaves) != len(stored) or any(

@@ -16,6 +16,7 @@ from mvh.data.messages import suggest
 from mvh.data.views import Views
 from mvh.energies.base import Blocks, has_penalty, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
+from mvh.energies.sampled import with_sampler
 from mvh.energies.structure import structure
 from mvh.estimators import checks, queries, scoring, trained
 from mvh.estimators.base import Estimator
@@ -33,9 +34,17 @@ from mvh.estimators.train_config import (
 from mvh.families.base import positive_integer
 from mvh.inference.partition import log_partition
 from mvh.inference.plan import graph_of, mean_field_holds
-from mvh.inference.posterior import Moments, Posterior, is_exact, posterior_for
+from mvh.inference.posterior import (
+    FIRST_RELEASE,
+    EnergyPosterior,
+    Moments,
+    Posterior,
+    check_inference,
+    choose_method,
+    is_exact,
+)
 from mvh.schema.schema import Schema, learn_schema, resolve
-from mvh.training.contrastive import Contrastive
+from mvh.training.contrastive import Contrastive, with_default_sampler
 from mvh.training.initializers import Initialization, Initializer, OwnMethod, Quality, initialize_terms, initializer_of
 from mvh.training.loop import check_normalisable
 
@@ -73,7 +82,8 @@ class EnergyModel(Estimator):
         optimizer: "sgd", "momentum", "adam", "adamw", "rmsprop" or an Optax transformation. The default is Adam with
             weight decay, and with the parameters averaged over the last steps.
         inference: "exact", "mean_field" or "gibbs" to insist on that method. By default it is chosen from the energy.
-        sampler: block name -> a kernel with `init` and `step`, in place of the derived one.
+        sampler: block name -> a kernel with `init` and `step`, in place of the derived one. It serves predictions,
+            draws, and the chains of a trainer that has no `sampler` of its own.
         sweeps: of mean field, where inference isn't exact. Sampling takes 25 times as many. It may be changed on a
             fitted model.
         warm_start: whether `fit` goes on from the fitted parameters, and keeps the views' encoding.
@@ -119,6 +129,8 @@ class EnergyModel(Estimator):
     devices: Any
     checkpoint: Any
     energy_: BaseEnergy
+    inference_: str
+    """The method for the rows that have no exact one, unless `inference` is set."""
     history_: dict[str, np.ndarray]
     _log_z: float | None
     _input_variances: Data
@@ -216,6 +228,8 @@ class EnergyModel(Estimator):
     ) -> Quality:
         """Fit this model as a layer of a stack, which has done the encoding. Returns its initialiser's quality."""
         self._check_settings()
+        if self.sampler:
+            raise ValueError("A stack can't use a layer's sampler. Give it to that layer's trainer instead.")
         self.schema_ = schema
         self.seed_ = seed
         self.notes_ = []
@@ -230,6 +244,7 @@ class EnergyModel(Estimator):
     def _check_settings(self) -> None:
         """Refuse bad arguments before any work is done."""
         check_settings(self)
+        check_inference(self.inference)
         if self.callback is not None and not callable(self.callback):
             raise ValueError(f"callback must be a function of (step, energy, metrics); got {self.callback!r}.")
 
@@ -244,6 +259,7 @@ class EnergyModel(Estimator):
             self.options_, initializer = self._specify(data)
             blank = self._build()
             self._record_inputs(blank, data)
+            self._plan_inference(blank, naive=first_release or is_layer)
             if initializer is None and first_release:
                 initializer = _first_release_initializer(blank)
             initializer = initializer or initializer_of(blank, data, self._target_blocks())
@@ -270,7 +286,8 @@ class EnergyModel(Estimator):
     def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, naive: bool) -> TrainConfig:
         """The engine's settings for training, then this model's, then the user's."""
         default = default_config(energy, len(self.schema_.groups), quality, naive=naive)
-        return with_settings(self._train_config(default, energy), self).resolved(energy, data.n_rows)
+        config = with_settings(self._train_config(default, energy), self).resolved(energy, data.n_rows)
+        return dataclasses.replace(config, trainer=with_default_sampler(config.trainer, self.sampler))
 
     def _take_steps(
         self,
@@ -314,6 +331,7 @@ class EnergyModel(Estimator):
             validated = (self.energy_, validation) if validation else None  # type: ignore[assignment]
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:
+            self._check_inference(data)
             self._check_fit(data.sample(128), validated)
 
     def _report_no_steps(self) -> None:
@@ -398,10 +416,12 @@ class EnergyModel(Estimator):
         earlier = self._earlier_fit()
         start, quality = (self._warm_energy(earlier, data), self._quality) if earlier else self._given_energy(data)
         self._record_inputs(start, data)
+        self._plan_inference(start, naive=is_layer)
         digest = energy_digest(start)
         if self._instance() is not None and not (self._asks_for_steps() and self.epochs != 0):
             check_normalisable(start, 0, data)
             self.energy_ = start
+            self._check_inference(data)
             self.history_ = {"step": np.zeros(0, int), "loss": np.zeros(0)}
             self._report_no_steps()
         else:
@@ -478,17 +498,26 @@ class EnergyModel(Estimator):
 
     def _validate(self, energy: BaseEnergy, held_out: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
-        return scoring.r_squared(*self._affordable(energy, held_out, self.sweeps))
+        fitted = FIRST_RELEASE if self.inference_ == FIRST_RELEASE else None
+        posterior = queries.fitted_posterior(self._with_sampler(energy), self.schema_.means, self.sweeps, None, fitted)
+        return scoring.r_squared(*queries.affordable(posterior, self.schema_, held_out))
 
-    def _affordable(
-        self, energy: BaseEnergy, rows: Data, sweeps: int, few_rows: bool = False
-    ) -> tuple[queries.Candidate, Data]:
-        """An energy to be scored, and as many of the rows as it can quickly be scored on."""
-        if not mean_field_holds(graph_of(energy), tuple(energy.blocks)):  # Long chains would cost more than training.
-            sweeps = max(sweeps // 5, 1)
-            rows = Encoded(rows).sample(128)
-        posterior = posterior_for(energy, self.schema_.means, sweeps=sweeps, few_rows=few_rows)
-        return queries.Candidate(self.schema_, posterior, inputs_of(energy)), rows
+    def _plan_inference(self, energy: BaseEnergy, *, naive: bool) -> None:
+        """Refuse an `inference` that can't work, and set `inference_` from the energy's structure.
+
+        A `naive` fit trains through the first release's mean field, and so it must answer by that.
+        """
+        energy = self._with_sampler(energy)
+        queries.require_inference(energy, self.schema_, self.inference)
+        self.inference_ = FIRST_RELEASE if naive else self.inference or choose_method(energy)
+
+    def _check_inference(self, data: Encoded) -> None:
+        """Revise `inference_` by checking the trained energy's mean field against a sampler."""
+        if self.inference is None and self.inference_ != FIRST_RELEASE:
+            self.inference_, note = queries.choose_inference(
+                self._with_sampler(self.energy_), self.schema_, data, self.sweeps
+            )
+            self.notes_ += [note] if note else []
 
     def _check_fit(self, rows: Data, validated: tuple[BaseEnergy, Data] | None) -> None:
         """Warn of a useless model or view, from some training rows or from early stopping's energy and held-out rows.
@@ -498,14 +527,28 @@ class EnergyModel(Estimator):
         energy = self.energy_
         # Exact inference has one program for all its uses, which prediction will need anyway.
         brief = not validated and not is_exact(energy) and mean_field_holds(graph_of(energy), tuple(energy.blocks))
+        brief = brief and self.inference_ in (
+            FIRST_RELEASE,
+            self.inference,
+        )  # Else the check has compiled the usual one.
         sweeps = min(self.sweeps, _CHECK_SWEEPS) if brief else self.sweeps
+
+        def posterior_of(energy: BaseEnergy) -> EnergyPosterior:
+            # The user's `inference` may be unable to predict some views, so here it is only a preference.
+            found = queries.fitted_posterior(
+                self._with_sampler(energy), self.schema_.means, sweeps, None, self.inference_
+            )
+            max_work = 0 if self.inference in ("mean_field", "gibbs") else found.max_work
+            return dataclasses.replace(found, few_rows=brief, max_work=max_work)
+
         # A model that fails on the rows it saw will fail on others.
-        candidate, shown = self._affordable(*(validated or (energy, rows)), sweeps, brief)
+        judged, shown = validated or (energy, rows)
+        candidate, shown = queries.affordable(posterior_of(judged), self.schema_, shown, once=True)
         scoring.check_predictions(candidate, shown, "held-out" if validated else "its own training")
         hidden = tuple(self._feature_sizes())
         if hidden:
-            posterior = posterior_for(energy, self.schema_.means, sweeps=sweeps, few_rows=brief)
-            checks.check_collapse(posterior.moments(rows, hidden).means)
+            candidate, _ = queries.affordable(posterior_of(energy), self.schema_, rows, once=True)
+            checks.check_collapse(candidate.posterior.moments(rows, hidden).means)
 
     def _report_estimate(self, initializer: Initializer) -> None:
         """Record a "fitted" initialiser's cross-validated score, and point out the views that it predicts badly."""
@@ -526,9 +569,25 @@ class EnergyModel(Estimator):
 
     # Answering.
 
+    def _with_sampler(self, energy: BaseEnergy) -> BaseEnergy:
+        """The energy with the kernels of `sampler` that weren't lost in saving, unless `inference` rules them out."""
+        sampler = self.sampler
+        if isinstance(sampler, Mapping):
+            sampler = {name: kernel for name, kernel in sampler.items() if not isinstance(kernel, NotSaved)}
+        sampled = with_sampler(energy, sampler)
+        return energy if self.inference in ("exact", "mean_field") else sampled
+
     def _posterior(self) -> Posterior:
         """The posterior behind every prediction, feature and draw."""
-        return posterior_for(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
+        sweeps = positive_integer(self.sweeps, "sweeps")
+        return queries.fitted_posterior(
+            self._with_sampler(self.energy_), self.schema_.means, sweeps, self.inference, self._fitted_inference
+        )
+
+    @property
+    def _fitted_inference(self) -> str:
+        """`inference_`, which a subclass's own `_fit` or `_restore` may not set."""
+        return vars(self).get("inference_", FIRST_RELEASE)
 
     def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool = False) -> Moments:
         queries.warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
@@ -564,7 +623,8 @@ class EnergyModel(Estimator):
             return self._log_z
 
         queries.warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
-        return queries.log_likelihood(key, self.energy_, data, self.schema_.means, log_z)
+        inference = self.inference or (FIRST_RELEASE if self._fitted_inference == FIRST_RELEASE else None)
+        return queries.log_likelihood(key, self.energy_, data, self.schema_.means, log_z, inference=inference)
 
     def _input_views(self) -> tuple[Name, ...]:
         return queries.input_views(self.schema_, inputs_of(self.energy_))
@@ -579,11 +639,13 @@ class EnergyModel(Estimator):
         meta["variance_corrections"] = dict(self._corrections)
         if inputs_of(self.energy_):
             meta["input_variances"] = self._input_variances
+        meta["inference"] = self._fitted_inference
         return meta, named_arrays(self.energy_)
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         self.options_ = meta["options"]
         self.history_ = meta["history"]
+        self.inference_ = meta.get("inference", FIRST_RELEASE)
         self._corrections = meta.get("variance_corrections", {})
         self._input_variances = meta.get("input_variances", {})
         self._log_z = None
@@ -603,6 +665,7 @@ class EnergyModel(Estimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if state.keys() >= {"energy_", "schema_", "options_"}:
+            self.inference_ = self._fitted_inference
             self._record_restored_fit(self._quality, state.get("_fitted_with", {}))
 
 

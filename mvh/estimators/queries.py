@@ -15,6 +15,7 @@ from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.energies.base import Energy, inputs_of
 from mvh.energies.marginals import MOST_STATES
+from mvh.energies.sampled import sampler_of
 from mvh.energies.structure import structure
 from mvh.energies.tracing import AsWritten, trace
 from mvh.estimators import checks, scoring
@@ -62,7 +63,7 @@ def fitted_posterior(
         inference: the method that the user insists on, if any.
         fitted: the model's `inference_`. Without `inference`, it serves the rows that have no exact method.
     """
-    if inference is None and fitted == FIRST_RELEASE:
+    if inference is None and fitted == FIRST_RELEASE and not sampler_of(energy):
         return EnergyPosterior(AsWritten(energy) if trace(energy).linearised else energy, fill, sweeps, FIRST_RELEASE)
     return EnergyPosterior(energy, fill, sweeps, inference, approximation=fitted)
 

@@ -22,7 +22,8 @@ from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
 from mvh.energies.marginals import MOST_STATES
-from mvh.inference import stacked
+from mvh.energies.sampled import sampler_of
+from mvh.inference import mean_field, stacked
 from mvh.inference.enumeration import (
     MAX_WORK,
     enumerated_draws,
@@ -122,7 +123,7 @@ def check_inference(inference: object) -> None:
 
 def _mean_field_applies(energy: Energy, free: tuple[str, ...], *, naive: bool) -> bool:
     """Whether mean field can infer these blocks. If it is `naive`, it is that of the first release."""
-    return mean_field_holds(graph_of(energy), free)
+    return mean_field_holds(graph_of(energy), free) if naive else mean_field.applies(energy, free)
 
 
 def _refusal(graph: ModelGraph, free: tuple[str, ...], inference: str) -> ValueError:
@@ -220,7 +221,7 @@ class EnergyPosterior:
         def job(held: frozenset[str]) -> _Job:
             method = self._method(held)
             settings = (self.sweeps, names if variance else ())
-            return _Job(_MOMENTS[method], (*settings, self._naive) if method == "mean_field" else settings)
+            return _Job(_MOMENTS[method], settings if method == "exact" else (*settings, self._naive))
 
         groups, others = self._enumerated(data, self.few_rows)
         if len(others):
@@ -282,7 +283,7 @@ class EnergyPosterior:
         words = np.asarray(jax.random.key_data(key))
         numbers = np.arange(n_rows(data), dtype=words.dtype)
         seeds = np.column_stack([np.broadcast_to(words, (len(numbers), len(words))), numbers])
-        halfway, final = self._map(lambda _: _Job(_chain, (sweeps,)), data, tuple(data), seeds)
+        halfway, final = self._map(lambda _: _Job(_chain, (sweeps, self._naive)), data, tuple(data), seeds)
         return halfway, final
 
     def has_log_prob(self, data: Rows) -> bool:
@@ -324,11 +325,15 @@ class EnergyPosterior:
     def _solves_exactly(self, held: Collection[str]) -> bool:
         """Whether a `Solver` is exact with these views held."""
         graph = graph_of(self.energy)
-        return solves_exactly(graph, posterior_plan(graph, held), held)
+        return not self._needs_own_kernel(held) and solves_exactly(graph, posterior_plan(graph, held), held)
+
+    def _needs_own_kernel(self, held: Collection[str]) -> bool:
+        """Whether a block that has a user's kernel is free when these views are held, and so must be sampled."""
+        return not sampler_of(self.energy).keys() <= set(held)
 
     def _method(self, held: Collection[str]) -> Method:
         """The method of a `Solver` with these views held. Mean field with a single factor is exact."""
-        if self.inference == "gibbs":
+        if self.inference == "gibbs" or self._needs_own_kernel(held):
             return "gibbs"
         if self._solves_exactly(held):
             return "exact"
@@ -345,7 +350,11 @@ class EnergyPosterior:
         if self.inference in (None, "exact") and not self._solves_exactly(()):
             insists = self.inference == "exact"
             missing = self._missing(data)
-            inexact = [rows for held, rows in self._held(missing, one_program) if not self._solves_exactly(held)]
+            inexact = [
+                rows
+                for held, rows in self._held(missing, one_program)
+                if not self._solves_exactly(held) and not self._needs_own_kernel(held)
+            ]
             groups = enumeration_groups(
                 graph_of(self.energy),
                 missing,
@@ -510,12 +519,16 @@ def _mean_field_moments(
     solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, with_variance: tuple[str, ...], naive: bool
 ) -> tuple[State, State, Array]:
     energy = solver.energy
-    found = solver.infer(cap_totals(energy, state, free), free, sweeps)
+    found = solver.infer(cap_totals(energy, state, free), free, sweeps, naive=naive)
     means, _unused = restore_totals(energy, state, free, found.means, {})
     if not with_variance:
         return means, {}, found.change
     chain = solver.gibbs_moments(
-        jax.random.key(seed), initialize_chain(energy, found.means, free), free, _VARIANCE_FACTOR * sweeps
+        jax.random.key(seed),
+        initialize_chain(energy, found.means, free),
+        free,
+        _VARIANCE_FACTOR * sweeps,
+        adapt=not naive,
     )
     sampled, variances = restore_totals(energy, state, free, *chain)
     # Give the expected squared distance from the mean that is reported, which is that of mean field.
@@ -523,11 +536,11 @@ def _mean_field_moments(
 
 
 def _gibbs_moments(
-    solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, with_variance: tuple[str, ...]
+    solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, with_variance: tuple[str, ...], naive: bool
 ) -> tuple[State, State, Array]:
     energy = solver.energy
     initial = initialize_chain(energy, cap_totals(energy, state, free), free)
-    chain = solver.gibbs_moments(jax.random.key(seed), initial, free, _MEAN_FACTOR * sweeps)
+    chain = solver.gibbs_moments(jax.random.key(seed), initial, free, _MEAN_FACTOR * sweeps, adapt=not naive)
     means, variances = restore_totals(energy, state, free, *chain)
     return means, {name: variances[name] for name in with_variance}, jnp.zeros(())
 
@@ -539,21 +552,14 @@ _MOMENTS: dict[Method, Callable[..., tuple]] = {
 }
 
 
-def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int) -> tuple[State, State]:
+def _chain(solver: Solver, state: State, free: Masks, seed: Array, sweeps: int, naive: bool) -> tuple[State, State]:
     """The state halfway and at the end. `seed` is the data of a key, followed by the number of the row."""
     key = jax.random.fold_in(jax.random.wrap_key_data(seed[:-1]), seed[-1])
     factorisation = solver.factorise(free)
     if solver.exact:
         state = solver.step(key, factorisation, state, free)
         return state, state
-
-    def step(t: Array, carry: tuple[State, State]) -> tuple[State, State]:
-        halfway, state = carry
-        state = solver.sweep(jax.random.fold_in(key, t), factorisation, state, free)
-        return jax.tree.map(lambda new, old: jnp.where(2 * t < sweeps, new, old), state, halfway), state
-
-    state = initialize_chain(solver.energy, state, free)
-    return jax.lax.fori_loop(0, sweeps, step, (state, state))
+    return solver.chain(key, factorisation, initialize_chain(solver.energy, state, free), free, sweeps, adapt=not naive)
 
 
 def _log_evidence(solver: Solver, state: State, free: Masks, _: Array) -> tuple[Array]:

@@ -167,15 +167,11 @@ class Solver:
         sweep = derive_sweep(self.energy, self.order)
         return _only_row(sweep.step(rest_key, self.energy, _as_batch(state), clamp, _as_batch(kernel_states)))
 
-    def sweep(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
-        """`advance` with kernels that start afresh."""
-        return self.advance(key, factorisation, state, free, {})[0]
-
     def step(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks) -> State:
         """An independent draw of the free units if the solver is `exact`, and otherwise one Gibbs sweep."""
         if self.enumerated:
             return self._enumeration(factorisation, state, free).sample(key)
-        return self.sweep(key, factorisation, state, free)
+        return self.advance(key, factorisation, state, free, {})[0]
 
     def draw(self, key: Array, factorisation: Factorisation | None, state: State, free: Masks, sweeps: int) -> State:
         """An independent draw if the solver is `exact`, and otherwise the end of a chain that begins at `state`."""

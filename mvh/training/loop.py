@@ -17,6 +17,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from mvh._snapshot import Snapshot
 from mvh.energies.base import Energy, State, inputs_of, total_penalty
 from mvh.energies.binding import bind
 from mvh.energies.structure import structure
@@ -32,7 +33,7 @@ from mvh.training.batches import Batch, BatchLoader, batch_at, checked_streams
 from mvh.training.freezing import feeds_stop_gradient, keep_frozen
 from mvh.training.multihost import pooled
 from mvh.training.sharding import DataParallel, Devices, chosen_devices, devices_holding, spans_processes, unreplicate
-from mvh.training.trainer import Carry, Snapshot, Trainer, check_trainer
+from mvh.training.trainer import Carry, Trainer, check_trainer
 
 Model = Any
 """An energy, or any Flax module with a `constrain` method that the trainer understands, such as a stack of energies."""
@@ -210,7 +211,7 @@ def init_train_state(
 ) -> TrainState:
     """The compiled part of `TrainLoop.begin`."""
     params = nnx.state(model, nnx.Param)
-    carry = snapshot.trainer.init(jax.random.fold_in(key, 0), model, batch)
+    carry = snapshot.value.init(jax.random.fold_in(key, 0), model, batch)
     state = TrainState(model, optimizer.init(params), carry, params if average else None)
     # Weakly typed arrays would make `take_steps` compile a second time.
     return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), state)
@@ -260,7 +261,7 @@ def take_steps(
         def loss(params: nnx.State) -> tuple[Array, Carry]:
             model = nnx.merge(graph, params, others, copy=True)
             penalty = total_penalty(model)
-            value, next_carry = snapshot.trainer.loss(keys[i], model, carry, batch)
+            value, next_carry = snapshot.value.loss(keys[i], model, carry, batch)
             return value + penalty, next_carry
 
         (value, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)

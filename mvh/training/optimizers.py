@@ -51,16 +51,21 @@ def adam_on_loadings(energy: Energy, decay: float) -> optax.GradientTransformati
     for term, (block, *_) in (call for call in calls if isinstance(call.term, Unary)):
         if block in energy.hidden and energy.hidden[block].n_values:
             fast.add(f"{paths[id(term)]}/bias")
-        elif block in energy.visible and isinstance(energy.visible[block], Gaussian) and hasattr(term, "log_variance"):
+        elif block in energy.visible and isinstance(energy.visible[block], Gaussian) and _learns(term, "log_variance"):
             log_variances[block] = f"{paths[id(term)]}/log_variance"
     loadings = {}
     for term, blocks in (call for call in calls if isinstance(call.term, Coupling)):
         for view, other in (blocks, blocks[::-1]):
-            if view in log_variances and other in energy.hidden:
+            if view in log_variances and other in energy.hidden and _learns(term, "weight"):
                 weight = f"{paths[id(term)]}/weight"
                 loadings[weight] = _Loading(weight, log_variances[view], view == blocks[0])
     fast |= {loading.log_variance for loading in loadings.values()}
     return _reparametrised(decay, tuple(loadings.values()), frozenset(fast))
+
+
+def _learns(term: nnx.Module, name: str) -> bool:
+    """Whether a term has this parameter, and it has not been frozen as an `nnx.Variable`."""
+    return isinstance(getattr(term, name, None), nnx.Param)
 
 
 @functools.cache

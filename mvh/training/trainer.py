@@ -1,10 +1,5 @@
 """The interface between a trainer, which defines a loss, and the training loop, which minimises it."""
 
-import contextlib
-import copy
-import io
-import pickle
-import types
 from typing import Any
 
 from jax import Array
@@ -59,34 +54,3 @@ def check_trainer(trainer: object) -> None:
     """Raise ValueError unless this is an instance with `init` and `loss`."""
     if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
         raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")
-
-
-class Snapshot:
-    """A hashable copy of a trainer, to be a static argument of `jit`.
-
-    Trainers are mutable, so snapshots compare by their pickled settings: equal settings reuse compiled code, and
-    changed ones don't. The snapshot of a trainer that can't be pickled equals only itself.
-    """
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = copy.deepcopy(trainer)
-        self._key: object = object()
-        code: list[object] = []
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: object) -> int | None:
-                # Classes and functions are compared by identity, since in a notebook a name may be redefined.
-                if not isinstance(value, type | types.FunctionType):
-                    return None
-                code.append(value)
-                return len(code)
-
-        with contextlib.suppress(AttributeError, TypeError, pickle.PicklingError), io.BytesIO() as settings:
-            Pickler(settings).dump(trainer)
-            self._key = (settings.getvalue(), *code)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Snapshot) and self._key == other._key

@@ -17,7 +17,7 @@ def with_weights(weight, bias=0.0):
     for wing in model.energy_.wing.values():
         wing.weight[...] = 0 * wing.weight[...] + weight
     model.energy_.own["shared"].bias[...] += bias
-    return model
+    return model.set_params(inference="mean_field")  # Otherwise its ten hidden units would be enumerated.
 
 
 def test_a_model_of_unrelated_views_says_so_at_the_callers_line():

@@ -13,13 +13,13 @@ import pytest
 from flax import nnx
 
 import mvh
+from mvh._snapshot import Snapshot
 from mvh.estimators.fitting import likelihood_per_entry
 from mvh.inference.evidence import log_evidence
 from mvh.inference.normalisability import _faults
 from mvh.inference.posterior import exact_log_likelihood
 from mvh.training.batches import BatchLoader
 from mvh.training.loop import init_train_state, take_steps
-from mvh.training.trainer import Snapshot
 from tests.zoo.test_lowering import lowered
 
 KEY = jax.random.key(0)

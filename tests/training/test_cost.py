@@ -11,9 +11,9 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 import mvh
+from mvh._snapshot import Snapshot
 from mvh.training.batches import BatchLoader
 from mvh.training.loop import TrainLoop, take_steps
-from mvh.training.trainer import Snapshot
 from tests.training.helpers import KEY
 
 BATCH, SGD = 100, optax.sgd(0.1)

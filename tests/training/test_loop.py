@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mvh
+from mvh._snapshot import Snapshot
 from mvh.training.batches import BatchLoader
 from mvh.training.loop import TrainLoop
-from mvh.training.trainer import Snapshot
 from tests.energies.helpers import Formula, G, half
 from tests.training.helpers import KEY, DataEnergy, Squares
 

@@ -188,6 +188,8 @@ class TemporalHarmonium(HarmoniumModel):
 
     def _fit(self, data: Encoded) -> None:
         self._check_settings()
+        if self.sampler:
+            raise ValueError(f"{type(self).__name__}'s filter takes no sampler. Give it to the trainer instead.")
         starts = vars(self).get("_starts", np.zeros(1, int))
         if len(starts) == data.n_rows:
             raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
@@ -210,7 +212,8 @@ class TemporalHarmonium(HarmoniumModel):
         self.energy_.windows = windows
         self.energy_.factors = static.energy_.factors
         # Only Gibbs sampling is left when the Gaussian units are too many to factorise, and the filter can't use it.
-        if choose_method(NoisyHistoryEnergy(self.energy_)) == "gibbs":
+        self.inference_ = self._filter_method()
+        if self.inference_ == "gibbs":
             raise ValueError(
                 f"{type(self).__name__} has too many hidden units to factorise. Lower n_shared or n_private."
             )
@@ -274,7 +277,19 @@ class TemporalHarmonium(HarmoniumModel):
 
     # Filtering.
 
+    def _filter_method(self) -> str:
+        """The method of the filter, which follows from the energy's structure. `inference` can only confirm it."""
+        method = choose_method(NoisyHistoryEnergy(self.energy_), "first_release")
+        if self.inference not in (None, method):
+            raise ValueError(
+                f"inference={self.inference!r} can't filter this {type(self).__name__}, whose method is {method!r}. Use"
+                " inference=None."
+            )
+        return method
+
     def _posterior(self) -> Filter:
+        if self.inference is not None:
+            self._filter_method()
         return Filter(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
 
     def _for_task(self, given: dict[str, Any], task: Hashable) -> dict[str, Any]:
