@@ -21,7 +21,7 @@ from mvh.energies.base import Blocks, Energy, State, inputs_of, require_known
 from mvh.energies.sampled import Sampler, sampler_of
 from mvh.energies.structure import Structure, analyse
 from mvh.energies.tracing import FlatJaxpr, Step, run, trace
-from mvh.families.base import Natural
+from mvh.families.base import Family, Natural
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,6 +92,29 @@ class BoundEnergy:
             raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
         natural = family._natural_from_gradient(jax.grad(lambda x: -self({**state, name: x})))
         return family._condition_on(natural, state[name]) if name in state else natural
+
+    def naturals(self, names: Sequence[str], state: Mapping[str, Array]) -> dict[str, Natural]:
+        """`natural` of several blocks that don't interact, from one gradient, which compiles much faster than many."""
+        plain = Family._natural_from_gradient
+        joint = [name for name in names if type(self.blocks[name])._natural_from_gradient is plain]
+        found = {name: self.natural(name, state) for name in names if name not in joint}
+        if not joint:
+            return found
+        point, tangent = {}, {}
+        for name in joint:
+            family = self.blocks[name]
+            point[name] = family._gradient_point()
+            tangent[name] = jnp.full(family.shape, -float(family.quadratic))
+        gradient = jax.grad(lambda values: -self({**state, **values}))
+        if any(self.blocks[name].quadratic for name in joint):
+            fields, precisions = jax.jvp(gradient, (point,), (tangent,))
+        else:
+            fields, precisions = gradient(point), {}
+        for name in joint:
+            family = self.blocks[name]
+            natural = Natural(fields[name], precisions[name] if family.quadratic else None)
+            found[name] = family._condition_on(natural, state[name]) if name in state else natural
+        return found
 
     def quadratic(self, names: Sequence[str], state: Mapping[str, Array]) -> tuple[Array, Array]:
         """The information form of blocks in which the energy is jointly quadratic.

@@ -403,11 +403,15 @@ class Family(_Shaped):
             gradient: minus the energy's gradient in the block, as a function `shape` -> `shape` of its values.
         """
         if self.quadratic:
-            return Natural(*jax.jvp(gradient, (jnp.zeros(self.shape),), (-jnp.ones(self.shape),)))
+            return Natural(*jax.jvp(gradient, (self._gradient_point(),), (-jnp.ones(self.shape),)))
+        return Natural(gradient(self._gradient_point()))
+
+    def _gradient_point(self) -> Array:
+        """The block's values at which minus the energy's gradient is the field."""
         # The energy may be quadratic in a two-valued unit. A parabola's slope halfway between two points is that of the
         # chord through them, so the midpoint gives the right field.
-        point = 0.5 if self._binary_midpoint is None else self._binary_midpoint
-        return Natural(gradient(jnp.full(self.shape, point, float)))
+        midpoint = 0.5 if self._binary_midpoint is None else self._binary_midpoint
+        return jnp.full(self.shape, 0.0 if self.quadratic else midpoint, float)
 
     def _condition_on(self, natural: Natural, x: Array, free: Array | bool = True) -> Natural:
         """The parameters of the `free` units, given the block's current values `x`.

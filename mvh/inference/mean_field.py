@@ -5,6 +5,7 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mvh.energies.base import Energy, State
@@ -135,8 +136,13 @@ class MeanField:
         state = {**state, **(core.means() if core else {})}
         covariances = dict(covariances)
         naturals = {}
+        ahead: dict[str, Natural] = {}
         for name in self.factors:
             energy = self._expected_energy(name, covariances)
+            if name not in ahead and not self._is_generic(name) and name not in self.pairs:
+                # The blocks of a group don't interact, so one gradient serves them all, unless each has its own energy.
+                group = [name] if self.pairs else next(group for group in self.solver.order if name in group)
+                ahead |= energy.naturals([other for other in group if not self._is_generic(other)], state)
             if name in self.pairs:
                 pair = SpikeSlabConditional(energy, (name, self.pairs[name]), state, self.free)
                 means, covariances[name] = pair.moments()
@@ -147,7 +153,7 @@ class MeanField:
             if self._is_generic(name):
                 natural = self._linearised(energy, name, state)
             else:
-                natural = family._condition_on(energy.natural(name, state), state[name], self.free[name])
+                natural = family._condition_on(ahead[name], state[name], self.free[name])
             if name in self.self_coupling:
                 assert family._binary_midpoint is not None
                 natural = Natural(natural.field + self.self_coupling[name] * (family._binary_midpoint - state[name]))
@@ -181,22 +187,36 @@ class MeanField:
             for name in self.factors
             if isinstance(blocks[name], Gaussian) and structure.form[name].kind == "independent"
         ]
+        pairs = [
+            (name, other)
+            for name in self.factors
+            if blocks[name]._binary_midpoint is not None and name not in self.pairs and structure.degree([name]) <= 1
+            for other in gaussian
+            if other in self.neighbours[name]
+            and structure.constant_curvature([name, other])
+            and blocks[name].size * blocks[other].size <= _MAX_COUPLING_SIZE
+        ]
+        if not pairs:
+            return {}
+        binary = list(dict.fromkeys(name for name, _ in pairs))
+        gaussian = list(dict.fromkeys(other for _, other in pairs))
+        ends = np.cumsum([0, *(blocks[name].size for name in binary)])
+        spans = {name: slice(ends[i], ends[i + 1]) for i, name in enumerate(binary)}
+
+        def gradient(flat: Array) -> State:
+            """The energy's gradient in the Gaussian blocks. The last entry of `flat` moves all their units at once."""
+            units = {name: flat[span].reshape(blocks[name].shape) for name, span in spans.items()}
+            values = {name: origin[name] + flat[-1] for name in gaussian}
+            return jax.grad(lambda values: self.energy({**origin, **units, **values}))(values)
+
+        if any(a in self.neighbours[b] for a in gaussian for b in gaussian):
+            return {}  # Summing these out would take a factorisation, which is the core's work.
+        hessian = jax.jacfwd(gradient)(jnp.zeros(ends[-1] + 1))
         found: State = {}
-        for name in self.factors:
-            family = blocks[name]
-            if family._binary_midpoint is None or name in self.pairs or structure.degree([name]) > 1:
-                continue
-            for other in gaussian:
-                bilinear = other in self.neighbours[name] and structure.constant_curvature([name, other])
-                if not bilinear or family.size * blocks[other].size > _MAX_COUPLING_SIZE:
-                    continue
-
-                def field(x: Array, name: str = name, other: str = other) -> Array:
-                    return self.energy.natural(other, {**origin, name: x}).field
-
-                weight = jax.jacfwd(field)(origin[name]).reshape(blocks[other].size, family.size)
-                variance = self.free[other] * blocks[other].variance(self.energy.natural(other, origin))
-                found[name] = found.get(name, 0) + (variance.ravel() @ weight**2).reshape(family.shape)
+        for name, other in pairs:
+            rows = hessian[other].reshape(blocks[other].size, -1)
+            variance = self.free[other].ravel() / rows[:, -1]
+            found[name] = found.get(name, 0) + (variance @ rows[:, spans[name]] ** 2).reshape(blocks[name].shape)
         return found
 
     def _far_curvature(self, name: str) -> Array:

@@ -21,6 +21,7 @@ from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.solver import Solver, solve_rows, vmap_masks, with_hidden
 from mvh.inference.stacked import StackedEnergy, StackedSolver
 from mvh.training.batches import Batch
+from mvh.training.prng import fast_key
 from mvh.training.trainer import Carry, Trainer
 
 _MAX_BLOCK_WEIGHT = 20
@@ -84,6 +85,8 @@ class MultiPrediction(Trainer):
         # With one task for the whole batch, its rows can share one factorisation.
         shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))
         iterates = bool(plan.rest) and not self._naive
+        if iterates:
+            task_key, noise_key = jax.random.split(fast_key(task_key, ()))
         masked = draw_tasks(task_key, energy.visible, batch, self.entries, shared=shared, one_shown=iterates)
         free = _masked_or_missing(masked, batch)
 
