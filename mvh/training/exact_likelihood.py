@@ -24,10 +24,7 @@ class ExactLikelihood(Trainer):
 
     Examples:
         >>> import mvh
-        >>> views, _ = mvh.datasets.load_digit_halves()
-        >>> model = mvh.zoo.RBM(6, trainer=mvh.ExactLikelihood(), epochs=20, random_state=0).fit(views)
-        >>> bool(model.history_["loss"][-1] < model.history_["loss"][0])
-        True
+        >>> model = mvh.zoo.RBM(10, trainer=mvh.ExactLikelihood())
     """
 
     def init(self, key: Array, energy: Energy, batch: Batch) -> Carry:

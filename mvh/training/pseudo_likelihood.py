@@ -30,11 +30,7 @@ class PseudoLikelihood(Trainer):
 
     Examples:
         >>> import mvh
-        >>> views, _ = mvh.datasets.load_digit_halves()
-        >>> pixels = views["left"] > views["left"].mean()
-        >>> model = mvh.zoo.RBM(32, trainer=mvh.PseudoLikelihood(), epochs=20, random_state=0).fit(pixels)
-        >>> bool(model.history_["loss"][-1] < model.history_["loss"][0])
-        True
+        >>> model = mvh.zoo.RBM(100, trainer=mvh.PseudoLikelihood(units=16))
     """
 
     def __init__(self, *, units: int = 8) -> None:

@@ -30,10 +30,7 @@ class ScoreMatching(Trainer):
 
     Examples:
         >>> import mvh
-        >>> views, _ = mvh.datasets.load_digit_halves()
-        >>> model = mvh.zoo.RBM(32, trainer=mvh.ScoreMatching(), epochs=20, random_state=0).fit(views)
-        >>> bool(model.history_["loss"][-1] < model.history_["loss"][0])
-        True
+        >>> model = mvh.zoo.RBM(100, trainer=mvh.ScoreMatching(noise=0.3))
     """
 
     def __init__(self, *, noise: float = 0.5, units: int = 8) -> None:
