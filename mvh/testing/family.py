@@ -344,7 +344,7 @@ def learned_option(case: FamilyCase) -> None:
     natural = case.natural(_MODERATE_FIELDS)
     second = np.arange(family.size).reshape(family.shape) % 2 == 0
     option = np.where(second, 2.5 * initial, initial).astype(np.float32)
-    x = case.points[0].astype(np.float32)
+    x: Any = case.points[0].astype(np.float32)
 
     def evaluate(option: jax.Array) -> tuple[jax.Array, ...]:
         learned = family._with_learned(option)

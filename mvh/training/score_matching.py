@@ -54,7 +54,8 @@ class ScoreMatching(Trainer):
         def row_loss(values: State, observed: State, draws: State) -> Array:
             scores = jax.grad(lambda x: evidence(values | x, observed))({name: values[name] for name in real})
             errors = {name: scales[name] * scores[name] + draws[name] / self.noise for name in real}
-            return 0.5 * sum(jnp.where(observed.get(name, True), errors[name] ** 2, 0).sum() for name in real)
+            squares = [jnp.where(observed.get(name, True), errors[name] ** 2, 0).sum() for name in real]
+            return 0.5 * jnp.array(squares).sum()
 
         loss = map_rows(row_loss, noisy, evidence.observed, draws, elements=2 * evidence.sum.elements).mean()
         others = [name for name in energy.visible if name not in real]
