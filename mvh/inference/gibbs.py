@@ -100,8 +100,8 @@ def gibbs(
         >>> final = mvh.gibbs(jax.random.key(1), energy, start, steps=10, clamp={"x": True})
         >>> final["x"].shape, bool((final["x"] == start["x"]).all())
         ((100, 6), True)
-        >>> mvh.gibbs(jax.random.key(1), energy, start, steps=10, burn_in=5, trace=True)["h"].shape
-        (100, 10, 3)
+        >>> mvh.gibbs(jax.random.key(1), energy, start, steps=10, burn_in=5, trace=True)["x"].shape
+        (100, 10, 6)
     """
     structure(energy)  # This rejects a faulty energy before its blocks are read.
     families = energy.blocks | inputs_of(energy)
