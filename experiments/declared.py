@@ -24,8 +24,17 @@ from peers import Tables
 from scipy.special import softmax
 
 import mvh
+from mvh.zoo.terms import FactorMixture
 
 VIEWS = ("fou", "pix", "zer", "mor")
+TRAINERS = {
+    "CD": mvh.CD(),
+    "PCD": mvh.PCD(),
+    "ParallelTempering": mvh.ParallelTempering(),
+    "ExactLikelihood": mvh.ExactLikelihood(),
+    "ScoreMatching": mvh.ScoreMatching(),
+    "PseudoLikelihood": mvh.PseudoLikelihood(),
+}
 Families = Mapping[str, mvh.Family]
 
 
@@ -58,13 +67,27 @@ class Networks(mvh.Energy):
         return sum(term(s[name]) for name, term in self.own.items()) - field @ s["h"]
 
 
-def mfeat(args: argparse.Namespace) -> tuple[Tables, Tables]:
+class Factors(mvh.Energy):
+    """A mixture of factor analysers. Its sizes are upper limits, within which its initialiser chooses."""
+
+    def __init__(self, views: Families, *, rngs: nnx.Rngs) -> None:
+        own = {name: f"{name}_only" for name in views}
+        hidden = {"z": mvh.Gaussian(128), "k": mvh.Categorical(1, classes=2000)}
+        self.visible = views
+        self.hidden = hidden | {own[name]: mvh.Gaussian(min(f.size, 128)) for name, f in views.items()}
+        self.term = FactorMixture(views, self.hidden, shared="z", private=own, indicator="k", rngs=rngs)
+
+    def energy(self, s: Any) -> Any:
+        return self.term(s)
+
+
+def mfeat(args: argparse.Namespace, names: tuple[str, ...]) -> tuple[Tables, Tables]:
     """Training and test rows, standardised."""
     if args.quick:
-        views = benchmark.factor_data(80, dict.fromkeys(VIEWS, 3), np.ones(2), 0)
+        views = benchmark.factor_data(80, dict.fromkeys(names, 3), np.ones(2), 0)
     else:
         found = np.load(common.find_data(args, "mfeat.npz", how=benchmark.HOW))
-        views = {name: found[name] for name in VIEWS}
+        views = {name: found[name] for name in names}
     return benchmark.standardised(*benchmark.quarter(views, 3))
 
 
@@ -122,7 +145,8 @@ def against_enumeration(model: Any, train: Tables, test: Tables) -> dict[str, fl
 
 def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("declared", __doc__), argv, seeds=3)
-    train, test = mfeat(args)
+    train, test = mfeat(args, VIEWS)
+    all_views = mfeat(args, benchmark.MFEAT)
     pair = [{name: part[name] for name in ("mor", "zer")} for part in (train, test)]
     results = common.Results(args, *train.values())
     ridge = benchmark.sklearn_ridge
@@ -140,6 +164,8 @@ def main(argv: list[str] | None = None) -> None:
         run("harmonium, nonlinear", "declared", seed, fitted, declared(Harmonium), *curved)
         run("harmonium, nonlinear", "ridge", seed, each_from_the_others, ridge(curved[0]), curved[1])
         run("network", "declared", seed, fitted, declared(Networks), *pair)
+        run("terms", "zoo", seed, five_tasks, mvh.zoo.MultiViewHarmonium(random_state=seed), *all_views)
+        run("terms", "declared", seed, five_tasks, mvh.EnergyModel(Factors, random_state=seed), *all_views)
         for name, trainer in trainers.items():
             small = declared(Harmonium, options={"n_shared": 12, "n_private": 0}, trainer=trainer)
             run("enumeration", name, seed, against_enumeration, small, *pair)

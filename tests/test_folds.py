@@ -10,6 +10,7 @@ import mvh
 from mvh._encoded import Encoded
 from mvh._folds import Grouping
 from mvh.estimators.fitting import MOST_VALIDATION_ROWS, validation_split
+from mvh.schema.row_order import Dependence, arrange_rows
 from mvh.schema.schema import Schema
 from mvh.zoo._leave_one_out import left_out_residuals
 
@@ -65,3 +66,13 @@ def test_grouped_rows_keep_their_groups_and_are_a_dict_to_jax():
     rows = Encoded(Encoded({"x": np.arange(4.0)}, Grouping(4, np.array([5, 5, 6, 7])))).take([1, 3])
     assert_array_equal((rows | {"y": np.ones(2)}).grouping.labels, [5, 7])
     assert jax.jit(lambda data: jax.tree.map(lambda x: x.sum(), data))(rows) == {"x": 4}
+
+
+def test_the_held_out_groups_are_a_fair_sample_whatever_the_seed():
+    x = np.repeat(np.linspace(-1, 1, 400, dtype=np.float32), 2)[:, None]
+    data, _ = arrange_rows({"x": x}, Dependence(groups=np.repeat(np.arange(400), 2)), streams=False)
+    schema = Schema.of_blocks({"x": mvh.Gaussian(1)}, data)
+    for seed in range(3):
+        held = data["x"][validation_split(schema, data, seed).held]
+        assert abs(np.abs(held).mean() - 0.5) < 4 * np.abs(x).std() / np.sqrt(50)
+        assert abs(held.mean()) < 4 * x.std() / np.sqrt(50)

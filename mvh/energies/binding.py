@@ -18,6 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mvh.energies.base import Blocks, Energy, State, inputs_of, require_known
+from mvh.energies.family_parameters import with_learned
 from mvh.energies.sampled import Sampler, sampler_of
 from mvh.energies.structure import Structure, analyse
 from mvh.energies.tracing import FlatJaxpr, Step, run, trace
@@ -168,9 +169,8 @@ def bind(energy: Energy) -> BoundEnergy:
     def function(state: State) -> Array:
         return bind_inputs(state)(state)
 
-    return BoundEnergy(
-        function, program.visible, program.hidden, analyse(program), program.inputs, bind_inputs, sampler_of(energy)
-    )
+    visible, hidden = with_learned(energy, program.visible), with_learned(energy, program.hidden)
+    return BoundEnergy(function, visible, hidden, analyse(program), program.inputs, bind_inputs, sampler_of(energy))
 
 
 def _split_by_dependence(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:

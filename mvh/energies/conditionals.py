@@ -17,6 +17,7 @@ from numpyro.distributions import Distribution, MultivariateNormal
 
 from mvh.energies.base import Energy, State, check_names, checked_state, inputs_of, require_proper
 from mvh.energies.binding import BoundEnergy, assert_batch, bind
+from mvh.energies.family_parameters import with_learned
 from mvh.energies.structure import structure
 from mvh.families.base import Natural
 
@@ -69,7 +70,7 @@ def conditional(energy: Energy, name: str, state: Mapping[str, ArrayLike]) -> Di
     if forms[name].kind == "independent":
         natural, proper = naturals(energy, name, others)
         require_proper(proper, f"The conditional of {name!r}")
-        return family.distribution(natural)
+        return with_learned(energy, {name: family})[name].distribution(natural)
     mean, scale, proper = _gaussian_conditional(energy, name, others)
     require_proper(proper, f"The conditional of {name!r}")
     return MultivariateNormal(mean, scale_tril=scale)

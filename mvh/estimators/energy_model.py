@@ -44,9 +44,10 @@ from mvh.inference.posterior import (
     is_exact,
 )
 from mvh.schema.schema import Schema, learn_schema, resolve
-from mvh.training.contrastive import Contrastive, with_default_sampler
+from mvh.training.contrastive import PCD, Contrastive, with_default_sampler
+from mvh.training.divergence import check_normalisable, check_start
+from mvh.training.exact_likelihood import ExactLikelihood
 from mvh.training.initializers import Initialization, Initializer, OwnMethod, Quality, initialize_terms, initializer_of
-from mvh.training.loop import check_normalisable
 
 SWEEPS = 20
 _CHECK_SWEEPS = 3
@@ -285,7 +286,10 @@ class EnergyModel(Estimator):
 
     def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, naive: bool) -> TrainConfig:
         """The engine's settings for training, then this model's, then the user's."""
-        default = default_config(energy, len(self.schema_.groups), quality, naive=naive)
+        incomplete = [name for name in data if data.has_missing(name)]
+        default = default_config(energy, len(self.schema_.groups), quality, naive=naive, incomplete=incomplete)
+        if self.sampler and isinstance(default.trainer, ExactLikelihood):  # It has no chains for the user's kernels.
+            default = dataclasses.replace(default, trainer=PCD())
         config = with_settings(self._train_config(default, energy), self).resolved(energy, data.n_rows)
         return dataclasses.replace(config, trainer=with_default_sampler(config.trainer, self.sampler))
 
@@ -302,8 +306,8 @@ class EnergyModel(Estimator):
         validation = self._validation
         split = validation_split(self.schema_, data, seed) if config.epochs is None and not validation else NO_SPLIT
         is_scored = bool(validation or len(split.held))
-        by_likelihood = is_scored and isinstance(config.trainer, Contrastive) and self.schema_.target is None
-        by_likelihood = by_likelihood and has_cheap_likelihood(blank, validation or data)
+        by_likelihood = isinstance(config.trainer, Contrastive | ExactLikelihood) and self.schema_.target is None
+        by_likelihood = by_likelihood and is_scored and has_cheap_likelihood(blank, validation or data)
         fitting = Fitting(
             self.schema_,
             data,
@@ -316,8 +320,10 @@ class EnergyModel(Estimator):
             validation=validation,
             callback=self.callback,
         )
+        begun = initial(split.held if len(split.held) else None)
+        check_start(begun, data)
         if is_scored and config.epochs is None:
-            stopped = fitting.stop_early(initial(split.held), split)
+            stopped = fitting.stop_early(begun, split)
             self.energy_ = fitting.refit(stopped, initial(None) if stopped.is_repeated else None)
             self.history_ = stopped.history
             validated = stopped.model, fitting.scored_rows(split)
@@ -327,7 +333,7 @@ class EnergyModel(Estimator):
                     " penalty has had no effect. To train with the penalty anyway, set epochs."
                 )
         else:
-            self.energy_, self.history_ = fitting.train(initial(None))
+            self.energy_, self.history_ = fitting.train(begun)
             validated = (self.energy_, validation) if validation else None  # type: ignore[assignment]
         check_normalisable(self.energy_, int(self.history_["step"].max(initial=0)), data)
         if self.epochs != 0:

@@ -23,11 +23,13 @@ from mvh.estimators.checks import progress_bar
 from mvh.estimators.train_config import TrainConfig
 from mvh.inference import ais, posterior
 from mvh.inference.fixed_totals import multinomial_views
+from mvh.inference.partition import log_partition
 from mvh.inference.plan import graph_of
 from mvh.schema.schema import Schema
 from mvh.training import multihost
 from mvh.training.batches import BatchLoader
 from mvh.training.contrastive import base_from_moments, can_sum_out_hidden
+from mvh.training.exact_likelihood import is_cheap
 from mvh.training.loop import TrainLoop, TrainState
 from mvh.training.sharding import chosen_devices, spans_processes
 
@@ -83,13 +85,14 @@ def validation_split(schema: Schema, data: Encoded, seed: int, longest: int = 40
 def _one_fold(grouping: Grouping, seed: int, longest: int) -> np.ndarray:
     """The sorted positions of a fold, thinned. Without groups, this takes no memory for each row."""
     n = grouping.n_rows
-    rng = np.random.default_rng(seed)
     if grouping.labels is not None:
+        # The labels are themselves a seeded permutation. The same stream would undo it, and choose the lowest rows.
+        rng = np.random.default_rng([seed, 1])
         chosen = rng.permutation(grouping.n_units)[: min(max(grouping.n_units // _FOLDS, 1), MOST_VALIDATION_ROWS)]
         rows = np.flatnonzero(np.isin(grouping.units(), chosen))
         return rows[:: -(-len(rows) // MOST_VALIDATION_ROWS)]
     if not grouping.serial:
-        return np.sort(rng.choice(n, min(n // _FOLDS, MOST_VALIDATION_ROWS), replace=False))
+        return np.sort(np.random.default_rng(seed).choice(n, min(n // _FOLDS, MOST_VALIDATION_ROWS), replace=False))
     run = min(max(n // (10 * _FOLDS), 1), longest)
     period = _FOLDS * run
     offset = seed % _FOLDS * run
@@ -120,7 +123,8 @@ def has_cheap_likelihood(energy: Energy, data: Data) -> bool:
 def likelihood_per_entry(energy: Energy, held: Data) -> float:
     """The mean log-likelihood of an observed entry, in nats; minus infinity for an energy that is no distribution.
 
-    Outside the exact case, incomplete rows are left out, and log Z is annealed with the same random numbers each time.
+    Outside the exact case, incomplete rows are left out. A costly log Z is annealed, with the same random numbers each
+    time.
     """
     moments = Encoded(held).marginals()
     try:
@@ -128,8 +132,11 @@ def likelihood_per_entry(energy: Energy, held: Data) -> float:
             rows = posterior.exact_log_likelihood(energy, held, moments.means)
         elif (complete := _complete(held)).any():
             held = {name: x[complete] for name, x in held.items()}
-            with jax.default_matmul_precision("highest"):
-                log_z = ais.estimate(_log_weights(energy, moments, len(complete))).value
+            if is_cheap(energy):
+                log_z = log_partition(jax.random.key(0), energy, method="exact").value
+            else:
+                with jax.default_matmul_precision("highest"):
+                    log_z = ais.estimate(_log_weights(energy, moments, len(complete))).value
             rows = -np.asarray(free_energy(energy, held), float) - log_z
         else:
             return -math.inf

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import optax
@@ -18,6 +18,7 @@ from mvh.inference.mean_field import applies
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import CD, PCD, ParallelTempering
+from mvh.training.exact_likelihood import ExactLikelihood, is_cheap
 from mvh.training.initializers import Quality, n_parameters
 from mvh.training.optimizers import adam_on_loadings, decayed_adam
 from mvh.training.prediction import MultiPrediction
@@ -92,8 +93,10 @@ class TrainConfig:
         return dataclasses.replace(config, optimizer=decayed_adam(decay))
 
 
-def default_config(energy: Energy, n_views: int, quality: Quality = "random", *, naive: bool = False) -> TrainConfig:
-    """The settings that suit an energy's derived structure and the quality of its initialiser."""
+def default_config(
+    energy: Energy, n_views: int, quality: Quality = "random", *, naive: bool = False, incomplete: Collection[str] = ()
+) -> TrainConfig:
+    """The settings that suit an energy's structure, its initialiser's quality and its `incomplete` blocks."""
     graph = graph_of(energy)
     exact = is_exact(energy)
     warm = quality != "random"
@@ -108,7 +111,7 @@ def default_config(energy: Energy, n_views: int, quality: Quality = "random", *,
         rate = 2e-4 if quality == "fitted" else 1e-3 if exact else 3e-3
     affordable = max(_WORK / (4000 * n_parameters(energy)), 1000)
     config = TrainConfig(
-        _likelihood_trainer(energy),
+        ExactLikelihood() if not naive and is_cheap(energy, incomplete) else _likelihood_trainer(energy),
         decayed_adam(0.0),
         rate=rate,
         average=True,

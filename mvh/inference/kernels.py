@@ -334,14 +334,16 @@ class SiteGibbs(GenericKernel):
 
     def move(self, key: Array, family: Family, energy: BlockEnergy, x: Array, free: Array) -> Array:
         values = jnp.asarray(family.values(), x.dtype)
-        log_base = family.log_base(values).reshape(len(values))
+        # A learned option gives each unit a base measure of its own.
+        every = values.reshape(len(values), *(1,) * len(family.unit_shape), *values.shape[1:])
+        log_bases = family.log_base(jnp.broadcast_to(every, (len(values), *x.shape))).reshape(len(values), -1)
 
         def update(units: Array, i: Array) -> tuple[Array, Array]:
             energies = bounded_map(
                 lambda value: energy(units.at[i].set(value).reshape(x.shape)), values, elements=ROWS * x.size
             )
             # A chain that starts in a forbidden region moves at random until it leaves that region.
-            logits = log_base - jnp.where(jnp.all(energies == jnp.inf), 0, energies)
+            logits = log_bases[:, i] - jnp.where(jnp.all(energies == jnp.inf), 0, energies)
             drawn = values[jax.random.categorical(jax.random.fold_in(key, i), logits - logits.max())]
             is_free = free.ravel()[i]
             proper = ~is_free | jnp.all(energies > -jnp.inf)
@@ -369,7 +371,8 @@ class CountMetropolis(GenericKernel):
             i, jump, log_uniform = move
             count = jnp.maximum(counts[i] + jump, 0)
             proposed = energy(counts.at[i].set(count).reshape(x.shape))
-            log_ratio = current - proposed + family.log_base(count) - family.log_base(counts[i])
+            new, old = (family.log_base(jnp.full(x.shape, value)).ravel()[i] for value in (count, counts[i]))
+            log_ratio = current - proposed + new - old
             accept = free.ravel()[i] & (counts[i] + jump >= 0) & jnp.isfinite(proposed) & (log_ratio > log_uniform)
             return (counts.at[i].set(jnp.where(accept, count, counts[i])), jnp.where(accept, proposed, current)), None
 

@@ -22,6 +22,7 @@ from jax import Array
 from mvh._encoded import n_rows
 from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.energies.binding import BoundEnergy, bind
+from mvh.energies.family_parameters import with_learned
 from mvh.energies.marginals import summed_out
 from mvh.families import Gaussian
 from mvh.families.base import Natural, extra_of
@@ -179,7 +180,7 @@ class StackedSolver:
         changes: list[Array] = []
         for layer, solver in zip(stack.parts, solvers, strict=True):
             state, mask = layer.initial_state(levels[layer.level])
-            views = layer.energy.visible
+            views = with_learned(layer.energy, layer.energy.visible)
             needs_all = calibrated and layer.level == 0
             with_variance = tuple(name for name, f in views.items() if needs_all or not isinstance(f, Gaussian))
             state, natural, variances, change = solver.infer(state, mask, sweeps, with_variance)

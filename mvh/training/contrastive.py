@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State
 from mvh.energies.binding import BoundEnergy, bind
+from mvh.energies.family_parameters import learned_log_base
 from mvh.energies.marginals import summed_out
 from mvh.energies.sampled import Sampler, with_sampler
 from mvh.families.base import positive_integer
@@ -293,20 +294,22 @@ def _mean_energy(energy: BoundEnergy, state: State) -> Array:
     """
     state = jax.lax.stop_gradient(state)
     if not can_sum_out_hidden(energy):
-        return jax.vmap(energy)(state).mean()
+        return jax.vmap(lambda example: energy(example) - learned_log_base(energy.blocks, example))(state).mean()
     structure = energy.structure
     at_mean = [
         name
         for name, family in energy.hidden.items()
         if (structure.degree([name]) <= 1 or not family.has_energy)
         and structure.neighbours[name].isdisjoint(energy.hidden)
+        and family.learned_option is None
     ]
     summed = [name for name in energy.hidden if name not in at_mean]
 
     def row_energy(example: State) -> Array:
         means = {name: energy.blocks[name].mean(energy.natural(name, example)) for name in at_mean}
         example = {**example, **jax.lax.stop_gradient(means)}
-        return summed_out(energy, summed, example) if summed else energy(example)
+        total = summed_out(energy, summed, example) if summed else energy(example)
+        return total - learned_log_base(energy.visible, example)
 
     return jax.vmap(row_energy)(state).mean()
 

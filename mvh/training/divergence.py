@@ -14,9 +14,10 @@ from jax import Array
 
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
+from mvh.energies.flat_jaxpr import run
 from mvh.energies.structure import structure
 from mvh.energies.terms import Unary, term_calls
-from mvh.energies.tracing import run, trace
+from mvh.energies.tracing import trace
 from mvh.errors import DivergenceError
 from mvh.families import Family, Poisson
 from mvh.inference.kernels import sweep

@@ -8,7 +8,7 @@ energy's own `initialize` method if it has one, and otherwise those that its ter
 import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,9 @@ from flax import nnx
 
 from mvh._encoded import Data, Encoded, Marginals
 from mvh.energies import terms
-from mvh.energies.base import Energy, State, inputs_of
+from mvh.energies.base import Energy, State
+from mvh.energies.family_parameters import keep_fields_in_range, match_families
+from mvh.energies.terms import term_calls
 from mvh.families import Bernoulli
 from mvh.families.base import Natural
 from mvh.inference.posterior import draws
@@ -177,6 +179,7 @@ class Initialization:
                 seen = ~np.isin(self.positions, [] if held_out is None else held_out)
                 self.initializer(energy, self.sample.take(seen))
             energy.constrain()
+            keep_fields_in_range(energy)
         return energy
 
     def estimate(self) -> tuple[Energy, Data]:
@@ -186,6 +189,7 @@ class Initialization:
         with jax.default_matmul_precision("highest"):
             corrections = self.initializer.estimate(energy, self.sample)
             energy.constrain()
+            keep_fields_in_range(energy)
         return energy, corrections
 
     def _matched(self) -> Energy:
@@ -237,6 +241,7 @@ def match_moments(energy: Energy, marginals: Marginals, n_rows: int) -> None:
                 mean = (n_rows * mean + 0.5 * family.mean(Natural(jnp.zeros(family.shape)))) / (n_rows + 0.5)
             term._start(family.match(mean, jnp.asarray(marginals.variances[block])))
             matched.add(block)
+    match_families(energy, marginals.means, marginals.variances)
 
 
 def make_sparse(energy: Energy, seed: int) -> None:
@@ -257,33 +262,3 @@ def make_sparse(energy: Energy, seed: int) -> None:
         for offset, block in zip((term.first_offset, term.second_offset), blocks, strict=True):
             if block in means:
                 offset[...] = means[block]
-
-
-class TermCall(NamedTuple):
-    """One call of a term inside `Energy.energy`."""
-
-    term: Any
-    blocks: list[str | None]
-    """For each argument, the block that it is, or None for any other value."""
-
-
-def term_calls(energy: Energy) -> list[TermCall]:
-    """The calls of the energy's own terms, found by tracing it once."""
-    calls = []
-    own = {id(node) for _, node in nnx.iter_graph(energy)}
-
-    def trace(state: State) -> None:
-        names = {id(x): name for name, x in state.items()}
-
-        def record(term: nnx.Module, *values: jax.Array) -> None:
-            calls.append(TermCall(term, [names.get(id(x)) for x in values]))
-
-        token = terms.listener.set(record)
-        try:
-            energy.energy(state)
-        finally:
-            terms.listener.reset(token)
-
-    blocks = {**inputs_of(energy), **energy.blocks}
-    jax.eval_shape(trace, {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in blocks.items()})
-    return [call for call in calls if id(call.term) in own]

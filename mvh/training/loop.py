@@ -6,7 +6,6 @@ between chunks.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,18 +17,14 @@ from flax import nnx
 from jax import Array
 
 from mvh._snapshot import Snapshot
-from mvh.energies.base import Energy, State, inputs_of, total_penalty
-from mvh.energies.binding import bind
+from mvh.energies.base import Energy, inputs_of, total_penalty
+from mvh.energies.family_parameters import keep_fields_in_range
 from mvh.energies.structure import structure
-from mvh.errors import DivergenceError
 from mvh.families.base import positive_integer
-from mvh.inference.gibbs import init_state
-from mvh.inference.kernels import sweep
-from mvh.inference.normalisability import check_couplings
 from mvh.inference.precision import precise_if_factorising
-from mvh.inference.solver import with_hidden
 from mvh.training import multihost
 from mvh.training.batches import Batch, BatchLoader, batch_at, checked_streams
+from mvh.training.divergence import check_normalisable, divergence_error
 from mvh.training.freezing import feeds_stop_gradient, keep_frozen
 from mvh.training.multihost import pooled
 from mvh.training.sharding import DataParallel, Devices, chosen_devices, devices_holding, spans_processes, unreplicate
@@ -44,11 +39,6 @@ _CHUNK_STEPS = 100
 
 _MAX_LOSS = 1e15
 """A loss beyond this counts as divergence: its square is close to overflowing in float32."""
-
-_REMEDY = (
-    "Lower the learning rate, standardise the data, use Bernoulli hidden units, or bound the couplings between"
-    " unbounded blocks in the energy's constrain()."
-)
 
 
 def train(
@@ -194,9 +184,12 @@ class TrainLoop:
             healthy = np.abs(losses) < _MAX_LOSS
             healthy[-1] &= bool(finite)
             if not healthy.all():
-                bad = int(np.argmin(healthy))
-                earlier, _, _ = run(max(bad - 1, 0))  # Replay the chunk up to before the update that did the harm.
-                raise _divergence_error(first + bad + 1, unreplicate(earlier.model), loader.batch(first + bad))
+                raise divergence_error(
+                    first,
+                    losses[: np.argmin(healthy) + 1],
+                    lambda n, run=run: unreplicate(run(n)[0].model),  # type: ignore[misc]
+                    loader.batch,
+                )
             yield state, losses
 
     @functools.cached_property
@@ -292,6 +285,7 @@ def _constrain(model: Model) -> None:
     """Call a model's `constrain` at full precision. A projection may factorise a matrix even if the energy doesn't."""
     with jax.default_matmul_precision("highest"):
         model.constrain()
+        keep_fields_in_range(model)
 
 
 def refuse_shared_parameters(model: nnx.Module) -> None:
@@ -307,59 +301,3 @@ def refuse_shared_parameters(model: nnx.Module) -> None:
                 f"{type(model).__name__} holds one parameter as both {first} and {path}. To tie weights, store them"
                 " once and use them twice in the energy."
             )
-
-
-def check_normalisable(energy: Energy, step: int, data: Mapping[str, Any] | None = None) -> None:
-    """Raise DivergenceError if a trained energy provably has no finite normaliser, although its conditionals all exist.
-
-    NoisyReLU units are a sampling rule with no energy, so there is nothing to check in a model that has them.
-
-    Args:
-        energy: The trained model.
-        step: The number of steps taken, for the message.
-        data: The training rows. An energy with inputs is checked at those of the first and the last row.
-    """
-    blocks = energy.blocks
-    graph = structure(energy)
-    unbounded = [name for name, family in blocks.items() if not family._is_bounded]
-    coupled = any(a in graph.neighbours[b] for a, b in itertools.combinations(unbounded, 2))
-    coupled |= any(graph.form[name].kind == "gaussian" for name in unbounded)
-    if not coupled or energy._normalisable or any(not family.has_energy for family in blocks.values()):
-        return
-    state = init_state(jax.random.key(0), energy, 2)
-    if data is not None:
-        for name in inputs_of(energy):
-            state[name] = jnp.nan_to_num(data[name][np.array([0, len(data[name]) - 1])])
-    try:
-        check_couplings(energy, state)
-    except DivergenceError as error:
-        raise DivergenceError(f"Training diverged by step {step}. {error}") from None
-
-
-def _divergence_error(step: int, model: Model, batch: Batch) -> DivergenceError:
-    """The error for a run that failed at `step`, given the model from just before.
-
-    It names the block whose values blow up first in Gibbs sweeps from the batch. For a model that is not an energy, it
-    names the block with the largest value in the batch.
-    """
-    if isinstance(model, Energy):
-        sizes = {name: np.nan_to_num(x, nan=np.inf) for name, x in _largest_values(model, batch.values).items()}
-        order = [name for group in structure(model).groups for name in group]
-        name = min(order, key=lambda name: (np.sum(sizes[name] < 1e6), -sizes[name][-1]))
-    else:
-        name = max(batch.values, key=lambda name: np.abs(batch.values[name]).max())
-    return DivergenceError(f"Training diverged at step {step}, in block {name!r}. {_REMEDY}")
-
-
-@jax.jit
-@precise_if_factorising
-def _largest_values(energy: Energy, values: State) -> State:
-    """Block -> (20,): its largest absolute value after each of 20 sweeps that start from these rows."""
-    bound = bind(energy)
-
-    def step(state: State, key: Array) -> tuple[State, State]:
-        state = sweep(key, bound, state)
-        return state, {name: jnp.abs(state[name]).max() for name in bound.blocks}
-
-    start = jax.vmap(lambda row: with_hidden(bound.hidden, row, {})[0])(values)
-    return jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 20))[1]

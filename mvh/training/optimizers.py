@@ -13,9 +13,8 @@ from flax import nnx
 from jax import Array
 
 from mvh.energies.base import Energy
-from mvh.energies.terms import Coupling, Unary
+from mvh.energies.terms import Coupling, Unary, term_calls
 from mvh.families import Gaussian
-from mvh.training.initializers import term_calls
 
 _FAST = 4.0
 """Hidden biases and log-variances must move by several units, and weights by a tenth, so their steps are longer."""

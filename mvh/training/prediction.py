@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mvh.energies.base import Energy, State
+from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.binding import bind
+from mvh.energies.family_parameters import with_learned
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
 from mvh.inference.fixed_totals import allow_missing_counts, multinomial_views
@@ -81,6 +82,7 @@ class MultiPrediction(Trainer):
     def loss(self, key: Array, energy: Energy, carry: Carry, batch: Batch) -> tuple[Array, Carry]:
         task_key, noise_key, likelihood_key = jax.random.split(key, 3)
         bound = allow_missing_counts(bind(energy))
+        views = with_learned(energy, energy.visible)
         plan = gibbs_plan(bound)
         # With one task for the whole batch, its rows can share one factorisation.
         shared = bool(plan.dense) and batch.gaps.keys().isdisjoint((*plan.dense, *plan.diagonal))
@@ -108,7 +110,7 @@ class MultiPrediction(Trainer):
                     precision = jax.lax.stop_gradient(naturals[name].precision)
                     naturals[name] = Natural(means[name] * precision, precision)
             for name, variance in variances.items():
-                naturals[name] = energy.visible[name].match(means[name], variance + 1e-4 * batch.variances[name])
+                naturals[name] = views[name].match(means[name], variance + 1e-4 * batch.variances[name])
             return {name: naturals[name] for name in free}, change
 
         values = _corrupt(noise_key, energy.visible, batch, free, self.noise)
@@ -117,7 +119,7 @@ class MultiPrediction(Trainer):
             frozen = allow_missing_counts(bind(jax.lax.stop_gradient(energy)))
             values |= solve_rows(frozen, (), burn_in, free, values)
         predicted, change = solve_rows(bound, (), predict, free, values)
-        loss = prediction_loss(energy.visible, predicted, batch, masked, by_width=iterates)
+        loss = prediction_loss(views, predicted, batch, masked, by_width=iterates)
         loss += _CHANGE_WEIGHT * jnp.mean(change**2) if iterates else change.mean()
         if self.likelihood:
             likelihood_loss, carry = self.likelihood.loss(likelihood_key, energy, carry, batch)
@@ -139,7 +141,8 @@ class StackedPrediction(Trainer):
     def loss(self, key: Array, stack: StackedEnergy, carry: Carry, batch: Batch) -> tuple[Array, Carry]:  # type: ignore[override]
         task_key, noise_key = jax.random.split(key)
         solver = StackedSolver(stack)
-        blocks = stack.visible
+        bottom = [layer.energy for layer in stack.parts if layer.level == 0]
+        blocks = Blocks({name: f for energy in bottom for name, f in with_learned(energy, energy.visible).items()})
         # With one task for the whole batch, its rows can share their factorisations.
         shared = any(gibbs_plan(graph_of(layer.energy)).dense for layer in stack.parts)
         masked = draw_tasks(task_key, blocks, batch, self.entries, shared=shared)

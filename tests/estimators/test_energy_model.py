@@ -78,14 +78,14 @@ def test_the_annealed_held_out_likelihood_agrees_with_enumeration():
 
 @pytest.mark.parametrize(
     ("case", "views", "trainer"),
-    [("bernoulli", 2, mvh.MultiPrediction), ("bernoulli", 1, mvh.PCD), ("network", 2, mvh.PCD)],
+    [("bernoulli", 2, mvh.MultiPrediction), ("bernoulli", 1, mvh.ExactLikelihood), ("network", 2, mvh.PCD)],
 )
 def test_the_default_trainer(case, views, trainer):
     assert type(default_config(CASES[case].build(), views).trainer) is trainer
 
 
 def test_a_single_view_with_many_hidden_units_is_tempered():
-    energy = Wings({"x": G}, rngs=nnx.Rngs(0), n_hidden=9)
+    energy = Wings({"x": G}, rngs=nnx.Rngs(0), n_hidden=40)
     assert type(default_config(energy, 1).trainer) is mvh.ParallelTempering
 
 

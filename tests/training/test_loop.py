@@ -88,15 +88,15 @@ def test_each_epoch_holds_every_row_once_wherever_the_stream_is_entered(n, size,
     np.testing.assert_array_equal(loader.batch(first).values["x"], stream[first])
 
 
-def test_a_runaway_names_the_step_the_block_and_a_remedy():
+def test_a_runaway_names_the_step_the_parameter_and_a_remedy():
     """The mean is multiplied by -9 each step, so the loss passes 1e15 at the ninth."""
-    with pytest.raises(mvh.DivergenceError, match=r"at step 9, in block 'x'\. Lower the learning rate"):
+    with pytest.raises(mvh.DivergenceError, match=r"at step 9\. The loss .* parameter, mean, .*Lower the learning"):
         train(Squares({"x": G}), optimizer=optax.sgd(10.0), steps=50)
 
 
 @pytest.mark.parametrize(
     ("trainer", "message"),
-    [(mvh.PCD(), r"at step 1, in block '[xh]'.*bound the couplings"), (mvh.CD(), r"by step 7.*\['x', 'h'\].*Bound")],
+    [(mvh.PCD(), r"at step 1\..*\['x', 'h'\].*Bound"), (mvh.CD(), r"by step 7.*\['x', 'h'\].*Bound")],
     ids=["PCD", "CD"],
 )
 def test_an_improper_gaussian_coupling_is_never_returned(trainer, message):
