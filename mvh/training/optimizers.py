@@ -48,6 +48,8 @@ def adam_on_loadings(energy: Energy, decay: float) -> optax.GradientTransformati
     log_variances: dict[str | None, str] = {}
     fast = set()
     for term, (block, *_) in (call for call in calls if isinstance(call.term, Unary)):
+        if block is None:
+            continue
         if block in energy.hidden and energy.hidden[block].n_values:
             fast.add(f"{paths[id(term)]}/bias")
         elif block in energy.visible and isinstance(energy.visible[block], Gaussian) and _learns(term, "log_variance"):

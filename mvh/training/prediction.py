@@ -95,10 +95,10 @@ class MultiPrediction(Trainer):
         n_burn_in = jax.random.randint(jax.random.fold_in(task_key, 1), (), 0, self.burn_in + 1)
 
         def burn_in(solver: Solver, free: State, values: State) -> State:
-            state, free = with_hidden(energy.hidden, values, free)
+            state, all_free = with_hidden(energy.hidden, values, free)
             if solver.exact:
                 return state
-            return MeanField(solver, solver.factorise(free), free, naive=False).burn_in(state, n_burn_in)
+            return MeanField(solver, solver.factorise(all_free), all_free, naive=False).burn_in(state, n_burn_in)
 
         def predict(solver: Solver, free: State, values: State) -> tuple[dict[str, Natural], Array]:
             initial, all_free = with_hidden(energy.hidden, values, free)
@@ -108,6 +108,7 @@ class MultiPrediction(Trainer):
                 if isinstance(energy.visible[name], Gaussian):
                     # A factor's variance leaves out that of the hidden units, so errors would set it too high.
                     precision = jax.lax.stop_gradient(naturals[name].precision)
+                    assert precision is not None
                     naturals[name] = Natural(means[name] * precision, precision)
             for name, variance in variances.items():
                 naturals[name] = views[name].match(means[name], variance + 1e-4 * batch.variances[name])
