@@ -78,7 +78,7 @@ def test_the_annealed_held_out_likelihood_agrees_with_enumeration():
 
 @pytest.mark.parametrize(
     ("case", "views", "trainer"),
-    [("bernoulli", 2, mvh.MultiPrediction), ("bernoulli", 1, mvh.ExactLikelihood), ("network", 2, mvh.PCD)],
+    [("bernoulli", 2, mvh.MultiPrediction), ("bernoulli", 1, mvh.ExactLikelihood), ("network", 1, mvh.PCD)],
 )
 def test_the_default_trainer(case, views, trainer):
     assert type(default_config(CASES[case].build(), views).trainer) is trainer

@@ -1,4 +1,4 @@
-"""The experiments on class columns and on devices, at the size of --quick."""
+"""The experiments on class columns, on declared energies and on devices, at the size of --quick."""
 
 import importlib
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 
-def quick_run(name, monkeypatch, folder):
+def quick_run(name, monkeypatch, folder, *more):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
-    importlib.import_module(name).main(["--quick", "--out", str(folder)])
+    importlib.import_module(name).main(["--quick", "--out", str(folder), *more])
     return pd.read_csv(folder / "results.csv").set_index("metric")["value"]
 
 
@@ -20,3 +20,7 @@ def test_class_columns_are_scored_beside_their_peers(monkeypatch, tmp_path):
 def test_the_default_device_agrees_with_the_cpu(monkeypatch, tmp_path):
     found = quick_run("accelerator", monkeypatch, tmp_path)
     assert found["score, device"] > 0.1 and found["likelihood, nats apart"] < 0.01
+
+
+def test_a_declared_energy_predicts_what_enumeration_gives(monkeypatch, tmp_path):
+    assert quick_run("declared", monkeypatch, tmp_path, "--only", "enumeration")["largest gap"] < 1e-3
