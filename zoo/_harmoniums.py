@@ -88,10 +88,8 @@ class HarmoniumModel(EnergyModel):
         plan = selection.plan
         sizes = {asked.argument: plan.n_shared, "n_private": plan.n_private, "n_prototypes": plan.n_prototypes}
         self.options_ = self._accepted(sizes | ({"label": label} if label else {}) | {"hidden_family": family})
-        if not self.Energy.__module__.startswith("mvh.zoo."):
-            return ModelSpec(self.options_)  # It may be more than the term, so it is initialised as any energy is.
         blank: Any = self._build()
-        return ModelSpec(self.options_, FactorInitializer(blank, blank.factors, selection, is_whole=True))
+        return ModelSpec(self.options_, FactorInitializer(blank, blank.factors, selection))
 
     def _feature_sizes(self) -> dict[str, int]:
         # The mixture's responsibilities would be up to thousands of columns, and the other units' means reflect them.

@@ -18,6 +18,7 @@ from mvh.energies.base import Blocks, has_penalty, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.sampled import with_sampler
 from mvh.energies.structure import structure
+from mvh.energies.tracing import AsWritten, trace
 from mvh.estimators import checks, queries, scoring, trained
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
@@ -287,7 +288,10 @@ class EnergyModel(Estimator):
     def _config(self, energy: BaseEnergy, quality: Quality, data: Encoded, *, naive: bool) -> TrainConfig:
         """The engine's settings for training, then this model's, then the user's."""
         incomplete = [name for name in data if data.has_missing(name)]
-        default = default_config(energy, len(self.schema_.groups), quality, naive=naive, incomplete=incomplete)
+        # Naive mean field knows the structure of the energy as it is written, without its one-hot units linearised.
+        analysed = AsWritten(energy) if naive and trace(energy).linearised else energy
+        n_views = len(self.schema_.groups)
+        default = default_config(analysed, n_views, quality, naive=naive, incomplete=incomplete, trainer=self.trainer)
         if self.sampler and isinstance(default.trainer, ExactLikelihood):  # It has no chains for the user's kernels.
             default = dataclasses.replace(default, trainer=PCD())
         config = with_settings(self._train_config(default, energy), self).resolved(energy, data.n_rows)
@@ -422,7 +426,14 @@ class EnergyModel(Estimator):
         earlier = self._earlier_fit()
         start, quality = (self._warm_energy(earlier, data), self._quality) if earlier else self._given_energy(data)
         self._record_inputs(start, data)
-        self._plan_inference(start, naive=is_layer)
+        origin = trained.origin_of(earlier["energy_"] if earlier else self._instance())
+        naive = is_layer or (origin is not None and origin.is_naive)
+        self._plan_inference(start, naive=naive)
+        if is_layer and origin is not None and not (origin.is_naive or is_exact(start) or self._asks_for_steps()):
+            checks.warn(
+                "This energy was trained outside a stack, and a stack infers by a simpler mean field, so its answers"
+                " may be much worse here. Set the layer's epochs to train it further, or fine-tune the stack."
+            )
         digest = energy_digest(start)
         if self._instance() is not None and not (self._asks_for_steps() and self.epochs != 0):
             check_normalisable(start, 0, data)
@@ -432,12 +443,12 @@ class EnergyModel(Estimator):
             self._report_no_steps()
         else:
             quality = quality or initializer_of(start, data, self._target_blocks()).quality
-            config = self._config(start, quality, data, naive=is_layer)
+            config = self._config(start, quality, data, naive=naive)
             # With one seed, a series of short fits would see the same batches and the same noise every time.
             seed = (self.seed_ + int(digest[:8], 16)) % 2**31
             self._take_steps(start, lambda held_out: start, config, data, checkpoint, seed)
-        if not earlier or energy_digest(self.energy_) != digest:
-            self._corrections = {}
+        is_unchanged = origin and origin.schema.views is self.schema_.views and energy_digest(self.energy_) == digest
+        self._corrections = origin.corrections if origin and is_unchanged else {}
         self._record_fit(quality)
         return quality or "warm"
 
@@ -490,7 +501,11 @@ class EnergyModel(Estimator):
         """Keep what a later fit needs in order to begin from `energy_`."""
         self._quality = quality
         self._fitted_with = self._defining_arguments()
-        trained.record_origin(self.energy_, trained.Origin(self.schema_, self.options_, quality))
+        trained.record_origin(self.energy_, self._origin())
+
+    def _origin(self) -> trained.Origin:
+        is_naive = self._fitted_inference == FIRST_RELEASE
+        return trained.Origin(self.schema_, self.options_, self._quality, is_naive, self._corrections)
 
     def _record_restored_fit(self, quality: Quality | None, changed: Mapping[str, Any]) -> None:
         """`_record_fit` for a loaded or copied model. `changed` has the old values of arguments that were set since."""
@@ -498,7 +513,7 @@ class EnergyModel(Estimator):
         self._fitted_with = {**self._fitted_with, **changed}
         instance = self._instance()
         if instance is not None and "energy" not in changed and trained.origin_of(instance) is None:
-            trained.record_origin(instance, trained.Origin(self.schema_, self.options_, quality))
+            trained.record_origin(instance, self._origin())
 
     # Judging a fit.
 

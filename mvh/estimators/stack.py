@@ -45,7 +45,14 @@ TUNED_SWEEPS = 3
 
 _LONGEST_RUN = 16
 """The most consecutive rows of a series that are held out together."""
-_OF_THE_STACK = {"families": None, "scale": True, "target": None, "devices": None, "checkpoint": None}
+_OF_THE_STACK = {
+    "inference": None,
+    "families": None,
+    "scale": True,
+    "target": None,
+    "devices": None,
+    "checkpoint": None,
+}
 """The arguments that only the stack may set, and the defaults that its layers must keep."""
 
 

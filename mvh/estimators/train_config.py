@@ -94,9 +94,18 @@ class TrainConfig:
 
 
 def default_config(
-    energy: Energy, n_views: int, quality: Quality = "random", *, naive: bool = False, incomplete: Collection[str] = ()
+    energy: Energy,
+    n_views: int,
+    quality: Quality = "random",
+    *,
+    naive: bool = False,
+    incomplete: Collection[str] = (),
+    trainer: Trainer | None = None,
 ) -> TrainConfig:
-    """The settings that suit an energy's structure, its initialiser's quality and its `incomplete` blocks."""
+    """The settings that suit an energy's structure, its initialiser's quality and its `incomplete` blocks.
+
+    `trainer` is the user's, if there is one. It is not among the results, but it has a say in the rate.
+    """
     graph = graph_of(energy)
     exact = is_exact(energy)
     warm = quality != "random"
@@ -133,7 +142,8 @@ def default_config(
         return config
     if exact or naive:
         return dataclasses.replace(config, trainer=MultiPrediction(likelihood=PCD()), prior=100.0)
-    return dataclasses.replace(config.by_prediction(n_views), rate=0.6 * rate)
+    predicts = trainer is None or isinstance(trainer, MultiPrediction)
+    return dataclasses.replace(config.by_prediction(n_views), rate=0.6 * rate if predicts else rate)
 
 
 def _suits_prediction(energy: Energy, naive: bool) -> bool:

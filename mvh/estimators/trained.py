@@ -6,6 +6,7 @@ earlier encoding wherever that is known, and warns where it may be changing it.
 
 import functools
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,10 @@ class Origin(NamedTuple):
     schema: Schema
     options: dict[str, Any]
     quality: Quality | None
+    is_naive: bool
+    """Whether it answers by naive mean field, for which it may have been trained."""
+    corrections: Mapping[str, np.ndarray]
+    """Its initialiser's corrections to predicted variances."""
 
 
 _origins: dict[int, Origin] = {}

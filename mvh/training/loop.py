@@ -28,7 +28,7 @@ from mvh.training.divergence import check_normalisable, divergence_error
 from mvh.training.freezing import feeds_stop_gradient, keep_frozen
 from mvh.training.multihost import pooled
 from mvh.training.sharding import DataParallel, Devices, chosen_devices, devices_holding, spans_processes, unreplicate
-from mvh.training.trainer import Carry, Trainer, check_trainer
+from mvh.training.trainer import Carry, Trainer, adds_penalty, check_trainer
 
 Model = Any
 """An energy, or any Flax module with a `constrain` method that the trainer understands, such as a stack of energies."""
@@ -253,7 +253,7 @@ def take_steps(
 
         def loss(params: nnx.State) -> tuple[Array, Carry]:
             model = nnx.merge(graph, params, others, copy=True)
-            penalty = total_penalty(model)
+            penalty = 0.0 if adds_penalty(snapshot.value) else total_penalty(model)
             value, next_carry = snapshot.value.loss(keys[i], model, carry, batch)
             return value + penalty, next_carry
 

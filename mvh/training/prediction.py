@@ -45,6 +45,7 @@ class MultiPrediction(Trainer):
         weight: The weight of that trainer's loss per column. The prediction loss per column has weight 1.
     """
 
+    burn_in = 10  # A subclass's constructor needn't set it.
     _naive = False
     """Whether to train through naive mean field from its initial state, which is what a stack's inference uses."""
 

@@ -54,3 +54,12 @@ def check_trainer(trainer: object) -> None:
     """Raise ValueError unless this is an instance with `init` and `loss`."""
     if isinstance(trainer, type) or not (hasattr(trainer, "init") and hasattr(trainer, "loss")):
         raise ValueError(f"trainer must be an object with init and loss, such as mvh.PCD(); got {trainer!r}.")
+
+
+def adds_penalty(trainer: Any) -> bool:
+    """Whether a trainer's `loss`, or that of one that it holds, calls `penalty` itself. The loop then doesn't."""
+    codes = (getattr(vars(cls).get("loss"), "__code__", None) for cls in type(trainer).__mro__)
+    if any(code is not None and "penalty" in code.co_names for code in codes):
+        return True
+    held = (x for x in getattr(trainer, "__dict__", {}).values() if hasattr(x, "init") and hasattr(x, "loss"))
+    return any(map(adds_penalty, held))

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.base import clone
 import mvh
 from mvh.estimators.saving import named_arrays
 from mvh.extend import Initializer, ModelSpec
+from tests.saved.answers import answer, training_views
 from tests.training.helpers import DataEnergy, Squares, Wings, two_views
 
 pytestmark = pytest.mark.filterwarnings("ignore:On .* rows:mvh.FitWarning", "ignore:.*collapsed:mvh.FitWarning")
@@ -246,3 +248,35 @@ def test_loading_an_instance_never_guesses_its_arguments(tmp_path):
     assert mvh.load(path, energy=Shrunk).energy_.strength == 2
     with pytest.raises(ValueError, match="can't change an instance"):
         mvh.EnergyModel(energy, options={"strength": 1.0}, scale=False).fit(X)
+
+
+def test_a_wrapped_energy_keeps_the_inference_that_it_was_trained_for():
+    old = pickle.loads((Path(__file__).parents[1] / "saved" / "pickles-1" / "rbm.fitted.pickle").read_bytes())
+    wrapped = mvh.EnergyModel(old.energy_).fit(training_views())
+    assert wrapped.inference_ == "first_release"
+    assert_allclose(answer(wrapped, "mean"), answer(old, "mean"), atol=1e-6)
+
+
+def test_a_wrapped_energy_keeps_its_calibrated_deviations():
+    rng = np.random.default_rng(0)
+    angle = rng.uniform(0, 6, (120, 1))
+    views = {name: np.sin(angle * [1, 2, 3] + i) + 0.1 * rng.normal(size=(120, 3)) for i, name in enumerate("ab")}
+    model = mvh.zoo.MultiViewHarmonium(2, 1, random_state=0).fit(views)
+    assert np.any(model._corrections["b"])
+    wrapped = mvh.EnergyModel(model.energy_).fit(views)
+    assert_allclose(wrapped.predict(views, "b", return_std=True), model.predict(views, "b", return_std=True), atol=1e-5)
+
+
+def test_a_trainer_that_adds_the_penalty_itself_has_it_once():
+    class Hundred(Squares):
+        def penalty(self):
+            return 100.0
+
+    class OnlyPenalty:
+        def init(self, key, energy, batch):
+            return None
+
+        def loss(self, key, energy, carry, batch):
+            return jnp.asarray(energy.penalty()), carry
+
+    assert_allclose(descent(Hundred, trainer=OnlyPenalty(), epochs=1).fit(X).history_["loss"], 100)

@@ -179,14 +179,15 @@ class FactorInitializer(TermInitializer):
         energy: the energy as its constructor left it.
         term: the term, a submodule of it.
         selection: the result of model selection for the term's blocks.
-        is_whole: whether the energy is this term and nothing else. If not, the estimate is only a warm start.
+
+    Unless the energy is this term and nothing else, the estimate is only a warm start.
     """
 
-    def __init__(self, energy: Energy, term: FactorMixture, selection: Selection, *, is_whole: bool) -> None:
+    def __init__(self, energy: Energy, term: FactorMixture, selection: Selection) -> None:
         self.views = {name: family for name, family in energy.visible.items() if name in term.visible_names}
         hidden = {name: family for name, family in energy.hidden.items() if name in term.hidden_names}
         is_gaussian = all(isinstance(hidden[name], Gaussian) for name in term.units)
-        is_final = is_whole and is_gaussian and is_fully_estimated(self.views)
+        is_final = is_gaussian and is_fully_estimated(self.views) and _is_whole_energy(term, energy)
         super().__init__(energy, term, "fitted" if is_final else "warm")
         self.selection = selection
         self.score = selection.plan.score
@@ -260,7 +261,7 @@ def _(term: FactorMixture, energy: Energy, data: Encoded, target: tuple[str, ...
     private = dict(zip(term.views, term.n_private, strict=True))
     sizes = term.n_shared, private, term.n_prototypes
     selection = select(views, _blocks_of(data, views), *sizes, target, term.label, term.prune)
-    return FactorInitializer(energy, term, selection, is_whole=_is_whole_energy(term, energy))
+    return FactorInitializer(energy, term, selection)
 
 
 def _is_whole_energy(term: FactorMixture, energy: Energy) -> bool:
