@@ -120,6 +120,7 @@ class MeanField:
         # Factors whose neighbours are all held are right after one sweep. A second shows that nothing moves.
         moving = set(self.solver.moving)
         uncoupled = all(self.neighbours[name] & moving <= blocks for blocks in self.factors.values() for name in blocks)
+        uncoupled = uncoupled and not any(map(self._is_generic, self.names))  # A linearised update is only a step.
         state = fill_partial_counts(self.energy, state, self.free, self.names)
         covariances = {name: jnp.zeros_like(state[name]) for name in self.pairs}
         initial = {name: state[name] for name in self.names}, state, covariances
