@@ -120,7 +120,7 @@ def test_rows_share_a_factorisation_that_the_inputs_leave_alone():
     def factorised(energy):
         values, free = {"u": INPUTS, "x": INPUTS}, {"x": np.ones(2, bool)}
         text = posterior._run.trace(
-            posterior._Job(posterior._exact_moments, (1, ())), frozenset(), energy, values, free, None
+            posterior._Job(posterior._exact_moments, (1, ())), frozenset(), energy, values, free, None, 0
         ).jaxpr.pretty_print()
         return next(line for line in text.splitlines() if "= cholesky" in line)
 

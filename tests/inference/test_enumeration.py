@@ -167,8 +167,10 @@ def test_the_limit_and_the_methods_that_are_insisted_on():
     assert choose_method(rbm(17)) == "mean_field" and choose_method(rbm(17), "exact", held={"x"}) == "exact"
     with pytest.raises(ValueError, match="65,536 states"):
         choose_method(rbm(17), "exact")
-    with pytest.raises(ValueError, match=r"inference='mean_field' can't.*multiply each other"):
-        choose_method(solved("lateral binary")[0], "mean_field")
+    assert choose_method(solved("lateral binary")[0], "mean_field") == "mean_field"  # It is linearised.
+    counts = Formula(lambda p, x, h: x.sum() ** 2 + x.sum() * h.sum(), {"x": mvh.Poisson(2)}, {"h": mvh.Bernoulli(2)})
+    with pytest.raises(ValueError, match="inference='mean_field' can't"):
+        choose_method(counts, "mean_field")
     with pytest.raises(ValueError, match="inference must be 'exact', 'mean_field', 'gibbs' or None"):
         posterior(WIDE, inference="Gibbs")
     with pytest.raises(ValueError, match="inference='exact' can't"):

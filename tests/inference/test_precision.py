@@ -64,7 +64,8 @@ class Filtered(mvh.Energy):
     ],
 )
 def test_every_product_and_convolution_asks_for_the_highest_precision(family, call, tmp_path):
-    energy, before = Filtered(family), jax.config.values["jax_dump_ir_to"]
+    own_class = type("Own", (Filtered,), {})  # Two cases that share a program would otherwise lower it once.
+    energy, before = own_class(family), jax.config.values["jax_dump_ir_to"]
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:
         call(energy)

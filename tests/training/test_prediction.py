@@ -8,7 +8,7 @@ from scipy import stats
 import mvh
 from mvh.families import Natural
 from mvh.training.prediction import draw_tasks, prediction_loss
-from tests.energies.helpers import CASES, B, Formula, G, half
+from tests.energies.helpers import B, Formula, G, half
 from tests.training.helpers import KEY, Wings, one_batch
 
 
@@ -49,8 +49,16 @@ def test_training_finds_the_regression_of_each_view_on_the_other_despite_missing
 
 def test_refusals():
     data = {"x": np.zeros((4, 2), "float32")}
-    network, wings = CASES["network"].build(), Wings({"x": G}, rngs=nnx.Rngs(0))
+
+    class Crowded(mvh.Energy):
+        def __init__(self):
+            self.visible = {"x": mvh.Poisson(2)}
+
+        def energy(self, s):
+            return s["x"].sum() ** 2
+
+    counts, wings = Crowded(), Wings({"x": G}, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"no closed form.*mvh\.PCD"):
-        mvh.MultiPrediction().init(KEY, network, one_batch(network, data))
+        mvh.MultiPrediction().init(KEY, counts, one_batch(counts, data))
     with pytest.raises(ValueError, match="entries must be from 0 to 1"):
         mvh.MultiPrediction(entries=2).init(KEY, wings, one_batch(wings, data))
