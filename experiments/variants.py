@@ -5,7 +5,7 @@
   gaps    SpikeSlabHarmonium fills gaps in Corel5k's colour autocorrelograms
   digits  ConvolutionalHarmonium reads mfeat's 16 x 15 pictures, on the split of benchmark.py
 
-Choose among them with --only. docs/explanation/models.md has the figures.
+Choose among them with --only. docs/explanation/results.md has the figures.
 """
 
 import argparse
