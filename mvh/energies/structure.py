@@ -328,5 +328,5 @@ def _describe_conditional(family: Family, form: Form) -> str:
     if family.has_fixed_total:
         return "no closed form: Metropolis exchanges of tokens"
     if not family.discrete:
-        return "no closed form: Metropolis-adjusted Langevin or HMC"
+        return "no closed form: Metropolis-adjusted Langevin"
     return f"no closed form: site-by-site {'Metropolis' if family.n_values is None else 'Gibbs'}"

@@ -48,7 +48,16 @@ from mvh.schema.schema import Schema, learn_schema, resolve
 from mvh.training.contrastive import PCD, Contrastive, with_default_sampler
 from mvh.training.divergence import check_normalisable, check_start
 from mvh.training.exact_likelihood import ExactLikelihood
-from mvh.training.initializers import Initialization, Initializer, OwnMethod, Quality, initialize_terms, initializer_of
+from mvh.training.initializers import (
+    Initialization,
+    Initializer,
+    OwnMethod,
+    Quality,
+    TermInitializer,
+    has_own_method,
+    initialize_terms,
+    initializer_of,
+)
 
 SWEEPS = 20
 _CHECK_SWEEPS = 3
@@ -264,6 +273,8 @@ class EnergyModel(Estimator):
             self._plan_inference(blank, naive=first_release or is_layer)
             if initializer is None and first_release:
                 initializer = _first_release_initializer(blank)
+            elif isinstance(initializer, TermInitializer) and has_own_method(blank) and not first_release:
+                initializer = OwnMethod()
             initializer = initializer or initializer_of(blank, data, self._target_blocks())
             initialization = Initialization(blank, data, initializer, self.seed_)
             shown.update()

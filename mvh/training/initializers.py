@@ -105,9 +105,14 @@ def initializer_for(term: nnx.Module, energy: Energy, data: Encoded, target: tup
     return None
 
 
+def has_own_method(energy: Energy) -> bool:
+    """Whether the energy defines `initialize`, which then takes the place of its terms' initialisers."""
+    return type(energy).initialize not in (Energy.initialize, initialize_terms)
+
+
 def initializer_of(energy: Energy, data: Encoded, target: tuple[str, ...] = ()) -> Initializer:
     """The energy's own `initialize` method if it defines one, and otherwise the initialisers of its terms."""
-    if type(energy).initialize not in (Energy.initialize, initialize_terms):
+    if has_own_method(energy):
         return OwnMethod()
     return _of_terms(energy, data, target)
 
