@@ -1,18 +1,26 @@
-"""What the experiments share: their arguments, finding their data, and a table of results that lets a run resume."""
+"""What the experiments share: arguments, data, the user's models, and a table of results that lets a run resume."""
 
 import argparse
+import functools
 import hashlib
+import importlib.util
 import os
+import platform
 import re
+import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
+import jax
+import joblib
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
 import mvh
 
@@ -31,6 +39,13 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
     found.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run")
     found.add_argument("--only", default="", metavar="REGEX", help="run only the rows whose label matches")
+    found.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="FILE.py:NAME",
+        help="add your own Energy subclass, estimator class or instance to the table; may be repeated",
+    )
     return found
 
 
@@ -46,7 +61,65 @@ def parse(options: argparse.ArgumentParser, argv: list[str] | None = None, *, se
     args.seeds = range(args.seed, args.seed + (args.seeds or (1 if args.quick else seeds)))
     args.out = args.out or Path("results", Path(options.prog).stem + "-quick" * args.quick)
     args.data = args.data or (Path(folder) if (folder := os.environ.get("MVH_DATA")) else None)
+    try:
+        user_models(args, args.seed)
+    except UnusableModel as error:
+        options.error(str(error))
     return args
+
+
+class UnusableModel(Exception):
+    """--model names nothing that can be fitted."""
+
+
+def user_models(args: argparse.Namespace, seed: int, **settings: Any) -> dict[str, Any]:
+    """Label -> a new, unfitted estimator for each --model.
+
+    A label ends in a digest of the model's file, so that an edited model gets new rows where the old would be resumed.
+
+    Args:
+        args: The result of `parse`.
+        seed: Each model's `random_state`.
+        settings: Options that the task needs, such as `target`. A model takes those that it has and has left at None.
+    """
+    models = {}
+    for spec in args.model:
+        file, _, name = spec.rpartition(":")
+        path = Path(file).expanduser().resolve()
+        if path.suffix != ".py" or not name:
+            raise UnusableModel(f"--model needs the form FILE.py:NAME, such as wings.py:Wings, not {spec!r}")
+        if not path.is_file():
+            raise UnusableModel(f"--model {spec}: there is no file {file}")
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:6]
+        model = _estimator(_run_file(path, digest), name, spec, args.quick)
+        options = model.get_params(deep=False)
+        changes = {key: value for key, value in settings.items() if key in options and options[key] is None}
+        changes |= {"random_state": seed} if "random_state" in options else {}
+        models[f"{name} [{digest}]"] = model.set_params(**changes)
+    return models
+
+
+@functools.cache
+def _run_file(path: Path, digest: str) -> ModuleType:
+    """Run a user's file once. As under `python file.py`, it may import the modules beside it."""
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{digest}", path)
+    assert spec is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _estimator(module: ModuleType, name: str, spec: str, quick: bool) -> Any:
+    """A new estimator from what the module calls `name`. An energy is wrapped in `EnergyModel`."""
+    kinds = {key: x if isinstance(x, type) else type(x) for key, x in vars(module).items()}
+    usable = [key for key, cls in kinds.items() if issubclass(cls, mvh.Energy) or hasattr(cls, "get_params")]
+    if name not in usable:
+        raise UnusableModel(f"--model {spec}: no energy or estimator has that name. The file has {usable or 'none'}")
+    found = getattr(module, name)
+    if issubclass(kinds[name], mvh.Energy):
+        return mvh.EnergyModel(found, epochs=1 if quick else None)
+    return found() if isinstance(found, type) else clone(found)
 
 
 def say(message: str) -> None:
@@ -60,7 +133,7 @@ def stop(message: str) -> NoReturn:
     raise SystemExit(2)
 
 
-def find_data(args: argparse.Namespace, *patterns: str, how: str) -> Path:
+def find_data(args: argparse.Namespace, *patterns: str, how: str = "") -> Path:
     """The first path in the data folder that matches a pattern. If there is none, say `how` to get one, and exit."""
     for pattern in patterns if args.data else ():
         for path in sorted(args.data.expanduser().glob(pattern)):
@@ -69,8 +142,36 @@ def find_data(args: argparse.Namespace, *patterns: str, how: str) -> Path:
     stop(f"{where}. {how} Name the folder with --data or MVH_DATA; see docs/reference/datasets.md. --quick needs none.")
 
 
+def commit() -> str:
+    """The commit that is checked out, with "+changes" if the code differs from it. "unknown" outside a clone."""
+    git = functools.partial(subprocess.run, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)
+    try:
+        head = git(["git", "rev-parse", "--short=10", "HEAD"]).stdout.strip()
+        changes = git(["git", "--no-optional-locks", "status", "--porcelain", "mvh", "zoo", "experiments/*.py"]).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+    return head + "+changes" * bool(changes)
+
+
+def hardware() -> str:
+    """The processor, how many of its cores this process may use, any accelerators, and JAX's version."""
+    cpuinfo, cores, devices = Path("/proc/cpuinfo"), joblib.cpu_count(), jax.devices()
+    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    parts = [names[0].strip() if names else platform.machine(), f"{cores} core{'s' * (cores > 1)}"]
+    if devices[0].platform != "cpu":
+        parts.append(f"{len(devices)} x {devices[0].device_kind}")
+    return ", ".join([*parts, f"JAX {jax.__version__}"])
+
+
+def read_results(path: Path) -> pd.DataFrame:
+    """A table that `Results` wrote. Only `value` may be missing, and a commit stays text even if it is all digits."""
+    return pd.read_csv(path, keep_default_na=False, na_values={"value": [""]}, dtype={"commit": str})
+
+
 class Results:
-    """`results.csv`: the columns of each row's key, then metric, value, seconds and note.
+    """`results.csv`: the columns of each row's key, then metric, value, seconds, note, commit and hardware.
+
+    If a key has no seed, the row records --seed.
 
     A row that is in the file is not run again. Delete its lines, or the folder, to repeat it.
     """
@@ -79,6 +180,7 @@ class Results:
         """`data` are the arrays that the results depend on, so that two data sets never share a table."""
         self.out, self.only = Path(args.out).expanduser(), args.only
         self.path, self._work = self.out / "results.csv", self.out / "work"
+        self._seed, self._origin = args.seed, {"commit": commit(), "hardware": hardware()}
         digest = hashlib.sha256(bytes([args.quick]))
         for array in data:
             digest.update(np.ascontiguousarray(array, np.float32).tobytes())
@@ -90,13 +192,15 @@ class Results:
             stamp.write_text(digest.hexdigest())
         except OSError as error:
             stop(f"Can't write in {str(self.out)!r}: {error.strerror}. Give another --out.")
+        if others := sorted(set(self.table.get("commit", ())) - {self._origin["commit"], ""}):
+            say(f"Keeping the rows from commit {', '.join(others)} in {self.path}. Delete {self.out} to repeat them.")
 
     @property
     def table(self) -> pd.DataFrame:
         """Everything so far."""
         if not self.path.exists():
             return pd.DataFrame(columns=["metric", "value", "seconds", "note"])
-        return pd.read_csv(self.path, keep_default_na=False, na_values={"value": [""]})
+        return read_results(self.path)
 
     def run(self, measure: Callable[[], Outcome], **key: Any) -> None:
         """Record `measure()` under a key such as `model="ridge", seed=0`. If it diverges, record that instead.
@@ -119,9 +223,9 @@ class Results:
         numbers = {name: float(x) for name, x in outcome.items() if not np.ndim(x)}
         if arrays := {name: x for name, x in outcome.items() if np.ndim(x)}:
             np.savez(self.file(".npz", **key), **arrays)
-        rows = pd.DataFrame(
-            [{**key, "metric": m, "value": x, "seconds": seconds, "note": note} for m, x in numbers.items()]
-        )
+        row = key | {"seed": key.get("seed", self._seed)}
+        record = {"seconds": seconds, "note": note, **self._origin}
+        rows = pd.DataFrame([{**row, "metric": m, "value": x, **record} for m, x in numbers.items()])
         partial = self._work / f"results-{os.getpid()}.csv"
         (pd.concat([self.table, rows]) if self.path.exists() else rows).to_csv(partial, index=False)
         partial.replace(self.path)
