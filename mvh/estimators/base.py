@@ -40,7 +40,7 @@ from mvh.data.io.files import ids_among_features
 from mvh.data.messages import listing, suggest
 from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
-from mvh.estimators import checks, saving, scoring
+from mvh.estimators import checks, loadings, saving, scoring
 from mvh.estimators.arguments import Input, Seed, as_seed, check_order, join, read, will_classify
 from mvh.estimators.checkpoints import began_in_row_order
 from mvh.estimators.registry import GENERAL_MODELS
@@ -97,6 +97,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _previous: Mapping[str, Any] | None = None
     """During a fit, the attributes that the model had before it."""
+
+    _loading_rows_: Data | None = None
+    """Some training rows, which are kept until `loadings` has been measured on them."""
 
     schema_: Schema
     seed_: int
@@ -163,7 +166,10 @@ class Estimator(TransformerMixin, BaseEstimator):
                 checks.warn(sentence)
             data, row_notes = self._arranged(data, dependence)
             held_out = None if validation is None else _encode_validation(schema, validation, has_y=y is not None)
-            return self._fit_encoded(schema, data, column_notes + row_notes, held_out)
+            self._fit_encoded(schema, data, column_notes + row_notes, held_out)
+            if type(self)._transform is not Estimator._transform:
+                self._loading_rows_ = loadings.sample_for_loadings(data, schema.size, consecutive=self._sequential)
+            return self
 
     def transform(self, X: Any) -> Any:
         """Compute the latent features of each row, given what is observed in it.
@@ -316,16 +322,50 @@ class Estimator(TransformerMixin, BaseEstimator):
             raise ValueError(f"There is nothing to score: no values of {what} that differ from the training mean.")
         return scoring.mean_r_squared(errors)
 
-    def explained_variance(self, X: Any) -> pd.DataFrame:
+    def loadings(self, view: Name, *, X: Any = None) -> pd.DataFrame:
+        """Give the correlation of each column of a view with each latent feature.
+
+        By default these describe the training data. A factor model states them from its parameters, so those that it
+        has switched off are exactly 0. For any other model they are measured on up to 2,048 training rows.
+
+        Args:
+            view: The name of a training view.
+            X: Rows to measure them on instead, such as held-out ones: this view, and any of the others.
+
+        Returns:
+            Values between -1 and 1, with a row for each column and a column for each feature. A column of classes has
+            a row for each, named `column=class`. A column or a feature that doesn't vary gets 0.
+        """
+        view = self._schema.view_name(view)
+        names = self.get_feature_names_out()
+        if X is not None:
+            source = self._read(X)
+            if view not in source.tables:
+                raise ValueError(f"X lacks the view {view!r}, whose loadings are to be measured on it. Add that view.")
+            return loadings.as_table(self.schema_, view, loadings.correlations(self, self._parts(source)), names)
+        if (found := loadings.training_loadings(self)) is None:
+            raise ValueError(
+                "This model has no record of its loadings, as when it was saved by an earlier version or is part of a"
+                f" stack. Pass rows to measure them on: loadings({view!r}, X=views)."
+            )
+        return loadings.as_table(self.schema_, view, found, names)
+
+    def explained_variance(self, X: Any, *, joint: bool = False) -> Any:
         """Compute the share of each view's variance that each latent feature explains alone, by linear regression.
 
         Args:
             X: Any of the training views. The features are computed without the target, as in `transform`.
+            joint: Whether to estimate instead the share that all the features explain together. That regression is
+                cross-validated over rows and columns, so it gives no credit for noise that the features merely copy.
 
         Returns:
-            Shares between 0 and 1, with a row for each feature and a column for each view that varies in `X`.
+            Shares between 0 and 1 for the views that vary in `X`: a DataFrame with a row for each feature and a column
+            for each view or, with `joint`, a Series by view.
         """
         source = self._read(X)
+        if joint:
+            shares = loadings.joint_shares(self, self._parts(source), source.n_rows)
+            return pd.Series(shares, dtype=float, name="explained_variance").rename_axis("view")
         schema = self.schema_
         target_blocks = () if schema.target is None else schema.groups[schema.target]
         chunks = ((self._features(scoring.hide(data, target_blocks)), data) for data in self._parts(source))
@@ -476,6 +516,10 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _input_views(self) -> tuple[Name, ...]:
         """Return the views that the fitted model conditions on, and neither predicts nor scores."""
         return ()
+
+    def _stated_loadings(self) -> Mapping[str, np.ndarray]:
+        """Return block -> (elements, n_features), for the blocks whose `loadings` follow from the parameters."""
+        return {}
 
     def _check_inputs(self, given: Collection[Name]) -> None:
         """Raise an error if a call lacks a view that the model needs.
@@ -744,8 +788,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         return clone
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle JAX devices by name, so that the pickle loads on any machine."""
-        return _with_device_names(super().__getstate__())
+        """Pickle JAX devices by name, so that the pickle loads on any machine, and loadings in place of their rows."""
+        loadings.loadings_to_store(self)
+        state = _with_device_names(super().__getstate__())
+        state.pop("_loading_rows_", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle the model. Constructor arguments that are newer than the pickle get their defaults."""

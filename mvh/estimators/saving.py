@@ -31,6 +31,7 @@ import mvh
 from mvh.data.io.atomic import atomic_write
 from mvh.data.messages import plain
 from mvh.energies.base import Blocks, Energy, inputs_of, total_penalty
+from mvh.estimators.loadings import loadings_to_store
 from mvh.estimators.registry import Model, check_packages, model_class, model_names, packages_behind, registered_name
 from mvh.estimators.settings import NotSaved, unsaved_arguments
 from mvh.estimators.trained import origin_of
@@ -220,6 +221,7 @@ class _Packer:
                 "seed": value.seed_,
                 "meta": meta,
                 "arrays": arrays,
+                "loadings": loadings_to_store(value),
             }
             body["fitted"] = self.pack(fitted, _refuse)
         return body
@@ -265,6 +267,7 @@ def _build_object(cls: type, params: dict[str, Any], fitted: dict[str, Any] | No
         model.seed_ = fitted["seed"]
         model.notes_ = list(dict.fromkeys([*fitted["notes"], *unsaved_arguments(model)]))
         model._restore(fitted["meta"], fitted["arrays"])
+        model._loadings_ = fitted.get("loadings")
     return model
 
 
