@@ -62,7 +62,8 @@ class CalibratedBaseline(Estimator):
     def _fit(self, data: dict[str, Any]) -> None:
         encoded = Encoded(data)
         self._fit_uncalibrated(encoded)
-        blocks = tuple(name for name, f in self.schema_.blocks.items() if isinstance(f, Bernoulli | Categorical))
+        modelled = [view for name, view in self.schema_.views.items() if name not in self._input_views()]
+        blocks = tuple(b for view in modelled for b, f in view.blocks.items() if isinstance(f, Bernoulli | Categorical))
         trials = list(self._trials(encoded.sample(), blocks)) if blocks else []
         self._hedges = {name: self._mixing_weights(name, trials) for name in blocks} if trials else None
 

@@ -8,7 +8,7 @@ from mvh.zoo._leave_one_out import GramSpectrum
 from mvh.zoo._linalg import column_moments, fill, nearest, squared_distances
 from mvh.zoo._search import descend
 from mvh.zoo.baselines.per_task import (
-    PerTaskBaseline,
+    PerBlockBaseline,
     Predictor,
     fill_targets,
     mean_square,
@@ -26,7 +26,7 @@ _SCORED_ROWS = 750
 _LOCAL_ROWS = 200
 
 
-class KernelRidgeBaseline(PerTaskBaseline):
+class KernelRidgeBaseline(PerBlockBaseline):
     """Gaussian-kernel regression from the views that a row has to each view that it lacks.
 
     Each task gets its own width and penalty when it is first asked for. They are chosen by leave-one-out error on

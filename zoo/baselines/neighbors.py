@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from mvh.zoo._linalg import column_moments, fill, nearest
-from mvh.zoo.baselines.per_task import PerTaskBaseline, Predictor, mean_square, tuning_columns
+from mvh.zoo.baselines.per_task import PerBlockBaseline, Predictor, mean_square, tuning_columns
 
 _COUNTS = (1, 2, 3, 5, 8, 12, 20, 30, 50, 80, 128, 200)
 _POWERS = (0, 1, 2, 4)
@@ -12,7 +12,7 @@ _TUNING_ROWS = 1000
 _PRIOR_WEIGHT = 1e-3
 
 
-class NeighborsBaseline(PerTaskBaseline):
+class NeighborsBaseline(PerBlockBaseline):
     """The weighted mean of the training rows that are nearest in the views that a row has.
 
     Each task gets its own number of neighbours and distance weighting, chosen by leave-one-out error when the task is

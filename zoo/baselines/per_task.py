@@ -1,7 +1,7 @@
-"""The base class of the regression baselines, which tune and fit a separate predictor for each prediction task."""
+"""The base classes of the regression baselines, which tune and fit a separate predictor for each task."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,8 +21,8 @@ _MIN_SCORED_UNITS = 30
 _N_PROXY_TASKS = 4
 _CACHE_BYTES = 2**30
 
-_Task = tuple[tuple[str, ...], str | int]
-"""The given blocks, and either the block to predict or the number of a proxy task."""
+_Task = tuple[tuple[str, ...], Hashable]
+"""The given blocks, and what is predicted from them: a block, the number of a proxy task, or a variable."""
 
 
 class Predictor(abc.ABC):
@@ -57,11 +57,8 @@ class Constant(Predictor):
 class PerTaskBaseline(CalibratedBaseline):
     """A baseline that only stores its training rows in `fit`, and fits a predictor when a task is first asked for.
 
-    A task is to predict one block from the *given* blocks: those in which a row has any observed entry. Predictors
-    are cached.
-
-    Missing entries inside the given blocks come in too many patterns to tune a predictor for each. They are imputed
-    with the hyperparameters of a *proxy task*, which predicts a quarter of the given variables from the rest.
+    A task is to predict something from the *given* blocks: those that a row has. Predictors are cached. Covariates
+    are given in every task, and are predictors like any other.
     """
 
     _max_rows: ClassVar[int]
@@ -75,25 +72,17 @@ class PerTaskBaseline(CalibratedBaseline):
     _shows: np.ndarray
     """(rows, blocks): whether the training row has any observed entry in the block."""
 
-    @abc.abstractmethod
-    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> Iterable[Predictor]:
-        """Tune and fit a predictor for each target.
-
-        Args:
-            x: (rows, inputs), which may have missing values.
-            targets: each (rows, its columns), which may have missing values.
-            units: (rows,), a number from 0 that is shared by the rows to leave out together.
-        """
-
-    @abc.abstractmethod
-    def _impute_entries(self, train: np.ndarray, x: np.ndarray, proxy: Any) -> np.ndarray:
-        """Return `x` with each row's missing entries predicted from its observed ones.
-
-        Args:
-            train: (training rows, columns), which may have missing values.
-            x: (rows, columns).
-            proxy: the predictor that `_tune` made for a proxy task, whose hyperparameters are to be used.
-        """
+    def __init__(
+        self,
+        *,
+        covariates: Any = None,
+        families: Any = None,
+        scale: bool = True,
+        target: Any = None,
+        random_state: Any = None,
+        progress: bool | None = None,
+    ) -> None:
+        self._store(locals())
 
     def _fit_uncalibrated(self, data: Encoded) -> None:
         rows = Columns(self.schema_.blocks).join(data, np.float32)
@@ -103,28 +92,6 @@ class PerTaskBaseline(CalibratedBaseline):
         self._set_training_rows(rows[order], None if independent else units[order])
         if len(rows) > self._max_rows:
             self.notes_.append(f"Each task uses a random {self._max_rows:,} of the {len(rows):,} training rows.")
-
-    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
-        columns = self._columns
-        means = columns.join(data)
-        variances = np.zeros_like(means)
-        observed = self._observed_blocks(means)
-        means[:, self._empty] = 0.0
-        with progress_bar(len(means), type(self).__name__, self.progress) as progress:
-            for rows in group_by_mask(observed):
-                given = tuple(name for name, flag in zip(columns.blocks, observed[rows[0]], strict=True) if flag)
-                inputs = np.ix_(rows, columns.indices(given))
-                x = self._imputed_inputs(given, means[inputs])
-                if variance and np.isnan(means[np.ix_(rows, columns.indices(set(given) & set(blocks)))]).any():
-                    variances[inputs] = self._imputation_variance(given)
-                means[inputs] = x
-                absent = [name for name in blocks if name not in given]
-                for name, predictor in self._predictors(given, absent).items():
-                    for part in chunks(len(rows), self._max_rows):
-                        means[rows[part], columns.slices[name]] = predictor(x[part])
-                    variances[rows, columns.slices[name]] = predictor.variance
-                progress.update(len(rows))
-        return columns.moments(blocks, means, variances if variance else None)
 
     def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         meta, arrays = super()._state()
@@ -161,6 +128,62 @@ class PerTaskBaseline(CalibratedBaseline):
         """Take a submatrix. A column that is never observed counts as a constant, not as missing in every row."""
         return np.where(self._empty[columns], 0.0, self._rows[np.ix_(rows, columns)].astype(np.float64))
 
+    def _add_to_cache(self, task: _Task, predictor: Predictor) -> None:
+        """Cache a predictor, after dropping the oldest ones if the cache is over its size."""
+        while sum(cached.nbytes for cached in self._cache.values()) > _CACHE_BYTES:
+            del self._cache[next(iter(self._cache))]
+        self._cache[task] = predictor
+
+
+class PerBlockBaseline(PerTaskBaseline):
+    """A per-task baseline that predicts all the columns of a block at once, from the blocks with any observed entry.
+
+    Missing entries inside the given blocks come in too many patterns to tune a predictor for each. They are imputed
+    with the hyperparameters of a *proxy task*, which predicts a quarter of the given variables from the rest.
+    """
+
+    @abc.abstractmethod
+    def _tune(self, x: np.ndarray, targets: list[np.ndarray], units: np.ndarray) -> Iterable[Predictor]:
+        """Tune and fit a predictor for each target.
+
+        Args:
+            x: (rows, inputs), which may have missing values.
+            targets: each (rows, its columns), which may have missing values.
+            units: (rows,), a number from 0 that is shared by the rows to leave out together.
+        """
+
+    @abc.abstractmethod
+    def _impute_entries(self, train: np.ndarray, x: np.ndarray, proxy: Any) -> np.ndarray:
+        """Return `x` with each row's missing entries predicted from its observed ones.
+
+        Args:
+            train: (training rows, columns), which may have missing values.
+            x: (rows, columns).
+            proxy: the predictor that `_tune` made for a proxy task, whose hyperparameters are to be used.
+        """
+
+    def _infer_uncalibrated(self, data: dict[str, Any], blocks: tuple[str, ...], variance: bool) -> Moments:
+        columns = self._columns
+        means = columns.join(data)
+        variances = np.zeros_like(means)
+        observed = self._observed_blocks(means)
+        means[:, self._empty] = 0.0
+        with progress_bar(len(means), type(self).__name__, self.progress) as progress:
+            for rows in group_by_mask(observed):
+                given = tuple(name for name, flag in zip(columns.blocks, observed[rows[0]], strict=True) if flag)
+                inputs = np.ix_(rows, columns.indices(given))
+                x = self._imputed_inputs(given, means[inputs])
+                if variance and np.isnan(means[np.ix_(rows, columns.indices(set(given) & set(blocks)))]).any():
+                    variances[inputs] = self._imputation_variance(given)
+                means[inputs] = x
+                absent = [name for name in blocks if name not in given]
+                for name, predictor in self._predictors(given, absent).items():
+                    for part in chunks(len(rows), self._max_rows):
+                        means[rows[part], columns.slices[name]] = predictor(x[part])
+                    variances[rows, columns.slices[name]] = predictor.variance
+                progress.update(len(rows))
+        return columns.moments(blocks, means, variances if variance else None)
+
     # Predicting absent blocks.
 
     def _predictors(self, given: tuple[str, ...], names: list[str]) -> dict[str, Predictor]:
@@ -187,12 +210,6 @@ class PerTaskBaseline(CalibratedBaseline):
         units = Grouping(len(self._rows), self._units).take(rows).units()
         ys = [self._training_values(rows, target) for target in targets]
         return self._tune(self._training_values(rows, inputs), ys, units)
-
-    def _add_to_cache(self, task: _Task, predictor: Predictor) -> None:
-        """Cache a predictor, after dropping the oldest ones if the cache is over its size."""
-        while sum(cached.nbytes for cached in self._cache.values()) > _CACHE_BYTES:
-            del self._cache[next(iter(self._cache))]
-        self._cache[task] = predictor
 
     # Imputing entries inside the given blocks.
 

@@ -8,7 +8,7 @@ from mvh.extend import Grouping
 from mvh.zoo._gaussian import conditional_means
 from mvh.zoo._linalg import column_moments, fill, thin_svd
 from mvh.zoo.baselines.per_task import (
-    PerTaskBaseline,
+    PerBlockBaseline,
     Predictor,
     fill_targets,
     mean_square,
@@ -27,7 +27,7 @@ _Errors = Callable[[float], np.ndarray]
 """A function from a penalty to the errors on some held-out rows, (rows, targets). They are NaN at missing targets."""
 
 
-class RidgeBaseline(PerTaskBaseline):
+class RidgeBaseline(PerBlockBaseline):
     """Linear regression from the views that a row has to each view that it lacks.
 
     Each task gets its own penalty, chosen by leave-one-out error when the task is first asked for. A task uses at most
