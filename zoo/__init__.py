@@ -25,6 +25,8 @@ _HOMES = {
     "RidgeBaseline": "baselines.ridge",
     "NeighborsBaseline": "baselines.neighbors",
     "KernelRidgeBaseline": "baselines.kernel_ridge",
+    "BoostedTreesBaseline": "baselines.boosted_trees",
+    "LogisticBaseline": "baselines.logistic",
     "RandomBaseline": "baselines.chance",
 }
 
