@@ -82,6 +82,8 @@ def polynomial_operands(step: Step) -> tuple[int, ...]:
         return every[1:]
     if name == "scatter" and step.params["unique_indices"]:
         return (0, 2)
+    if name == "custom_linear_solve":  # The right-hand sides follow the arrays that define the matrix.
+        return every[sum(step.params["const_lengths"]) :]
     return _PARTLY_LINEAR.get(name, ())
 
 

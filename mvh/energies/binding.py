@@ -6,7 +6,7 @@ the `BoundEnergy` that it returns finds each conditional's natural parameters by
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import chex
@@ -40,6 +40,7 @@ class BoundEnergy:
         inputs: the input blocks that are not yet fixed.
         bind: makes `function` for fixed inputs, if there is a cheaper way than to add them to every state.
         sampler: the user's kernels, which replace the derived ones in every sweep.
+        compact: a one-hot unit, and a cheaper `function` that is right only at its classes. See `at_classes`.
     """
 
     function: Callable[[State], Array]
@@ -49,6 +50,7 @@ class BoundEnergy:
     inputs: Blocks = dataclasses.field(default_factory=lambda: Blocks({}))
     bind: Callable[[State], Callable[[State], Array]] | None = None
     sampler: Sampler = dataclasses.field(default_factory=dict)
+    compact: tuple[str, Callable[[State], Array]] | None = None
 
     @property
     def blocks(self) -> Blocks:
@@ -60,7 +62,14 @@ class BoundEnergy:
 
     def with_function(self, function: Callable[[State], Array]) -> "BoundEnergy":
         """The same blocks with another energy function. The caller must know that `structure` still holds for it."""
-        return dataclasses.replace(self, function=function, bind=None)
+        return dataclasses.replace(self, function=function, bind=None, compact=None)
+
+    def at_classes(self, names: Collection[str]) -> "BoundEnergy":
+        """The cheapest form of the energy, if these blocks will hold only their own values and not be differentiated.
+
+        To be linear in a one-hot unit, an energy may have to evaluate a term at every class. This form doesn't.
+        """
+        return self.with_function(self.compact[1]) if self.compact and self.compact[0] in names else self
 
     def given(self, example: Mapping[str, Array]) -> "BoundEnergy":
         """Fix the inputs, and evaluate once what depends on them alone.
@@ -75,7 +84,11 @@ class BoundEnergy:
             return self
         inputs = {name: example[name] for name in self.inputs}
         function = self.bind(inputs) if self.bind else lambda state: self({**state, **inputs})
-        return dataclasses.replace(self, function=function, inputs=Blocks({}), bind=None)
+        compact = self.compact
+        if compact:
+            unit, at_class = compact
+            compact = unit, lambda state: at_class({**state, **inputs})
+        return dataclasses.replace(self, function=function, inputs=Blocks({}), bind=None, compact=compact)
 
     def natural(self, name: str, state: Mapping[str, Array]) -> Natural:
         """The natural parameters of a block whose conditional has the form "independent".
@@ -170,7 +183,16 @@ def bind(energy: Energy) -> BoundEnergy:
         return bind_inputs(state)(state)
 
     visible, hidden = with_learned(energy, program.visible), with_learned(energy, program.hidden)
-    return BoundEnergy(function, visible, hidden, analyse(program), program.inputs, bind_inputs, sampler_of(energy))
+    compact = (program.linearised[-1], _sharing(program.compact, fixed)) if program.compact else None
+    sampler = sampler_of(energy)
+    return BoundEnergy(function, visible, hidden, analyse(program), program.inputs, bind_inputs, sampler, compact)
+
+
+def _sharing(program: FlatJaxpr, fixed: dict[int, Any]) -> Callable[[State], Array]:
+    """A program as a function of the blocks and inputs. It reuses what another with the same slots has evaluated."""
+    parameter_steps, other_steps = _split_by_dependence(program.steps, program.slots.values())
+    fixed = run((step for step in parameter_steps if step.outputs[0] not in fixed), fixed)
+    return lambda state: run(other_steps, fixed | _slot_values(program, program.slots, state))[program.output]
 
 
 def _split_by_dependence(steps: Iterable[Step], slots: Iterable[int]) -> tuple[list[Step], list[Step]]:

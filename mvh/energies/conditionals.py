@@ -115,7 +115,7 @@ def _gaussian_conditional(energy: Energy, name: str, state: State) -> tuple[Arra
 
     assert_batch(energy, state)
     with jax.default_matmul_precision("highest"):
-        bound = bind(energy)
+        bound = bind(energy).at_classes(state)
         mean, scale, proper = jax.vmap(moments)(state)
     return mean, scale[0] if bound.structure.constant_curvature([name]) else scale, proper
 

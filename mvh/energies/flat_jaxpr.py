@@ -42,6 +42,9 @@ class FlatJaxpr:
         output: the slot of the scalar energy.
         linearised: the one-hot units in which this program was rewritten to be linear. See `one_hot.py`.
         written: the program before that, if there are any. The two agree wherever those units are one-hot.
+        compact: if the last of those units is evaluated at every class for each example, a cheaper program that is
+            right only where that unit is one-hot. The two programs share their slots.
+        workspace: the size of the largest array that one example needs for such evaluations, or 0.
     """
 
     visible: Blocks
@@ -55,23 +58,28 @@ class FlatJaxpr:
     output: int
     linearised: tuple[str, ...] = ()
     written: "FlatJaxpr | None" = None
+    compact: "FlatJaxpr | None" = None
+    workspace: int = 0
 
 
 def flatten(
-    function: Callable[[Sequence[jax.Array], State], jax.Array],
+    function: Callable[[Sequence[jax.Array], State], jax.Array | tuple[jax.Array, jax.Array]],
     types: Sequence[jax.ShapeDtypeStruct],
     visible: Blocks,
     hidden: Blocks,
     inputs: Blocks,
 ) -> FlatJaxpr:
-    """Trace `function(leaves, state)`, the scalar energy of one example, for leaves of these types."""
+    """Trace `function(leaves, state)`, the scalar energy of one example, for leaves of these types.
+
+    If the function gives a second scalar, that is the output of the `compact` program.
+    """
     blocks = inputs | visible | hidden
     example = [jax.ShapeDtypeStruct(family.shape, jnp.result_type(float)) for family in blocks.values()]
     closed = jax.make_jaxpr(lambda leaves, x: function(leaves, dict(zip(blocks, x, strict=True))))(types, example)
     builder = _Builder()
     slots = [builder.slot(var.aval) for var in closed.jaxpr.invars]
-    (output,) = builder.inline(closed, slots)
-    return FlatJaxpr(
+    output, *others = builder.inline(closed, slots)
+    program = FlatJaxpr(
         visible=visible,
         hidden=hidden,
         inputs=inputs,
@@ -82,6 +90,18 @@ def flatten(
         slots=dict(zip(blocks, slots[len(types) :], strict=True)),
         output=output,
     )
+    if not others:
+        return program
+    compact = dataclasses.replace(program, steps=without_dead_code(builder.steps, *others), output=others[0])
+    return dataclasses.replace(program, compact=compact)
+
+
+def inline(closed: Any) -> tuple[tuple[Step, ...], dict[int, Any], list[int], list[int]]:
+    """Any closed jaxpr as its steps, its constants by slot, the slots of its arguments and those of its results."""
+    builder = _Builder()
+    arguments = [builder.slot(var.aval) for var in closed.jaxpr.invars]
+    results = builder.inline(closed, arguments)
+    return without_dead_code(builder.steps, *results), builder.constants, arguments, results
 
 
 def run(steps: Iterable[Step], values: dict[int, Any]) -> dict[int, Any]:
@@ -153,9 +173,9 @@ class _Builder:
         return Step(jax.lax.integer_pow_p, {"y": int(y.real)}, step.inputs[:1], step.outputs)
 
 
-def without_dead_code(steps: Sequence[Step], output: int) -> tuple[Step, ...]:
-    """The steps that the output depends on."""
-    live = {output}
+def without_dead_code(steps: Sequence[Step], *outputs: int) -> tuple[Step, ...]:
+    """The steps that these slots depend on."""
+    live = set(outputs)
     kept = []
     for step in reversed(steps):
         if live.intersection(step.outputs):

@@ -21,7 +21,9 @@ from mvh.families.base import n_states, states
 from mvh.families.gaussian import LOG_SQRT_2PI
 
 MOST_ELEMENTS = 2**24
-"""How many numbers one chunk's temporaries may hold."""
+"""How many numbers one chunk's temporaries may hold on a CPU."""
+
+_ACCELERATOR_SCALE = 8
 
 ROWS = 128
 """The batch size to budget for in a function of one example, which will itself be mapped over rows."""
@@ -143,13 +145,15 @@ def _free_energy(energy: Energy, visible: State) -> Array:
         n_joint_states = math.prod(enumerated.values())
         rest = [name for name in bound.hidden if name not in enumerated]
         elements = _elements_per_state(bound, rest)
+        if bound.at_classes(enumerated) is bound:
+            elements += bound.structure.workspace
 
         def closed_form(given: BoundEnergy, state: State) -> Array:
             bases = (bound.blocks[name].log_base(x).sum() for name, x in state.items() if name not in bound.inputs)
             return summed_out(given, rest, state) - sum(bases)
 
         def by_enumeration(example: State) -> Array:
-            given = bound.given(example)
+            given = bound.given(example).at_classes(enumerated)
 
             def at(index: Array) -> Array:
                 chosen = joint_states(bound.blocks, enumerated, index[None])
@@ -240,13 +244,21 @@ def _components(structure: Structure, names: Collection[str]) -> list[tuple[str,
     return components
 
 
-def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) -> Any:
+def device_scale() -> int:
+    """How many times larger than on a CPU a chunk should be on the default device, to keep an accelerator busy."""
+    device = jax.default_device.value or jax.default_backend()
+    return 1 if getattr(device, "platform", device) == "cpu" else _ACCELERATOR_SCALE
+
+
+def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int, count: Array | None = None) -> Any:
     """`jax.vmap(function)(items)`, evaluated in chunks if its temporaries would exceed `MOST_ELEMENTS`.
 
     Args:
         function: a function of one item.
         items: a pytree of arrays that share a leading axis.
         elements: about how many numbers the temporaries of one item hold.
+        count: how many of the first items matter, if the others are padding. Chunks that hold only padding are then
+            skipped, and give zeros. The result has no reverse-mode gradient.
 
     Returns:
         The function's results, with that leading axis.
@@ -254,10 +266,12 @@ def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) ->
     n = jax.tree.leaves(items)[0].shape[0]
     if not isinstance(n, int):  # The length is symbolic, as when exporting for any number of rows.
         return jax.vmap(function)(items)
-    chunks = -(-n // max(1, MOST_ELEMENTS // elements))
+    chunks = -(-n // max(1, MOST_ELEMENTS * device_scale() // elements))
     if chunks <= 1:
         return jax.vmap(function)(items)
-    # Items go to the chunks round-robin, so that if they are sharded over devices, each chunk is too.
+    # Items go to the chunks round-robin, so that if they are sharded over devices, each chunk is too. On one device,
+    # padding that is to be skipped stays together.
+    in_order = count is not None and jax.device_count() == 1
     size = -(-n // chunks)
     if jax.device_count() > 1:  # Round up by at most a quarter, so that a chunk divides evenly among devices.
         size += -size % (1 << max(size.bit_length() - 3, 0))
@@ -265,7 +279,28 @@ def bounded_map(function: Callable[[Any], Any], items: Any, *, elements: int) ->
     def chunked(x: Array) -> Array:
         # Repeating the last item to fill the chunks spares a second compilation of the function.
         x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size * chunks - n, *x.shape[1:]))])
+        if in_order:
+            return x.reshape(chunks, size, *x.shape[1:])
         return x.reshape(size, chunks, *x.shape[1:]).swapaxes(0, 1)
 
-    results = jax.lax.map(jax.vmap(function), jax.tree.map(chunked, items))
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:n], results)
+    if count is None:
+        results = jax.lax.map(jax.vmap(function), jax.tree.map(chunked, items))
+    else:
+        needed = -(-count // size) if in_order else jnp.minimum(count, chunks)
+        results = _map_first(jax.vmap(function), jax.tree.map(chunked, items), needed)
+    return jax.tree.map(lambda x: (x if in_order else x.swapaxes(0, 1)).reshape(-1, *x.shape[2:])[:n], results)
+
+
+def _map_first(function: Callable[[Any], Any], items: Any, count: Array) -> Any:
+    """`jax.lax.map` over the first `count` items, with zeros for the others."""
+    function = jax.jit(function)  # It is traced once, for its shapes and for the loop.
+
+    def at(i: Array | int) -> Any:
+        return function(jax.tree.map(lambda x: x[i], items))
+
+    def step(i: Array, results: Any) -> Any:
+        return jax.tree.map(lambda every, one: every.at[i].set(one), results, at(i))
+
+    n = len(jax.tree.leaves(items)[0])
+    empty = jax.tree.map(lambda x: jnp.zeros((n, *x.shape), x.dtype), jax.eval_shape(at, 0))
+    return jax.lax.fori_loop(0, count, step, empty)

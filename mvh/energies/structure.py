@@ -49,6 +49,7 @@ class Structure:
         driven: each input's name, with the monomials whose coefficient depends on it.
         pairs: (spike, slab) names of a Bernoulli and a Gaussian hidden block in which unit i of one interacts with no
             unit of the other but unit i.
+        workspace: how many numbers one example needs where a term is evaluated at every class of a one-hot unit.
     """
 
     names: tuple[str, ...]
@@ -57,6 +58,7 @@ class Structure:
     hidden: frozenset[str]
     driven: tuple[tuple[str, Terms], ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()
+    workspace: int = 0
 
     @functools.cached_property
     def form(self) -> Mapping[str, Form]:
@@ -98,11 +100,43 @@ class Structure:
             given_inputs: whether the Hessian may depend on the inputs. If not, it is the same in every row.
         """
         positions = self._positions(names)
-        driven = () if given_inputs else (term for _, terms in self.driven for term in terms)
-        if any(sum(term[i] for i in positions) >= 2 for term in driven):
+        if not given_inputs and self.inputs_set_curvature(self.names[i] for i in positions):
             return False
         # A monomial of degree 2 or more in these blocks must have degree 2 in all the blocks together.
         return all(sum(term) == 2 for term in self.terms if sum(term[i] for i in positions) >= 2)
+
+    def inputs_set_curvature(self, names: Iterable[str]) -> bool:
+        """Whether the Hessian in these blocks depends on the inputs."""
+        positions = self._positions(names)
+        return any(sum(term[i] for i in positions) >= 2 for _, terms in self.driven for term in terms)
+
+    def quadratic_given(self, names: Iterable[str], unit: str) -> tuple[list[str], frozenset[tuple[str, str]]]:
+        """Find blocks in which the energy is quadratic, with a Hessian that only one block, `unit`, may set.
+
+        Args:
+            names: the candidates. Of those that can't be had together, the later ones are dropped.
+            unit: a block in which the energy is linear. No further block may set its coupling to the others.
+
+        Returns:
+            The blocks; and the pairs of them, in both orders, whose coupling depends on `unit`. A block's own
+            precision is the pair of it with itself.
+        """
+        kept = list(names)
+        positions = self._positions(kept)
+        gate = self.names.index(unit)
+        pairs = set()
+        obstacles: set[int] = set()
+        for term in self.terms:
+            degree = sum(term[i] for i in positions)
+            if degree > 2 or (degree + term[gate] >= 2 and sum(term) > degree + term[gate]):
+                obstacles.update(i for i in positions if term[i])
+            elif degree == 2 and term[gate]:
+                first, second = (self.names[i] for i in positions for _ in range(int(term[i])))
+                pairs |= {(first, second), (second, first)}
+        if obstacles:
+            kept.remove(self.names[max(obstacles)])
+            return self.quadratic_given(kept, unit)
+        return kept, frozenset(pairs)
 
     def _positions(self, names: Iterable[str]) -> set[int]:
         """The index in each monomial of these blocks, or of this one."""
@@ -140,12 +174,13 @@ def analyse(program: FlatJaxpr) -> Structure:
     # A rewritten program has terms that cancel, which the analysis can't see. It is a linear combination of the written
     # program at each class, so whatever is proved of that holds for it, with a degree of 1 in the one-hot unit.
     linear = {i for i, name in enumerate(blocks) if name in program.linearised}
+    workspace = program.workspace
     program = program.written or program
     terms, nonpolynomial = _degree_bound(program)
     terms = frozenset(tuple(min(e, 1) if i in linear else e for i, e in enumerate(term)) for term in terms)
     forms = [
         _nonpolynomial_form(nonpolynomial[name], family, name in program.visible)
-        if name in nonpolynomial
+        if name in nonpolynomial and i not in linear
         else _polynomial_form(program, name, family, max(term[i] for term in terms))
         for i, (name, family) in enumerate(blocks.items())
     ]
@@ -165,6 +200,7 @@ def analyse(program: FlatJaxpr) -> Structure:
         terms=frozenset(term[:n_blocks] for term in terms),
         hidden=frozenset(program.hidden),
         driven=driven,
+        workspace=workspace,
     )
     return dataclasses.replace(derived, pairs=_spike_slab_pairs(program, derived))
 

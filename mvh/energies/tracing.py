@@ -12,6 +12,7 @@ from flax import nnx
 from mvh.energies.base import Blocks, Energy, State, doubled_inputs, inputs_of
 from mvh.energies.flat_jaxpr import FlatJaxpr, Step, flatten, run
 from mvh.energies.one_hot import linear_in_one_hot_units
+from mvh.energies.sampled import sampler_of
 
 __all__ = ["AsWritten", "FlatJaxpr", "Step", "run", "trace"]
 
@@ -38,7 +39,7 @@ def trace(energy: Energy) -> FlatJaxpr:
         energy: the model. Its arrays may be tracers.
 
     Returns:
-        The energy as a function of the module's arrays, the blocks and the inputs. A polynomial in a single one-hot
+        The energy as a function of the module's arrays, the blocks and the inputs. A function of a single one-hot
         unit is replaced by the linear function that equals it on the unit's support.
 
     Raises:
@@ -72,7 +73,9 @@ def _trace(
         return _checked_energy(jax.tree.unflatten(tree, leaves), state)
 
     program = flatten(function, types, Blocks(abstract.visible), Blocks(abstract.hidden), inputs_of(abstract))
-    return program if isinstance(abstract, AsWritten) else linear_in_one_hot_units(program, types)
+    if isinstance(abstract, AsWritten):
+        return program
+    return linear_in_one_hot_units(program, types, sampler_of(abstract).keys())
 
 
 def _refuse_stateful_layers(energy: Energy) -> None:

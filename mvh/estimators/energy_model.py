@@ -22,6 +22,7 @@ from mvh.energies.tracing import AsWritten, trace
 from mvh.estimators import checks, queries, scoring, trained
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.devices import on_devices
 from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
 from mvh.estimators.saving import check_model_size, is_built_with, named_arrays, set_arrays
 from mvh.estimators.settings import NotSaved, differ, digest_of, energy_digest
@@ -612,9 +613,8 @@ class EnergyModel(Estimator):
     def _posterior(self) -> Posterior:
         """The posterior behind every prediction, feature and draw."""
         sweeps = positive_integer(self.sweeps, "sweeps")
-        return queries.fitted_posterior(
-            self._with_sampler(self.energy_), self.schema_.means, sweeps, self.inference, self._fitted_inference
-        )
+        energy = self._with_sampler(on_devices(self.energy_, self.devices))
+        return queries.fitted_posterior(energy, self.schema_.means, sweeps, self.inference, self._fitted_inference)
 
     @property
     def _fitted_inference(self) -> str:
@@ -656,7 +656,8 @@ class EnergyModel(Estimator):
 
         queries.warn_of_missing_inputs(self.schema_, inputs_of(self.energy_), data)
         inference = self.inference or (FIRST_RELEASE if self._fitted_inference == FIRST_RELEASE else None)
-        return queries.log_likelihood(key, self.energy_, data, self.schema_.means, log_z, inference=inference)
+        energy = on_devices(self.energy_, self.devices)
+        return queries.log_likelihood(key, energy, data, self.schema_.means, log_z, inference=inference)
 
     def _input_views(self) -> tuple[Name, ...]:
         return queries.input_views(self.schema_, inputs_of(self.energy_))

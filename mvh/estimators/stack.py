@@ -19,6 +19,7 @@ from mvh.errors import FitWarning
 from mvh.estimators import checks, queries, scoring
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.devices import on_devices
 from mvh.estimators.energy_model import SWEEPS, EnergyModel
 from mvh.estimators.fitting import NO_SPLIT, Fitting, validation_split
 from mvh.estimators.settings import digest_of
@@ -216,7 +217,7 @@ class Stack(Estimator):
 
     def _posterior(self) -> StackedPosterior:
         self._check_inference()
-        return self._posterior_of(self._tower, self.inference, self.sweeps)
+        return self._posterior_of(on_devices(self._tower, self.devices), self.inference, self.sweeps)
 
     def _posterior_of(self, energy: StackedEnergy, inference: str | None, sweeps: int | None) -> StackedPosterior:
         """The posterior of this or a candidate energy, with the defaults for the settings that are None."""

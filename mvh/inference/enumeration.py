@@ -22,11 +22,12 @@ from jax import Array
 from mvh._arrays import group_by_mask
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import BoundEnergy, bind
-from mvh.energies.marginals import MOST_STATES
+from mvh.energies.marginals import MOST_STATES, device_scale
 from mvh.families import Categorical, Family
 from mvh.families.base import Natural, extra_of, n_states
 from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, restore_totals
 from mvh.inference.gaussian_mixture import Masks, MultinomialEmission
+from mvh.inference.placement import row_sharding
 from mvh.inference.plan import ModelGraph
 from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, map_rows
 
@@ -111,7 +112,8 @@ def enumeration_groups(
     for plan, parts in chosen.items():
         numbers, work = map(np.concatenate, zip(*parts, strict=True))
         # A chunk of rows takes as long as the one with most states.
-        groups.append(RowGroup(numbers[np.argsort(work, kind="stable")], plan.chunk_rows, frozenset(), plan))
+        size = plan.chunk_rows * device_scale()
+        groups.append(RowGroup(numbers[np.argsort(work, kind="stable")], size, frozenset(), plan))
     return groups
 
 
@@ -209,7 +211,8 @@ def enumerated_draws(key: Array, energy: Energy, groups: list[RowGroup], data: R
     """`n` independent draws of each row: view or input -> (n, rows, *shape). One sum serves many draws."""
     at_once = min(4 ** math.ceil(math.log2(n) / 2), _MAX_DRAWS)
     most_rows = _power_of_two(_MAX_ELEMENTS / (at_once * sum(family.size for family in energy.blocks.values())))
-    groups = [group._replace(chunk_size=min(group.chunk_size, most_rows)) for group in groups]
+    # A chunk's rows seed its draws, so its size must not depend on the device.
+    groups = [group._replace(chunk_size=min(group.context.chunk_rows, most_rows)) for group in groups]
 
     def of_chunk(key: Array, chunk: RowGroup, values: Rows, free: Rows, _: None) -> State:
         return _draws(chunk.context, at_once, jax.random.fold_in(key, chunk.rows[0]), energy, values, free)
@@ -221,7 +224,7 @@ def enumerated_draws(key: Array, energy: Energy, groups: list[RowGroup], data: R
 
 def _map(function: Callable[..., Any], energy: Energy, groups: list[RowGroup], data: Rows, fill: Rows) -> Any:
     given = {name: fill[name] for name in inputs_of(energy) | energy.visible}
-    return map_rows(function, groups, energy.visible, data, given)
+    return map_rows(function, groups, energy.visible, data, given, sharding=row_sharding(energy))
 
 
 # The compiled work on one chunk of rows.
@@ -285,7 +288,7 @@ class StateSum:
     """
 
     def __init__(self, energy: BoundEnergy, plan: EnumerationPlan, state: State, free: Masks) -> None:
-        self.energy = energy
+        self.energy = energy.at_classes(plan.enumerated)
         self.plan = plan
         self.blocks = energy.blocks
         self.state = state | {name: jnp.zeros(family.shape) for name, family in energy.hidden.items()}

@@ -14,12 +14,15 @@ from jax.typing import ArrayLike
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of, require_known
 from mvh.energies.binding import bind
-from mvh.energies.structure import structure
+from mvh.energies.marginals import device_scale
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
 from mvh.inference import ais
 from mvh.inference.kernels import Clamp
-from mvh.inference.summation import Masks, SummationPlan, cheapest_plan, log_sum
+from mvh.inference.placement import row_sharding
+from mvh.inference.plan import graph_of
+from mvh.inference.rows import RowGroup, map_rows
+from mvh.inference.summation import Masks, SummationPlan, best_plan, log_sum
 from mvh.inference.tempering import without_noisy_relu
 
 Rows = dict[str, np.ndarray]
@@ -81,7 +84,7 @@ def log_evidence(
             if not group.any():
                 continue
             group_rows, group_masks = jax.tree.map(lambda x, group=group: x[group], (rows, summed_views))
-            plan = cheapest_plan(energy.blocks, structure(energy), (*summed_views, *energy.hidden), _MAX_STATES)
+            plan = best_plan(graph_of(energy), (*summed_views, *energy.hidden), _MAX_STATES, masked=bool(summed_views))
             if plan is not None and plan.work <= _MAX_WORK:
                 result[group] = exact_log_sums(energy, plan, group_rows, group_masks)
             else:
@@ -155,11 +158,13 @@ def exact_log_sums(energy: Energy, plan: SummationPlan, rows: Rows, masks: Rows)
     Rows are padded to chunks whose size doesn't depend on the batch. One compilation then serves every batch, and a
     row is always rounded the same way.
     """
-    n = n_rows(rows)
-    chunk = int(np.clip(_CHUNK_WORK // plan.work, 1, _CHUNK_ROWS))
-    chunks = np.minimum(np.arange(n + -n % chunk), n - 1).reshape(-1, chunk)
-    parts = [_exact_chunk(energy, plan, *jax.tree.map(lambda x, i=i: x[i], (rows, masks))) for i in chunks]
-    return np.concatenate(parts)[:n]
+    size = int(np.clip(_CHUNK_WORK // plan.work, 1, _CHUNK_ROWS)) * device_scale()
+    group = RowGroup(np.arange(n_rows(rows)), size, frozenset())
+
+    def of_chunk(_chunk: RowGroup, _values: Rows, _free: Rows, own: tuple[Rows, Rows]) -> Array:
+        return _exact_chunk(energy, plan, *own)
+
+    return map_rows(of_chunk, [group], {}, rows, {}, (rows, masks), sharding=row_sharding(energy))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -12,13 +12,14 @@ A - W diag(missing / d) W', which is the same for every k. The work is in three 
 2. A `Factorisation` is made once for each pattern of missing values.
 3. A `GaussianMixturePosterior` is made for each example.
 
-`Enumeration` extends this to a few discrete units outside the core. Everything here takes one example, with no batch
-axis. A unit is *free* if it is to be inferred, and *fixed* if it keeps its value.
+`untied.py` extends this to blocks whose precisions or couplings depend on k, and `Enumeration` to a few discrete units
+outside the core. Everything here takes one example, with no batch axis. A unit is *free* if it is to be inferred, and
+*fixed* if it keeps its value.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +29,10 @@ from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
+from mvh.energies.class_tables import at_each_class
 from mvh.energies.one_hot import is_one_class
 from mvh.families import Categorical
-from mvh.families.base import Family, Natural, n_states, states
+from mvh.families.base import Family, Natural, extra_of, n_states, states
 from mvh.families.multinomial import MAX_LOG_ODDS, PartlyObservedMultinomial
 from mvh.inference.plan import InferencePlan, self_interacting_blocks
 
@@ -52,9 +54,13 @@ class Coefficients(NamedTuple):
     shifts: Array
     """N, (the dense units that the indicator is coupled to, components). Without an indicator it is (0, 1)."""
     states: Array | None
-    """The indicator's states, (components, *shape)."""
+    """The indicator's states, (components, *shape). None for a one-hot unit, whose states are the identity."""
     emissions: dict[str, Natural]
     """Emission block -> its natural parameters in each component, (components, *shape)."""
+    log_base: Array
+    """The indicator's log base measure, (components,)."""
+    untied: Any = None
+    """The arrays of the untied blocks, if there are any."""
 
 
 class Factorisation(NamedTuple):
@@ -71,6 +77,8 @@ class Factorisation(NamedTuple):
     """The log of the integral of the quadratic term alone over the free units."""
     whitened_shifts: Array
     """RN, (dense units, components)."""
+    untied: Any = None
+    """The factorisation of the untied blocks in each component, if there are any."""
 
 
 class GaussianMixtureBlock:
@@ -93,7 +101,9 @@ class GaussianMixtureBlock:
         self.size = int(ends[-1])
         self.positions = {name: np.arange(ends[i], ends[i + 1]) for i, name in enumerate(plan.dense)}
         """Dense block -> the positions of its units among all the dense units."""
-        coupled = [*plan.diagonal, *self.self_interacting, *([plan.indicator] if plan.indicator else [])]
+        self.diagonal = [name for name in plan.diagonal if name not in plan.untied]
+        """The tied diagonal blocks."""
+        coupled = [*self.diagonal, *self.self_interacting, *([plan.indicator] if plan.indicator else [])]
         self.neighbours = {name: self._dense_neighbours(name) for name in coupled}
         """Block -> the positions of the dense units that it is coupled to."""
         self.shifted = self.neighbours[plan.indicator] if plan.indicator else np.zeros(0, int)
@@ -102,6 +112,14 @@ class GaussianMixtureBlock:
 
     def factorise(self, free: Masks) -> Factorisation:
         """Factorise the precision of one example's free units. An improper energy gives NaN."""
+        return self._factorise_tied(free)[0]
+
+    def posterior(self, factorisation: Factorisation, state: State) -> "GaussianMixturePosterior":
+        """The distribution of one example's free units, given the rest of `state`."""
+        return GaussianMixturePosterior(self, factorisation, state)
+
+    def _factorise_tied(self, free: Masks) -> tuple[Factorisation, Array]:
+        """The factorisation, and the precision of all the dense units with the free diagonal ones integrated out."""
         diagonal = self.coefficients.diagonal
         variances = {name: free[name].ravel() / d for name, d in diagonal.items()}
         precision = self.coefficients.precision
@@ -110,15 +128,11 @@ class GaussianMixtureBlock:
             precision -= self.scatter(rows, self.scatter(rows, weight * variance @ weight.T).T)
 
         dense_free = self.join(free).astype(bool)
-        identity = jnp.eye(self.size)
-        lower = jnp.linalg.cholesky(jnp.where(dense_free & dense_free[:, None], precision, identity))
-        factor = solve_triangular(lower, identity, lower=True) * dense_free
-
-        log_volume = 0.5 * LOG_2PI * dense_free.sum() - jnp.log(jnp.diag(lower)).sum()
+        factor, log_volume = covariance_factor(precision, dense_free)
         for name, d in diagonal.items():
             log_volume += 0.5 * jnp.where(free[name].ravel(), LOG_2PI - jnp.log(d), 0).sum()
-        shifts = _gather(self.shifted, factor.T).T @ self.coefficients.shifts
-        return Factorisation(free, dense_free, variances, factor, log_volume, shifts)
+        shifts = gather(self.shifted, factor.T).T @ self.coefficients.shifts
+        return Factorisation(free, dense_free, variances, factor, log_volume, shifts), precision
 
     def coupling(self, name: str) -> tuple[np.ndarray, Array]:
         """The `rows` and `weight` of a block x whose term in the energy is `-h[rows]' weight x`."""
@@ -126,7 +140,8 @@ class GaussianMixtureBlock:
 
     def flat_states(self) -> Array | None:
         """The indicator's states, (components, its size). None stands for the identity, which is never multiplied."""
-        return self._flatten_states(self.coefficients.states)
+        values = self.coefficients.states
+        return None if values is None else values.reshape(len(values), -1)
 
     def join(self, values: Mapping[str, Array]) -> Array:
         """The dense blocks as one vector."""
@@ -134,7 +149,7 @@ class GaussianMixtureBlock:
 
     def split(self, vector: Array) -> State:
         """The inverse of `join`."""
-        return {name: _gather(rows, vector).reshape(self.zero[name].shape) for name, rows in self.positions.items()}
+        return {name: gather(rows, vector).reshape(self.zero[name].shape) for name, rows in self.positions.items()}
 
     def scatter(self, rows: np.ndarray, x: Array) -> Array:
         """Put `x` at these increasing positions among the dense units, with zeros elsewhere."""
@@ -152,36 +167,37 @@ class GaussianMixtureBlock:
         found = [rows for other, rows in self.positions.items() if other in neighbours]
         return np.concatenate(found or [np.zeros(0, int)])
 
-    def _flatten_states(self, values: Array | None) -> Array | None:
-        if values is None or self.plan.indicator is None or is_one_class(self.energy.blocks[self.plan.indicator]):
-            return None
-        return values.reshape(len(values), -1)
-
     def _read_coefficients(self) -> Coefficients:
-        plan = self.plan
-        hessian = self._hessian([*plan.dense, *self.neighbours])
-        precision = jnp.hstack([hessian[name][:-1] for name in plan.dense] or [jnp.zeros((0, 0))])
-        couplings = {name: -_gather(rows, hessian[name]) for name, rows in self.neighbours.items()}
-        diagonal = {name: hessian[name][-1] for name in plan.diagonal}
-        indicator = plan.indicator
+        indicator = self.plan.indicator
+        precision, diagonal, couplings = self._read_curvature(self.energy, self.zero, list(self.neighbours))
         if not indicator:
-            return Coefficients(precision, diagonal, couplings, jnp.zeros((0, 1)), None, {})
+            return Coefficients(precision, diagonal, couplings, jnp.zeros((0, 1)), None, {}, jnp.zeros(1))
+        values, emissions, log_base = self._read_components(indicator)
+        shifts = _at_each_state(couplings[indicator], None if values is None else values.reshape(len(values), -1))
+        return Coefficients(precision, diagonal, couplings, shifts, values, emissions, log_base)
 
+    def _read_curvature(self, energy: BoundEnergy, origin: State, coupled: list[str]) -> tuple[Array, State, State]:
+        """A, d, and W for the blocks in `coupled`, from the Hessian at `origin`."""
+        hessian = self._hessian(energy, origin, [*self.plan.dense, *coupled])
+        precision = jnp.hstack([hessian[name][:-1] for name in self.plan.dense] or [jnp.zeros((0, 0))])
+        couplings = {name: -gather(self.neighbours[name], hessian[name]) for name in coupled}
+        return precision, {name: hessian[name][-1] for name in self.diagonal}, couplings
+
+    def _read_components(self, indicator: str) -> tuple[Array | None, dict[str, Natural], Array]:
+        """The `states`, `emissions` and `log_base` of the coefficients."""
         family = self.energy.blocks[indicator]
-        # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
-        numbers = jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0))
+        energy = self.energy.at_classes([indicator])
+
+        def component(value: Array) -> tuple[dict[str, Natural], Array]:
+            return energy.naturals(self.plan.emissions, {**self.zero, indicator: value}), family.log_base(value).sum()
+
         if is_one_class(family):
-            values = jax.nn.one_hot(numbers, family.size).reshape(-1, *family.shape)
-        else:
-            values = states(family, numbers)
+            return None, *at_each_class(component, family.shape)
+        # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
+        values = states(family, jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0)))
+        return values, *jax.vmap(component)(values)
 
-        def emissions_at(value: Array) -> dict[str, Natural]:
-            return {name: self.energy.natural(name, {**self.zero, indicator: value}) for name in plan.emissions}
-
-        shifts = _at_each_state(couplings[indicator], self._flatten_states(values))
-        return Coefficients(precision, diagonal, couplings, shifts, values, jax.vmap(emissions_at)(values))
-
-    def _hessian(self, columns: list[str]) -> dict[str, Array]:
+    def _hessian(self, energy: BoundEnergy, origin: State, columns: list[str]) -> dict[str, Array]:
         """Block -> its columns of the Hessian, (dense units + 1, its size).
 
         The last row is the sum of the rows of all the diagonal units. Those units don't interact, so in their own
@@ -190,9 +206,9 @@ class GaussianMixtureBlock:
         """
 
         def gradient(x: Array) -> State:
-            diagonal = {name: self.zero[name] + x[-1] for name in self.plan.diagonal}
-            point = {**self.zero, **self.split(x[:-1]), **diagonal}
-            found = jax.grad(lambda part: self.energy({**point, **part}))({name: point[name] for name in columns})
+            diagonal = {name: self.zero[name] + x[-1] for name in self.diagonal}
+            point = {**origin, **self.split(x[:-1]), **diagonal}
+            found = jax.grad(lambda part: energy({**point, **part}))({name: point[name] for name in columns})
             return {name: slope.ravel() for name, slope in found.items()}
 
         return {name: x.T for name, x in jax.jacfwd(gradient)(jnp.zeros(self.size + 1)).items()}
@@ -232,12 +248,13 @@ class GaussianMixturePosterior:
         """Diagonal block -> its mean with the free dense units at zero."""
         for name, d in coefficients.diagonal.items():
             rows, weight = core.coupling(name)
-            field = -slopes[name].ravel() + _gather(rows, self.fixed) @ weight
+            field = -slopes[name].ravel() + gather(rows, self.fixed) @ weight
             x = jnp.where(factorisation.free[name].ravel(), field / d, state[name].ravel())
             self.baseline[name] = x
             self.log_weight += (field - 0.5 * d * x) @ x
             information += core.scatter(rows, weight @ x)
 
+        self.information = information
         self.whitened = factorisation.covariance_factor @ information
         self.log_weight += 0.5 * self.whitened @ self.whitened
 
@@ -251,6 +268,7 @@ class GaussianMixturePosterior:
         self.logits = jnp.zeros(1)
         if plan.indicator:
             self.logits = self._component_logits(plan.indicator, -slopes[plan.indicator].ravel())
+        self.logits = self._with_untied(self.logits, slopes)
         self.weights = jax.nn.softmax(self.logits)
         """The posterior probability of each component."""
 
@@ -261,7 +279,7 @@ class GaussianMixturePosterior:
     def means(self) -> State:
         """The expected value of each core block. Fixed units keep their values."""
         core = self.core
-        means = self._gaussian_blocks(self.whitened + self.factorisation.whitened_shifts @ self.weights)
+        means = self._gaussian_means()
         if indicator := core.plan.indicator:
             flat_states = core.flat_states()
             mean = self.weights if flat_states is None else self.weights @ flat_states
@@ -301,8 +319,8 @@ class GaussianMixturePosterior:
         keys = iter(jax.random.split(key, 2 + len(core.plan.core)))
         k = jax.random.categorical(next(keys), self.logits)
         noise = jax.random.normal(next(keys), (core.size,))
-        draws = self._gaussian_blocks(self.whitened + self.factorisation.whitened_shifts[:, k] + noise)
-        for name, variance in self.factorisation.conditional_variances.items():
+        draws, conditional_variances = self._dense_draw(k, noise)
+        for name, variance in conditional_variances.items():
             noise = jnp.sqrt(variance) * jax.random.normal(next(keys), variance.shape)
             draws[name] += noise.reshape(draws[name].shape)
         if indicator := core.plan.indicator:
@@ -327,7 +345,7 @@ class GaussianMixturePosterior:
         family = self.core.energy.blocks[name]
         mean = self.state[name]
         rows, weight = self.core.coupling(name)
-        response = _gather(rows, self.factorisation.covariance_factor.T).T @ weight
+        response = gather(rows, self.factorisation.covariance_factor.T).T @ weight
         response = response.reshape(self.core.size, *family.shape)
         diagonal = jnp.sum(response**2, axis=0)
         if isinstance(family, Categorical):
@@ -342,10 +360,8 @@ class GaussianMixturePosterior:
         factorisation = self.factorisation
         shifts = core.coefficients.shifts
         flat_states = core.flat_states()
-        assert core.coefficients.states is not None
-        log_base = core.energy.blocks[indicator].log_base(core.coefficients.states)
-        logits = _at_each_state(field, flat_states) + log_base.reshape(shifts.shape[1], -1).sum(axis=1)
-        logits += _gather(core.shifted, self.fixed + self.whitened @ factorisation.covariance_factor) @ shifts
+        logits = _at_each_state(field, flat_states) + core.coefficients.log_base
+        logits += gather(core.shifted, self.fixed + self.whitened @ factorisation.covariance_factor) @ shifts
         logits += 0.5 * jnp.sum(factorisation.whitened_shifts**2, axis=0)
 
         for name in core.plan.emissions:
@@ -356,9 +372,14 @@ class GaussianMixturePosterior:
             natural = core.coefficients.emissions[name]
             free = factorisation.free[name]
             x = self._where_free(name, 0, self.state[name])
-            logits += jnp.tensordot(natural.field, x, x.ndim) + jnp.where(free, 0, family.log_base(x)).sum()
-            if natural.precision is not None:
-                logits -= 0.5 * jnp.tensordot(natural.precision, x**2, x.ndim)
+            logits += jnp.where(free, 0, family.log_base(x)).sum()
+            sides = [(natural, x)]
+            if family.is_piecewise_quadratic:
+                sides = list(zip((natural, extra_of(natural) or natural), family._split_at_zero(x), strict=True))
+            for side, part in sides:
+                logits += jnp.tensordot(side.field, part, x.ndim)
+                if side.precision is not None:
+                    logits -= 0.5 * jnp.tensordot(side.precision, part**2, x.ndim)
             logits += jnp.tensordot(family.log_partition(natural), free.astype(x.dtype), free.ndim)
 
         # Rule out the components that disagree with the indicator's fixed units.
@@ -369,14 +390,28 @@ class GaussianMixturePosterior:
         squared_distance = flat_states**2 @ is_fixed - 2 * flat_states @ values + values @ values
         return jnp.where(squared_distance < 0.5, logits, -jnp.inf)
 
-    def _gaussian_blocks(self, whitened: Array) -> State:
-        """The dense blocks at a point in whitened coordinates, and the diagonal ones at their means given it."""
+    def _with_untied(self, logits: Array, slopes: State) -> Array:
+        """The components' log weights with the untied blocks integrated out, given the energy's gradient at zero."""
+        return logits
+
+    def _gaussian_means(self) -> State:
+        """The means of the dense and diagonal blocks."""
+        whitened = self.whitened + self.factorisation.whitened_shifts @ self.weights
+        return self._gaussian_blocks(whitened @ self.factorisation.covariance_factor)
+
+    def _dense_draw(self, k: Array, noise: Array) -> tuple[State, State]:
+        """Component k's dense blocks for some white noise, with the diagonal ones' means and variances given those."""
+        whitened = self.whitened + self.factorisation.whitened_shifts[:, k] + noise
+        values = self._gaussian_blocks(whitened @ self.factorisation.covariance_factor)
+        return values, self.factorisation.conditional_variances
+
+    def _gaussian_blocks(self, free_values: Array) -> State:
+        """The dense blocks with these values added to the fixed ones, and the diagonal ones at their means there."""
         core = self.core
-        free_values = whitened @ self.factorisation.covariance_factor
         values = core.split(self.fixed + free_values)
         for name, variance in self.factorisation.conditional_variances.items():
             rows, weight = core.coupling(name)
-            mean = self.baseline[name] + variance * (_gather(rows, free_values) @ weight)
+            mean = self.baseline[name] + variance * (gather(rows, free_values) @ weight)
             values[name] = mean.reshape(core.zero[name].shape)
         return values
 
@@ -384,19 +419,22 @@ class GaussianMixturePosterior:
         """The variances of a dense or diagonal block, flat."""
         core = self.core
         factor = self.factorisation.covariance_factor
-        # `response` is the derivative of the block's mean in the whitened coordinates.
-        if name in core.plan.diagonal:
-            rows, weight = core.coupling(name)
-            conditional = self.factorisation.conditional_variances[name]
-            response = _gather(rows, factor.T).T @ weight * conditional
-        else:
-            conditional = jnp.zeros(())
-            response = _gather(core.positions[name], factor.T).T
-        variance = conditional + jnp.sum(response**2, axis=0)
+        response = self._response(name, factor)
+        variance = self.factorisation.conditional_variances.get(name, 0) + jnp.sum(response**2, axis=0)
         if core.plan.indicator:
-            offsets = core.coefficients.shifts.T @ (_gather(core.shifted, factor.T) @ response)
-            variance += self._between_components(offsets)
+            variance += self._variance_from_shifts(name, gather(core.shifted, factor.T) @ response)
         return variance
+
+    def _response(self, name: str, directions: Array) -> Array:
+        """How a tied block's mean moves along some directions of the dense units: (n, dense units) -> (n, its size)."""
+        if name in self.core.positions:
+            return gather(self.core.positions[name], directions.T).T
+        rows, weight = self.core.coupling(name)
+        return gather(rows, directions.T).T @ weight * self.factorisation.conditional_variances[name]
+
+    def _variance_from_shifts(self, name: str, response: Array) -> Array:
+        """What the components add to a block's variances, given the derivative of its mean in the shifted fields."""
+        return self._between_components(self.core.coefficients.shifts.T @ response)
 
     def _between_components(self, values: Array) -> Array:
         """The variance over the components of `values`, (components, ...)."""
@@ -551,12 +589,25 @@ def mix_moments(
     return {name: mean + weight * steps[name] for name, mean in means.items()}, variances
 
 
+def covariance_factor(precision: Array, free: Array) -> tuple[Array, Array]:
+    """Factorise the precision of some Gaussian units, (..., n, n), of which only the `free` ones vary.
+
+    Returns:
+        R, such that their covariance is R'R; and the log of the integral of the quadratic term over them. Both are NaN
+        if that is infinite.
+    """
+    identity = jnp.eye(len(free))
+    lower = jnp.linalg.cholesky(jnp.where(free & free[:, None], precision, identity))
+    factor = solve_triangular(lower, jnp.broadcast_to(identity, lower.shape), lower=True) * free
+    return factor, 0.5 * LOG_2PI * free.sum() - jnp.log(jnp.diagonal(lower, axis1=-2, axis2=-1)).sum(axis=-1)
+
+
 def _at_each_state(linear: Array, flat_states: Array | None) -> Array:
     """Evaluate linear functions of the indicator, (..., its size), at each of its states."""
     return linear if flat_states is None else linear @ flat_states.T
 
 
-def _gather(rows: np.ndarray, x: Array) -> Array:
+def gather(rows: np.ndarray, x: Array) -> Array:
     """`x[rows]` for increasing rows. It uses slices, which are faster than a gather, and so is their gradient."""
     return jnp.concatenate([x[run[0] : run[-1] + 1] for run in _consecutive_runs(rows)] or [x[:0]])
 

@@ -173,7 +173,8 @@ def _run_chains(
 
     burn_in = 0 if length.burn_in is None else length.burn_in
     plan = gibbs_plan(bound, (*masks, *held))
-    if set(plan.dense) <= held and not bound.inputs:  # No blocks are drawn jointly, so a plain sweep will do.
+    is_joint = not set(plan.dense) <= held or plan.untied or (plan.indicator and bound.structure.workspace)
+    if not is_joint and not bound.inputs:  # No blocks are drawn jointly, so a plain sweep will do.
         clamp: Clamp = {**masks, **dict.fromkeys(held, True)}
         sweep = derive_sweep(bound)
 

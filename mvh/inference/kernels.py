@@ -261,7 +261,7 @@ class GaussianGibbs(SingleBlockKernel):
         if shared_mask and energy.structure.constant_curvature([self.name]):  # One factorisation serves every chain.
             return jax.vmap(draw_chain)(rows)
         n_units = sum(block.size for block in energy.blocks.values())
-        return bounded_map(draw_chain, rows, elements=family.size * n_units)
+        return bounded_map(draw_chain, rows, elements=family.size * (n_units + energy.structure.workspace))
 
 
 @dataclasses.dataclass(frozen=True)

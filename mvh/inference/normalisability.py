@@ -17,6 +17,8 @@ from mvh.energies.base import Energy, State
 from mvh.energies.binding import BoundEnergy, bind
 from mvh.errors import DivergenceError
 from mvh.families import DoubleReLU, Family, Gaussian, Poisson, TruncatedGaussian
+from mvh.inference.plan import gibbs_plan
+from mvh.inference.untied import UntiedMixtureBlock
 
 _MAX_MAGNITUDE = 1e10
 """A chain with a value this large has diverged."""
@@ -111,9 +113,25 @@ def _faults(energy: Energy, state: State) -> dict[str, Array]:
     with jax.default_matmul_precision("highest"):
         bound = bind(energy)
         state = {name: x[:_CHAINS_CHECKED] for name, x in state.items()}
-        faults = jax.lax.map(lambda s: _field_faults(bound, s) | _curvature_faults(bound, s), state)
-        allowed = jax.vmap(bound)(state) < jnp.inf
+        at_states = bound.at_classes(state)
+        faults = jax.lax.map(lambda s: _field_faults(at_states, s) | _curvature_faults(at_states, s), state)
+        faults |= jax.vmap(lambda s: _component_faults(bound.given(s)))(state)
+        allowed = jax.vmap(at_states)(state) < jnp.inf
     return {reason: jnp.any(found & allowed) for reason, found in faults.items()}
+
+
+def _component_faults(energy: BoundEnergy) -> dict[str, Array]:
+    """Find a mixture component whose own precision is not positive definite, although no chain may be in it."""
+    plan = gibbs_plan(energy)
+    if not plan.untied:
+        return {}
+    free = {name: jnp.ones(family.unit_shape, bool) for name, family in energy.blocks.items()}
+    log_volumes = UntiedMixtureBlock(energy, plan).factorise(free).untied.log_volume
+    reason = (
+        f"at some class of {plan.indicator!r}, it does not rise in every direction of the blocks"
+        f" {[*plan.dense, *plan.diagonal]}. Write each class's energy as a sum of squares, or raise its precisions"
+    )
+    return {reason: ~jnp.isfinite(log_volumes).all()}
 
 
 def _field_faults(energy: BoundEnergy, state: State) -> dict[str, Array]:

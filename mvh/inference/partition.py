@@ -21,7 +21,6 @@ from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import Given, bind
 from mvh.energies.family_parameters import with_learned
-from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.families.base import positive_integer
 from mvh.inference import ais
@@ -29,8 +28,9 @@ from mvh.inference.evidence import Rows, checked_rows, exact_log_sums, log_evide
 from mvh.inference.fixed_totals import MAX_MISSING_TOTAL, multinomial_views, normaliser_conditions, rescaled
 from mvh.inference.kernels import assert_batch_shapes
 from mvh.inference.normalisability import check_chains, check_couplings
+from mvh.inference.plan import graph_of
 from mvh.inference.rows import missing_units
-from mvh.inference.summation import SummationPlan, cheapest_plan, log_sum
+from mvh.inference.summation import SummationPlan, best_plan, log_sum
 from mvh.inference.tempering import Base, neutral_base, without_noisy_relu
 
 _MAX_STATES = 2**25
@@ -114,8 +114,7 @@ def log_partition(
     if positive_integer(chains, "chains") < 2:
         raise ValueError("chains must be at least 2, to give a standard error.")
 
-    graph = structure(energy)
-    plan = None if method == "ais" else cheapest_plan(energy.blocks, graph, graph.names, _MAX_STATES)
+    plan = None if method == "ais" else best_plan(graph_of(energy), tuple(energy.blocks), _MAX_STATES, masked=False)
     if method == "exact" and plan is None:
         raise ValueError(
             "This energy has no exact log Z: no set of blocks with at most 2^25 states leaves the rest in closed "

@@ -1,7 +1,8 @@
 """Which blocks of an energy can be inferred exactly, decided from its structure alone.
 
 The *core* of an energy is a set of blocks whose joint distribution, given all the other blocks, is a mixture of
-Gaussians with a tied covariance. `gaussian_mixture.py` does the algebra for it, and `solver.py` treats the rest.
+Gaussians. `gaussian_mixture.py` does the algebra for what the components' covariances share, `untied.py` for what they
+don't, and `solver.py` treats the rest.
 """
 
 import dataclasses
@@ -23,6 +24,10 @@ MAX_STATES = 256
 """The largest number of joint states of a mixture indicator that has several units."""
 MAX_ENUMERATED = 64
 """The largest number of joint states of the views that are enumerated outside the core."""
+MAX_ENUMERATED_CLASSES = 4096
+"""The same for a single categorical column."""
+MAX_UNTIED_ELEMENTS = 2**27
+"""The most numbers in the precisions and couplings that differ between components."""
 
 
 class ModelGraph(NamedTuple):
@@ -54,6 +59,9 @@ class InferencePlan:
     """Blocks of any family that are coupled to nothing but the indicator."""
     rest: tuple[str, ...]
     """The blocks outside the core."""
+    untied: tuple[str, ...] = ()
+    """The dense and diagonal blocks that are solved for each component, since the indicator sets their couplings or
+    precisions. A diagonal one is coupled to no dense block but these."""
 
     @property
     def core(self) -> tuple[str, ...]:
@@ -82,8 +90,10 @@ def gibbs_plan(model: ModelGraph | BoundEnergy, fixed: Collection[str] = ()) -> 
     candidates = [name for name in model.hidden if name not in fixed and _can_be_indicator(model, name)]
     candidates.sort(key=lambda name: -model.blocks[name].size)
     for indicator in (*candidates, None):
-        if plan := _plan_around(model, indicator):
-            return plan
+        sets_curvature = indicator is not None and is_one_class(model.blocks[indicator])
+        for untie in (True, False) if sets_curvature else (False,):
+            if plan := _plan_around(model, indicator, untie=untie):
+                return plan
     return InferencePlan.without_core(model)
 
 
@@ -126,7 +136,7 @@ def enumerated_blocks(
         return ()
     joint_states = math.prod(n_states(model.blocks[name]) or math.inf for name in free)
     one_column = len(free) == 1 and is_one_class(model.blocks[free[0]])
-    return free if joint_states <= (MAX_CLASSES if one_column else MAX_ENUMERATED) else ()
+    return free if joint_states <= (MAX_ENUMERATED_CLASSES if one_column else MAX_ENUMERATED) else ()
 
 
 def solves_exactly(model: ModelGraph | BoundEnergy, plan: InferencePlan, fixed: Collection[str] = ()) -> bool:
@@ -164,6 +174,25 @@ def self_interacting_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan
     return tuple(filter(qualifies, plan.rest))
 
 
+def linked_blocks(model: ModelGraph | BoundEnergy, plan: InferencePlan) -> tuple[str, ...]:
+    """The tied dense blocks that meet the indicator or an untied block, once the diagonal ones are integrated out."""
+    neighbours = model.structure.neighbours
+    sources = {*plan.untied, plan.indicator}
+    sources |= {name for name in plan.diagonal if not neighbours[name].isdisjoint(plan.untied)}
+    return tuple(name for name in plan.dense if name not in plan.untied and not neighbours[name].isdisjoint(sources))
+
+
+def untied_elements(model: ModelGraph | BoundEnergy, plan: InferencePlan, *, own_factorisation: bool) -> int:
+    """About how many numbers one example needs for the untied blocks, with a factorisation of its own or without."""
+    if not plan.untied or not plan.indicator:
+        return 0
+    components = model.blocks[plan.indicator].size
+    untied = sum(model.blocks[name].size for name in plan.untied)
+    dense = sum(model.blocks[name].size for name in plan.untied if name in plan.dense)
+    linked = sum(model.blocks[name].size for name in linked_blocks(model, plan))
+    return components * (untied + own_factorisation * dense * (untied + linked)) + bool(linked) * (linked + dense) ** 2
+
+
 def _can_be_indicator(model: ModelGraph | BoundEnergy, name: str) -> bool:
     """Whether a block has few states, and the energy is linear in it."""
     family = model.blocks[name]
@@ -171,41 +200,68 @@ def _can_be_indicator(model: ModelGraph | BoundEnergy, name: str) -> bool:
     return (n_states(family) or math.inf) <= limit and model.structure.degree([name]) <= 1
 
 
-def _plan_around(model: ModelGraph | BoundEnergy, indicator: str | None) -> InferencePlan | None:
-    """The plan with this mixture indicator, or with none. None if its core would be useless or too large."""
+def _plan_around(model: ModelGraph | BoundEnergy, indicator: str | None, *, untie: bool) -> InferencePlan | None:
+    """The plan with this mixture indicator, or with none. None if its core would be useless or too large.
+
+    With `untie`, the core must have Gaussian blocks whose precision or coupling depends on the indicator. Otherwise such
+    blocks are left out.
+    """
     structure = model.structure
     blocks = model.blocks
     shifted = structure.neighbours[indicator] if indicator else frozenset()
-    emissions = tuple(
-        name
-        for name, family in blocks.items()
-        if structure.neighbours[name] == {indicator}
-        and structure.form[name].kind == "independent"
-        and structure.degree([name]) <= 1 + family.quadratic
-        and not family.is_piecewise_quadratic
-    )
+    emissions = tuple(name for name in blocks if indicator and _is_emission(model, name, indicator))
 
-    # Gaussian blocks join for as long as their joint precision depends on no block.
+    candidates = [name for name, family in blocks.items() if isinstance(family, Gaussian) and name not in emissions]
     gaussian: list[str] = []
-    for name, family in blocks.items():
-        together = [*gaussian, name, *([indicator] if indicator else [])]
-        constant = structure.constant_curvature(together, given_inputs=True)
-        if isinstance(family, Gaussian) and name not in emissions and constant:
-            gaussian.append(name)
+    varying: frozenset[tuple[str, str]] = frozenset()
+    if untie and indicator:
+        gaussian, varying = structure.quadratic_given(candidates, indicator)
+        if not varying:
+            return None
+    else:  # Gaussian blocks join for as long as their joint precision depends on no block.
+        for name in candidates:
+            together = [*gaussian, name, *([indicator] if indicator else [])]
+            if structure.constant_curvature(together, given_inputs=True):
+                gaussian.append(name)
+    untied = {first for first, second in varying if first == second}
 
     # Views before hidden blocks, and large blocks first, so that little is left to factorise.
     diagonal: list[str] = []
     for name in sorted(gaussian, key=lambda name: (name in model.hidden, -blocks[name].size)):
-        uncoupled = structure.neighbours[name].isdisjoint(diagonal) and name not in shifted
-        if uncoupled and structure.form[name].kind == "independent":
-            diagonal.append(name)
+        neighbours = structure.neighbours[name].intersection(gaussian)
+        if not neighbours.isdisjoint(diagonal) or structure.form[name].kind != "independent":
+            continue
+        if name in shifted:
+            # Integrating it out unties its neighbours, which pays only if it would cost more to factorise it.
+            limit = blocks[name].size if any(name in pair for pair in varying) else 0
+            if not varying or sum(blocks[other].size for other in neighbours - untied) > limit:
+                continue
+            untied |= {name, *neighbours}
+        diagonal.append(name)
+    for pair in sorted(varying):  # Of two blocks whose coupling varies, the smaller is solved for each component.
+        if untied.isdisjoint(pair):
+            untied.add(min(pair, key=lambda name: blocks[name].size))
     dense = tuple(name for name in gaussian if name not in diagonal)
-    diagonal = [name for name in diagonal if not structure.neighbours[name].isdisjoint(dense)]
+    diagonal = [name for name in diagonal if name in untied or not structure.neighbours[name].isdisjoint(dense)]
 
-    useful = (emissions or not shifted.isdisjoint(dense)) if indicator else dense
+    useful = (emissions or untied or not shifted.isdisjoint(dense)) if indicator else dense
     if not useful or sum(blocks[name].size for name in dense) > MAX_DENSE_UNITS:
         return None
     rest = tuple(name for name in blocks if name not in {*dense, *diagonal, *emissions, indicator})
     if indicator and not is_one_class(blocks[indicator]) and set(rest) & set(model.hidden):
         return None  # Enumerating a few hidden units among many costs much and gains little.
-    return InferencePlan(dense, tuple(diagonal), indicator, emissions, rest)
+    plan = InferencePlan(dense, tuple(diagonal), indicator, emissions, rest, tuple(n for n in blocks if n in untied))
+    return plan if untied_elements(model, plan, own_factorisation=True) <= MAX_UNTIED_ELEMENTS else None
+
+
+def _is_emission(model: ModelGraph | BoundEnergy, name: str, indicator: str) -> bool:
+    """Whether a block's units are independent given the indicator, and are coupled to nothing else."""
+    structure = model.structure
+    family = model.blocks[name]
+    if structure.neighbours[name] != {indicator} or structure.form[name].kind != "independent":
+        return False
+    if family.is_piecewise_quadratic or structure.degree([name]) > 1 + family.quadratic:
+        # The square of a unit that is 0 or 1 is the unit. An indicator of several units leaves these to enumeration.
+        suits = family.is_piecewise_quadratic or tuple(family.bounds) == (0, 1)
+        return suits and is_one_class(model.blocks[indicator])
+    return True

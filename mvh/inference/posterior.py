@@ -33,6 +33,7 @@ from mvh.inference.enumeration import (
 )
 from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, restore_totals
 from mvh.inference.gaussian_mixture import Masks
+from mvh.inference.placement import row_sharding
 from mvh.inference.plan import ModelGraph, gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
 from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, map_rows, missing_units
 from mvh.inference.solver import Solver, initialize_chain, solve_rows, with_hidden
@@ -397,12 +398,16 @@ class EnergyPosterior:
         """Run `job(the complete views)` on every row. Of each dict in its results, keep the blocks in `names`."""
 
         def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: np.ndarray | None) -> tuple:
-            found = _run(job(chunk.context), chunk.context, self.energy, values, free, extra, self.seed)
+            found = _run(
+                job(chunk.context), chunk.context, self.energy, values, free, extra, self.seed, len(chunk.rows)
+            )
             return tuple({k: x[k] for k in names if k in x} if isinstance(x, dict) else x for x in found)
 
         views = self.energy.visible
         fill = {name: self.fill[name] for name in inputs_of(self.energy) | views}
-        return map_rows(of_chunk, self._groups(data, one_program), views, data, fill, extra)
+        return map_rows(
+            of_chunk, self._groups(data, one_program), views, data, fill, extra, sharding=row_sharding(self.energy)
+        )
 
     def _groups(self, data: Rows, one_program: bool) -> Iterator[RowGroup]:
         """Group the rows by which views are held fixed, which is each group's context, and then by their masks."""
@@ -417,7 +422,7 @@ class EnergyPosterior:
                 rows,
                 factorised=[(name,) for name in missing if name in (*plan.dense, *plan.diagonal)],
                 width=sum(family.size for family in graph.blocks.values()),
-                dense=sum(graph.blocks[name].size for name in plan.dense),
+                dense=0,  # `solve_rows` takes a few rows at a time if each has its own factorisation.
                 max_rows=_SHORT_CHUNK_ROWS if is_sampled or generic or self.few_rows else MAX_CHUNK_ROWS,
                 context=held,
             )
@@ -495,15 +500,24 @@ class _Job(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(job: _Job, held: frozenset[str], energy: Energy, values: State, free: Masks, seeds: Any, seed: int) -> tuple:
-    """Run a job on a chunk. Each row has its own entry of `seeds` or, if that is None, they share `seed`."""
+def _run(
+    job: _Job,
+    held: frozenset[str],
+    energy: Energy,
+    values: State,
+    free: Masks,
+    seeds: Any,
+    seed: int,
+    count: Any = None,
+) -> tuple:
+    """Run a job on a chunk of `count` rows and padding. Each row has its entry of `seeds` or, if None, `seed`."""
 
     def one(solver: Solver, free: Masks, values: State, own: Any) -> tuple:
         example = with_hidden(energy.hidden, values, free)
         return job.function(solver, *example, seed if own is None else own, *job.settings)
 
     with jax.default_matmul_precision("highest"):
-        return solve_rows(allow_missing_counts(bind(energy)), held, one, free, values, seeds)
+        return solve_rows(allow_missing_counts(bind(energy)), held, one, free, values, seeds, count=count)
 
 
 def _exact_moments(

@@ -3,6 +3,8 @@
 Compiled inference wants batches of one size, in which rows with the same missing values come together and share a
 factorisation. So rows are put in groups, each group is cut into chunks, and the last chunk is padded. Memory is then
 bounded, and a new number of rows compiles nothing. One energy, a stack and a filter over time all go through here.
+
+The loop dispatches many chunks before it asks for their results, so the device doesn't wait for the host.
 """
 
 import operator
@@ -11,10 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from mvh._arrays import group_by_mask, one_blas_thread
 from mvh._encoded import n_rows
+from mvh.energies.marginals import device_scale
 from mvh.families.base import Family
 
 Rows = dict[str, np.ndarray]
@@ -24,6 +28,8 @@ Carry = TypeVar("Carry")
 
 MAX_CHUNK_ROWS = 256
 _MAX_CHUNK_ELEMENTS = 2**23
+_MAX_PENDING_BYTES = 2**26
+"""Results are fetched when the chunks under way hold this much, with their arguments."""
 _COMMON_MASK_ROWS = 32
 """From this many rows with the same mask, they get a group and a factorisation of their own."""
 
@@ -74,8 +80,8 @@ def group_rows(
         rows: the numbers of the rows to group.
         factorised: the views on whose masks a factorisation depends, each as its blocks.
         width: the number of values in one example, over all blocks.
-        dense: the number of units that are factorised together.
-        max_rows: the largest size of a chunk.
+        dense: the number of units that are factorised together, or 0 if the program bounds that memory itself.
+        max_rows: the largest size of a chunk on a CPU. An accelerator gets larger ones.
         context: for every group.
     """
     names = [name for view in factorised for name in view]
@@ -103,6 +109,8 @@ def scan_rows(
     data: Rows,
     fill: Mapping[str, ArrayLike],
     extra: Any = None,
+    *,
+    sharding: NamedSharding | None = None,
 ) -> tuple[Carry, Any]:
     """Call `step` on each chunk of each group in turn, and put its results in the order of the rows.
 
@@ -117,31 +125,46 @@ def scan_rows(
         data: block -> (rows, *shape), with NaN for a missing value.
         fill: block -> the values that replace its NaN. It names the blocks that go into `values`.
         extra: a pytree of more arrays with a leading axis for the rows.
+        sharding: how to divide each chunk's rows among devices. Chunks are then padded to a multiple of their number.
 
     Returns:
         The last carry, and the results for all the rows as NumPy arrays.
     """
-    total = n_rows(data)
     results = None
+    pending: list[tuple[np.ndarray, Any]] = []
+    pending_bytes = 0
     for group in groups:
+        size = group.chunk_size + (-group.chunk_size % sharding.num_devices if sharding else 0)
         for start in range(0, len(group.rows), group.chunk_size):
             rows = group.rows[start : start + group.chunk_size]
-            padded = rows[np.minimum(np.arange(group.chunk_size), len(rows) - 1)]
+            padded = rows[np.minimum(np.arange(size), len(rows) - 1)]
             tables = {name: data[name][padded] for name in fill}
             values = {name: np.where(np.isnan(x), fill[name], x).astype(np.float32) for name, x in tables.items()}
+            free = {name: missing_units(f, tables[name]) for name, f in views.items() if name not in group.shared}
+            own = jax.tree.map(operator.itemgetter(padded), extra)
+            if sharding:
+                values, free, own = jax.device_put((values, free, own), sharding)
             free = {
-                name: missing_units(family, tables[name][:1])[0]
-                if name in group.shared
-                else missing_units(family, tables[name])
+                name: free[name] if name in free else missing_units(family, tables[name][:1])[0]
                 for name, family in views.items()
             }
-            own = jax.tree.map(operator.itemgetter(padded), extra)
             carry, found = step(carry, group._replace(rows=rows), values, free, own)
-            if results is None:
-                results = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), found)
-            for table, piece in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
-                table[rows] = np.asarray(piece)[: len(rows)]
-    return carry, results
+            pending.append((rows, found))
+            pending_bytes += sum(x.nbytes for x in jax.tree.leaves((values, free, own, found)))
+            if pending_bytes > _MAX_PENDING_BYTES:
+                results = _fetch(pending, results, n_rows(data))
+                pending, pending_bytes = [], 0
+    return carry, _fetch(pending, results, n_rows(data))
+
+
+def _fetch(chunks: list[tuple[np.ndarray, Any]], results: Any, total: int) -> Any:
+    """Copy some chunks' results, each with its rows' numbers, into the tables of all rows, or into new ones."""
+    for rows, found in jax.device_get(chunks):
+        if results is None:
+            results = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), found)
+        for table, piece in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+            table[rows] = piece[: len(rows)]
+    return results
 
 
 def map_rows(
@@ -151,15 +174,21 @@ def map_rows(
     data: Rows,
     fill: Mapping[str, ArrayLike],
     extra: Any = None,
+    *,
+    sharding: NamedSharding | None = None,
 ) -> Any:
     """`scan_rows` for independent rows, with `function(chunk, values, free, extra) -> results` and no carry."""
-    return scan_rows(lambda _, *chunk: (None, function(*chunk)), None, groups, views, data, fill, extra)[1]
+
+    def step(_: None, *chunk: Any) -> tuple[None, Any]:
+        return None, function(*chunk)
+
+    return scan_rows(step, None, groups, views, data, fill, extra, sharding=sharding)[1]
 
 
 def _chunk_size(elements: int, max_rows: int) -> int:
     """The rows in a chunk, if each takes this many numbers. A power of two divides the estimators' own chunks."""
     size = int(np.clip(_MAX_CHUNK_ELEMENTS // elements, 1, max_rows))
-    return 1 << (size.bit_length() - 1)
+    return device_scale() << (size.bit_length() - 1)
 
 
 def _side_by_side(masks: Rows, names: Iterable[str]) -> np.ndarray:

@@ -28,7 +28,8 @@ from mvh.inference.gaussian_mixture import (
 )
 from mvh.inference.kernels import KernelStates, derive_sweep
 from mvh.inference.mean_field import MeanField
-from mvh.inference.plan import InferencePlan, enumerated_blocks, posterior_plan, solves_exactly
+from mvh.inference.plan import InferencePlan, enumerated_blocks, posterior_plan, solves_exactly, untied_elements
+from mvh.inference.untied import UntiedMixtureBlock
 
 
 class Solution(NamedTuple):
@@ -64,7 +65,8 @@ class Solver:
     ) -> None:
         self.energy = energy
         self.plan = plan or posterior_plan(energy, held)
-        self.core = GaussianMixtureBlock(energy, self.plan, coefficients) if set(self.plan.core) - set(held) else None
+        block = UntiedMixtureBlock if self.plan.untied else GaussianMixtureBlock
+        self.core = block(energy, self.plan, coefficients) if set(self.plan.core) - set(held) else None
         self.moving: tuple[str, ...] = tuple(name for name in energy.blocks if name not in held)
         """The blocks that may have free units."""
         outside = set(self.plan.rest) - set(held)
@@ -104,7 +106,7 @@ class Solver:
 
     def core_posterior(self, factorisation: Factorisation | None, state: State) -> GaussianMixturePosterior | None:
         """The distribution of the core's free units given the rest of `state`."""
-        return GaussianMixturePosterior(self.core, factorisation, state) if self.core and factorisation else None
+        return self.core.posterior(factorisation, state) if self.core and factorisation else None
 
     def infer(
         self,
@@ -247,7 +249,7 @@ class Solver:
     def _enumeration(self, factorisation: Factorisation | None, state: State, free: Masks) -> Enumeration:
         assert self.core and factorisation
         blocks = {name: self.energy.blocks[name] for name in self.enumerated}
-        return Enumeration(blocks, functools.partial(GaussianMixturePosterior, self.core, factorisation), state, free)
+        return Enumeration(blocks, functools.partial(self.core.posterior, factorisation), state, free)
 
 
 def with_hidden(hidden: Mapping[str, Family], values: Mapping[str, Array], free: Masks) -> tuple[State, Masks]:
@@ -287,6 +289,7 @@ def solve_rows(
     state: State,
     *rows: Any,
     plan: InferencePlan | None = None,
+    count: Array | None = None,
 ) -> Any:
     """Map `function(solver, free, state, *rows)` over a batch, in bounded memory.
 
@@ -301,6 +304,7 @@ def solve_rows(
         state: block -> (rows, *shape), with the energy's inputs.
         *rows: more pytrees of arrays with a leading axis for the rows.
         plan: as for `Solver`.
+        count: how many of the first rows matter, if the others are padding, on which little time is then spent.
 
     Returns:
         The function's results, with a leading axis for the rows.
@@ -310,7 +314,9 @@ def solve_rows(
     per_row = _per_row_masks(blocks, free)
     factorises_each_row = not per_row.keys().isdisjoint((*plan.dense, *plan.diagonal))
     common = None if energy.inputs else Solver(energy, held, plan)
-    if common and not (common.core and factorises_each_row):
+    # A term is evaluated at every class for each row only if the row has blocks or inputs beside the core.
+    workspace = energy.structure.workspace if plan.rest or energy.inputs else 0
+    if common and not (common.core and factorises_each_row) and not plan.untied and not workspace:
         return vmap_masks(functools.partial(function, common), blocks, free, state, *rows)
 
     def one(row: tuple) -> Any:
@@ -320,11 +326,15 @@ def solve_rows(
 
     # Estimate how many numbers one row's temporaries hold.
     elements = sum(family.size for family in (energy.inputs | blocks).values())
-    if factorises_each_row or not energy.structure.constant_curvature(plan.core):
+    own_factorisation = factorises_each_row or energy.structure.inputs_set_curvature(plan.core)
+    if own_factorisation:
         elements *= 1 + sum(blocks[name].size for name in plan.dense)
+    elements += workspace + untied_elements(energy, plan, own_factorisation=own_factorisation)
     if energy.inputs and plan.indicator:
         elements += (n_states(blocks[plan.indicator]) or 0) * sum(blocks[name].size for name in plan.emissions)
-    return bounded_map(one, (per_row, state, *rows), elements=elements)
+    if count is not None and own_factorisation:
+        elements *= 2  # Shorter runs of rows waste less on the padding that a few rows get.
+    return bounded_map(one, (per_row, state, *rows), elements=elements, count=count)
 
 
 def _as_batch(tree: Any) -> Any:

@@ -27,6 +27,7 @@ from mvh.energies.marginals import summed_out
 from mvh.families import Gaussian
 from mvh.families.base import Natural, extra_of
 from mvh.inference.gaussian_mixture import Masks
+from mvh.inference.placement import row_sharding
 from mvh.inference.plan import InferencePlan, graph_of, mean_field_holds, posterior_plan
 from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, is_all_or_nothing, map_rows, missing_units
 from mvh.inference.solver import Solver, initialize_chain, vmap_masks, with_hidden
@@ -394,7 +395,9 @@ def _map(
     # Each layer fills its own views, so the value that stands in for their NaN here is never read as data.
     fill = {name: np.zeros((), np.float32) for name in stack.visible}
     fill |= {name: np.asarray(stack.parts[0].fill[name][...], np.float32) for name in stack.inputs}
-    return map_rows(of_chunk, _groups(stack, data, samples), stack.visible, data, fill, extra)
+    return map_rows(
+        of_chunk, _groups(stack, data, samples), stack.visible, data, fill, extra, sharding=row_sharding(stack)
+    )
 
 
 def _groups(stack: StackedEnergy, data: Rows, samples: bool) -> Iterator[RowGroup]:

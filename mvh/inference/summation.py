@@ -1,6 +1,7 @@
 """Exact sums over blocks: the joint states of some are enumerated, and the others are integrated in closed form.
 
 `cheapest_plan` decides which blocks get which treatment, from the energy's structure alone. `log_sum` follows the plan.
+For a mixture, `core_plan` gives a plan that uses the algebra of `gaussian_mixture.py` instead.
 """
 
 import itertools
@@ -16,10 +17,13 @@ from mvh.energies.base import Blocks, State
 from mvh.energies.binding import BoundEnergy
 from mvh.energies.conditionals import Pair, SpikeSlabConditional
 from mvh.energies.marginals import joint_states, log_gaussian_integral
+from mvh.energies.one_hot import is_one_class
 from mvh.energies.structure import Structure
 from mvh.families import Gaussian
 from mvh.families.base import n_states
 from mvh.families.gaussian import LOG_SQRT_2PI
+from mvh.inference.plan import InferencePlan, ModelGraph, gibbs_plan, untied_elements
+from mvh.inference.solver import Solver
 
 Masks = Mapping[str, Array]
 """Block name -> for each unit, whether it is observed."""
@@ -47,6 +51,43 @@ class SummationPlan(NamedTuple):
     """About how many operations the whole sum takes, counting those of matrix products at a sixteenth."""
     paired: tuple[Pair, ...] = ()
     """Spike-and-slab pairs that interact with none of the other blocks in the sum."""
+    core: InferencePlan | None = None
+    """A mixture core that holds all the blocks. If there is one, it does the sum."""
+
+
+def best_plan(graph: ModelGraph, names: tuple[str, ...], max_states: int, *, masked: bool) -> SummationPlan | None:
+    """The `core_plan` for a mixture with one categorical unit, and otherwise the `cheapest_plan`."""
+    plan = core_plan(graph, names, masked=masked)
+    is_mixture = plan and any(is_one_class(graph.blocks[name]) for name in plan.enumerated)
+    if is_mixture and not any(graph.blocks[name].has_fixed_total for name in names):
+        return plan
+    return cheapest_plan(graph.blocks, graph.structure, names, max_states)
+
+
+def core_plan(graph: ModelGraph, names: tuple[str, ...], *, masked: bool) -> SummationPlan | None:
+    """The plan that sums over some blocks by the algebra of the energy's core. None unless they are all in it.
+
+    Args:
+        graph: The energy's blocks and structure.
+        names: The blocks to sum over.
+        masked: Whether each example has its own observed units, and so its own factorisation.
+    """
+    core = gibbs_plan(graph)
+    if not core.core or not set(names) <= set(core.core) or any(f.has_fixed_total for f in graph.hidden.values()):
+        return None
+    indicator = (core.indicator,) if core.indicator else ()
+    components = sum(n_states(graph.blocks[name]) or 0 for name in indicator)
+    size = sum(family.size for family in graph.blocks.values())
+    dense = sum(graph.blocks[name].size for name in core.dense)
+    own_factorisation = masked or graph.structure.inputs_set_curvature(core.core)
+    elements = (size + components) * (1 + own_factorisation * dense)
+    elements += untied_elements(graph, core, own_factorisation=own_factorisation)
+    if core.rest or graph.structure.driven:
+        elements += graph.structure.workspace
+    if graph.structure.inputs_set_curvature([*indicator, *core.emissions]):
+        elements += components * sum(graph.blocks[name].size for name in core.emissions)
+    gaussian = (*core.dense, *core.diagonal)
+    return SummationPlan(indicator, core.emissions, gaussian, 1, elements, elements, core=core)
 
 
 def cheapest_plan(
@@ -117,14 +158,16 @@ def log_sum(energy: BoundEnergy, plan: SummationPlan, values: State, observed: M
 
     Args:
         energy: The model.
-        plan: From `cheapest_plan`.
+        plan: From `cheapest_plan` or `core_plan`.
         values: Name -> one example. It holds the inputs, the blocks outside the plan and the blocks in `observed`.
         observed: For blocks of the plan that are partly observed, the units that stay at `values`.
 
     Returns:
         A scalar, which is NaN if the sum is infinite.
     """
-    energy = energy.given(values)
+    if plan.core:
+        return _log_core_sum(energy.given(values), plan.core, values, observed)
+    energy = energy.given(values).at_classes(plan.enumerated)
     budget = _GAUSSIAN_CHUNK_ELEMENTS if plan.gaussian else _CHUNK_ELEMENTS
     chunk = min(plan.states, max(budget // plan.elements, 1))
     integrated = (*plan.independent, *plan.gaussian, *itertools.chain(*plan.paired))
@@ -145,6 +188,17 @@ def log_sum(energy: BoundEnergy, plan: SummationPlan, values: State, observed: M
     partly_observed = [name for name in plan.enumerated if name in observed]
     log_repeats = sum(observed[name].sum() * math.log(energy.blocks[name].n_values or 1) for name in partly_observed)
     return jax.nn.logsumexp(jax.lax.map(log_chunk_sum, jnp.arange(0, plan.states, chunk))) - log_repeats
+
+
+def _log_core_sum(energy: BoundEnergy, plan: InferencePlan, values: State, observed: Masks) -> Array:
+    blocks = energy.blocks
+    state = {name: values.get(name, jnp.zeros(family.shape)) for name, family in blocks.items()}
+    free = {name: jnp.full(family.unit_shape, name not in values) for name, family in blocks.items()}
+    free |= {name: ~mask for name, mask in observed.items()}
+    solver = Solver(energy, plan=plan)
+    core = solver.core_posterior(solver.factorise(free), state)
+    assert core is not None
+    return core.log_evidence() + sum(blocks[name].log_base(state[name]).sum() for name in plan.rest)
 
 
 def _integrate(energy: BoundEnergy, plan: SummationPlan, state: State, observed: Masks) -> Array:

@@ -4,16 +4,13 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from mvh.energies.base import Energy, State
 from mvh.energies.binding import BoundEnergy, bind
 from mvh.energies.marginals import MOST_ELEMENTS, bounded_map
-from mvh.families.base import n_states
-from mvh.inference.plan import InferencePlan, ModelGraph, gibbs_plan, graph_of
-from mvh.inference.solver import Solver
-from mvh.inference.summation import SummationPlan, cheapest_plan, log_sum
+from mvh.inference.plan import ModelGraph, graph_of
+from mvh.inference.summation import SummationPlan, cheapest_plan, core_plan, log_sum
 from mvh.training.batches import Batch
 
 _MAX_STATES = 2**20
@@ -26,7 +23,7 @@ ADVICE = "Train it with mvh.PCD() or mvh.MultiPrediction()"
 class ExactSum(NamedTuple):
     """How to sum over some blocks exactly, and what that costs for one example."""
 
-    plan: SummationPlan | InferencePlan
+    plan: SummationPlan
     """Enumeration, or the algebra of the Gaussian mixture core."""
     elements: int
     """About how many numbers it holds, which is also a measure of its time."""
@@ -39,16 +36,7 @@ class ExactSum(NamedTuple):
             values: One example of the inputs, of the blocks that are not summed, and of those in `observed`.
             observed: Summed block -> its units that stay at `values`. The other summed blocks are wholly free.
         """
-        if isinstance(self.plan, SummationPlan):
-            return log_sum(energy, self.plan, values, observed)
-        blocks = energy.blocks
-        state = {name: values.get(name, jnp.zeros(family.shape)) for name, family in blocks.items()}
-        free = {name: jnp.full(family.unit_shape, name not in values) for name, family in blocks.items()}
-        free |= {name: ~mask for name, mask in observed.items()}
-        solver = Solver(energy.given(values), plan=self.plan)
-        core = solver.core_posterior(solver.factorise(free), state)
-        assert core is not None
-        return core.log_evidence() + sum(blocks[name].log_base(state[name]).sum() for name in self.plan.rest)
+        return log_sum(energy, self.plan, values, observed)
 
 
 def exact_sum(graph: ModelGraph, views: Collection[str], *, masked: bool) -> ExactSum | None:
@@ -64,13 +52,8 @@ def exact_sum(graph: ModelGraph, views: Collection[str], *, masked: bool) -> Exa
     if plan := cheapest_plan(graph.blocks, graph.structure, names, _MAX_STATES):
         dense = sum(graph.blocks[name].size for name in plan.gaussian)
         found.append(ExactSum(plan, plan.states * (plan.elements + masked * dense**2)))
-    core = gibbs_plan(graph)
-    if core.core and set(names) <= set(core.core) and not any(f.has_fixed_total for f in graph.hidden.values()):
-        size = sum(family.size for family in graph.blocks.values())
-        dense = sum(graph.blocks[name].size for name in core.dense)
-        components = (n_states(graph.blocks[core.indicator]) or 0) if core.indicator else 0
-        own_factorisation = (masked and bool(views)) or not graph.structure.constant_curvature(core.core)
-        found.append(ExactSum(core, (size + components) * (1 + own_factorisation * dense)))
+    if plan := core_plan(graph, names, masked=masked and bool(views)):
+        found.append(ExactSum(plan, plan.elements))
     return min((one for one in found if one.elements <= _MAX_ELEMENTS), key=lambda one: one.elements, default=None)
 
 
