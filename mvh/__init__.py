@@ -16,6 +16,7 @@ _HOMES = {
     "Spin": "families",
     "Gaussian": "families",
     "NoisyReLU": "families",
+    "Ordinal": "families",
     "Poisson": "families",
     "TruncatedGaussian": "families",
     "Energy": "energies.base",

@@ -21,6 +21,7 @@ from mvh.inference.posterior import Moments, choose_method, posterior_for
 from mvh.inference.rows import RowGroup, scan_rows
 from mvh.inference.solver import Solver
 from mvh.schema.limits import UnsuitableDataError, check_dense_size
+from mvh.schema.requests import Column
 from mvh.schema.schema import Schema
 from mvh.training.initializers import Initializer, TermInitializer, initialize_terms, initializer_for
 
@@ -30,6 +31,7 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "ModelSpec",
     "TrainConfig",
     "Schema",
+    "Column",
     # Terms and their initialisers.
     "Blocks",
     "State",

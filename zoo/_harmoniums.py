@@ -60,6 +60,11 @@ class HarmoniumModel(EnergyModel):
 
     _takes_inputs = False
 
+    @property
+    def _takes_levels(self) -> bool:  # type: ignore[override]
+        """Gaussian factors are exact beside Gaussian scores, and not beside one-hot levels."""
+        return self._sizes().family not in (None, *FACTOR_FAMILIES)
+
     def _sizes(self) -> Sizes:
         """What the user asked for."""
         raise NotImplementedError

@@ -16,6 +16,7 @@ from mvh.data.io.writers import check_table_path, write_table, write_text
 from mvh.data.messages import count, listing
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
+from mvh.schema.named_columns import locate
 
 
 def predict(args: Namespace) -> None:
@@ -53,7 +54,7 @@ def impute(args: Namespace) -> None:
     folder = make_folder(args.output)
     files = {
         (view, suffix): folder / f"{_file_name(view)}{suffix}.{args.format}"
-        for view in model.schema_.views
+        for view in model.schema_.table_names
         for suffix in (("", "_std") if args.std else ("",))
     }
     check_outputs(files.values(), [args.saved, *paths.values()])
@@ -91,11 +92,13 @@ def _model_and_paths(args: Namespace) -> tuple[Estimator, dict[str, str]]:
 
 
 def _view_to_predict(model: Estimator, view: str | None, paths: dict[str, str]) -> Name:
-    """Return the view that --view names, or else the target, or else the only view that has no file."""
+    """Return the view or the column that --view names, or else the target, or else the only view that has no file."""
     schema = model.schema_
-    absent = [name for name in schema.views if str(name) not in paths]
+    absent = [name for name in schema.table_names if str(name) not in paths]
     if view is not None:
-        wanted = schema.view_name(view)
+        wanted, column = locate(view, schema.views)
+        if column is not None:
+            return view
     elif schema.target is not None:
         wanted = schema.target
     elif len(absent) == 1:

@@ -88,9 +88,11 @@ def _build_parsers() -> tuple[ArgumentParser, dict[str, _Parser]]:
     fit.add_argument("--checkpoint", metavar="FILE", help="save progress here, and resume from it if it exists")
     _add_training(fit)
 
-    predict = command("predict", "applying", "predict one view from the others")
+    predict = command("predict", "applying", "predict one view or column from the rest")
     _add_saved_model(predict)
-    predict.add_argument("--view", help="the view to predict (default: the target, or the only view not given)")
+    predict.add_argument(
+        "--view", help="the view or the column to predict (default: the target, or the only view not given)"
+    )
     predict.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE_OUTPUT} (the default)")
     kind = predict.add_mutually_exclusive_group()
     kind.add_argument("--std", action="store_true", help="add each column's standard deviation, as COLUMN_std")
@@ -138,8 +140,15 @@ def _add_training(parser: ArgumentParser) -> None:
     """Add the flags that `fit` and `compare` share."""
     add = parser.add_argument
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a model's option: n_shared=8, trainer__k=5")
-    add("--family", action="append", default=[], metavar="VIEW=NAME", help="gaussian, poisson, multinomial, ...")
-    add("--target", metavar="VIEW", help="the view to predict, such as labels")
+    add(
+        "--family",
+        action="append",
+        default=[],
+        metavar="VIEW=NAME",
+        help="of a view or a column: ordinal, poisson, ...",
+    )
+    add("--target", metavar="NAME", help="the view or the column to predict")
+    add("--covariates", action="append", default=[], metavar="A,B", help="views or columns to condition on, not model")
     add("--groups", metavar="COLUMN", help="names each row's group, such as its patient; it is not modelled")
     add("--time", metavar="COLUMN", help="gives each row's time, as a number or a date; it is not modelled")
     add("--in-time-order", action="store_true", help="the rows are a series, first to last")

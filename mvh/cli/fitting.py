@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from mvh.estimators.registry import kebab
 from mvh.evaluation.comparison import fit_and_compare
 from mvh.evaluation.tasks import dependence_arguments, fit_arguments
 from mvh.evaluation.trial import hold_out
-from mvh.schema.schema import resolve
+from mvh.schema.named_columns import locate, separate, view_of
 
 _INPUT_SUFFIXES = (
     ".csv",
@@ -46,13 +47,14 @@ def fit(args: Namespace) -> None:
     paths = view_paths(args)
     _check_output_names(args.report, args.output)
     check_outputs([args.output, args.checkpoint, args.report], paths.values())
-    model = _new_model(args.model, args, paths)
+    model = _new_model(args.model, args)
     configure(model, args.model, parse_settings(args.set))
     if args.checkpoint:
         if not has_option(model, "checkpoint"):
             raise ValueError(f"{args.model} doesn't train in steps, so it takes no --checkpoint.")
         model.set_params(checkpoint=os.path.expanduser(args.checkpoint))
     views, dependence = _split_off_dependence(args, read_inputs(args, paths))
+    views = _with_named_columns(args, views, [model])
     say(f"Fitting {args.model} on {_describe(views)}.")
     model.fit(views, **fit_arguments(model, views, **dependence))
     for sentence in model.notes_:
@@ -71,17 +73,17 @@ def compare(args: Namespace) -> None:
     check_table_output(args.output, list(paths.values()))
     check_outputs([args.report], paths.values())
     names = [name.strip() for value in args.models or () for name in value.split(",") if name.strip()]
-    models = {_label(name): _new_model(name, args, paths) for name in names or (DEFAULT_MODEL, *BASELINES)}
+    models = {_label(name): _new_model(name, args) for name in names or (DEFAULT_MODEL, *BASELINES)}
     if len(models) < len(names):
         raise ValueError(f"Two of the models have the same name: {listing(names, 20)}.")
     _share_settings(models, parse_settings(args.set))
     views, dependence = _split_off_dependence(args, read_inputs(args, paths))
+    views = _with_named_columns(args, views, models.values())
+    target = None if args.target is None else str(view_of(args.target, views._tables))
     held = hold_out(models.values(), views, args.seed, **dependence)
     train = views[~held]
     test = views[held]
-    comparison, fitted = run_comparison(
-        models, train, test, args.target, **dependence_arguments(views, ~held, **dependence)
-    )
+    comparison, fitted = run_comparison(models, train, test, target, **dependence_arguments(views, ~held, **dependence))
     if args.output != "-":
         print_scores(comparison)
     if args.output:
@@ -180,21 +182,38 @@ def _check_output_names(report: str | None, model: str = "") -> None:
         raise ValueError(f"fit writes a model, not a table, so it won't write {model!r}. Use a name such as model.mvh.")
 
 
-def _new_model(name: str, args: Namespace, paths: dict[str, str]) -> Estimator:
-    """Construct the named model, with the values of --seed, --family and --target."""
-    families = {
-        resolve(view, paths, " in --family"): family
-        for view, family in split_pairs(args.family, "--family", "rna=poisson")
-    }
-    for flag, given, option in [("--family", families, "families"), ("--target", args.target, "target")]:
-        if given and option in parse_settings(args.set):
-            raise ValueError(f"Pass {flag} or --set {option}, not both.")
+def _new_model(name: str, args: Namespace) -> Estimator:
+    """Construct the named model, with the values of --seed, --family, --target and --covariates."""
     model = default_model(find_class(name)).set_params(random_state=args.seed)
-    if families:
-        model.set_params(families=families)
-    if args.target is not None:
-        model.set_params(target=resolve(args.target, paths, " in --target"))
+    families = dict(split_pairs(args.family, "--family", "rna=poisson"))
+    flags = {"--family": ("families", families), "--target": ("target", args.target)}
+    for flag, (option, value) in (flags | {"--covariates": ("covariates", _covariates(args))}).items():
+        if not value:
+            continue
+        if option in parse_settings(args.set):
+            raise ValueError(f"Pass {flag} or --set {option}, not both.")
+        if not has_option(model, option):
+            raise ValueError(f"{name} takes no {flag}. Leave it out, or use another model.")
+        model.set_params(**{option: value})
     return model
+
+
+def _covariates(args: Namespace) -> list[str]:
+    """Return the names that --covariates lists."""
+    return [name.strip() for value in args.covariates for name in value.split(",") if name.strip()]
+
+
+def _with_named_columns(args: Namespace, views: Views, models: Iterable[Estimator]) -> Views:
+    """Check that the names in the flags are those of views or columns, and split off the columns that models name."""
+    named = {
+        "--family": [name for name, _ in split_pairs(args.family, "--family", "rna=poisson")],
+        "--target": [] if args.target is None else [args.target],
+        "--covariates": _covariates(args),
+    }
+    for flag, names in named.items():
+        for name in names:
+            locate(name, views._tables, f" in {flag}")
+    return separate(views, [name for model in models for name in model._named_views()])
 
 
 def _label(name: str) -> str:

@@ -2,10 +2,11 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mvh.cli.console import note
+from mvh.data.containers import Name
 from mvh.data.io.atomic import check_writable
 from mvh.data.io.files import files_of, read_all, readings_for, split_part, views_in
 from mvh.data.io.reading import Reading
@@ -13,6 +14,7 @@ from mvh.data.messages import fold, listing, suggest
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.schema.encoding import Encoding
+from mvh.schema.named_columns import column_names, whole_columns
 
 
 def view_paths(args: Namespace, model: Estimator | None = None) -> dict[str, str]:
@@ -63,7 +65,7 @@ def _views_of_bare_file(source: str, model: Estimator | None, *, alone: bool) ->
         if unknown:
             note(f"{source}: left out {listing(unknown)}, which the model was not fitted on.")
         return known
-    inputs = [str(view) for view in model.schema_.views if view != model.schema_.target]
+    inputs = [str(view) for view in model.schema_.table_names if view != model.schema_.target]
     return inputs if alone and len(inputs) == 1 else [part or stem]
 
 
@@ -100,22 +102,25 @@ def read_inputs(args: Namespace, paths: dict[str, str], model: Estimator | None 
     for view, reading in readings.items():
         reading.text = [*reading.text, *dependence_columns]
         if model is not None:
-            _read_as_in_training(reading, encoding_of(model, view))
+            _read_as_in_training(reading, encoding_of(model, view), model.schema_.views)
     views = read_all(paths, readings)
     for sentence in views._notes:
         note(sentence)
     return views
 
 
-def _read_as_in_training(reading: Reading, fitted: Encoding | None) -> None:
+def _read_as_in_training(reading: Reading, fitted: Encoding | None, views: Mapping[Name, Encoding]) -> None:
     """Tell a file's reader which columns to expect, and which of them hold numbers or class labels."""
-    if fitted is None or fitted.columns is None:
+    columns = None if fitted is None else whole_columns(fitted, views)
+    if fitted is None or columns is None:
         return
-    reading.features = [str(name) for name in fitted.columns]
-    labelled = [j for j, labels in fitted.classes.items() if any(isinstance(x, str) for x in labels)]
-    reading.text = [*reading.text, *(reading.features[j] for j in labelled)]
-    reading.classes = {fold(reading.features[j]): set(map(str, fitted.classes[j])) for j in labelled}
-    reading.numbers = [name for j, name in enumerate(reading.features) if j not in fitted.classes]
+    reading.features = [str(name) for name in columns]
+    parts = [fitted, *(views[name] for name in fitted.separated or ())]
+    classes = {column_names(part)[j]: labels for part in parts for j, labels in part.classes.items()}
+    labelled = [name for name, labels in classes.items() if any(isinstance(x, str) for x in labels)]
+    reading.text = [*reading.text, *labelled]
+    reading.classes = {fold(name): set(map(str, classes[name])) for name in labelled}
+    reading.numbers = [name for name in reading.features if name not in classes]
 
 
 def encoding_of(model: Estimator, view: str) -> Encoding | None:

@@ -19,6 +19,7 @@ from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.sampled import without_sampler
 from mvh.energies.terms import Coupling, TermCall, Unary, term_calls
 from mvh.families.base import Family, Natural
+from mvh.families.ordinal import Ordinal
 
 _MARGIN = 0.02
 """The share of the distance from a block's own field to its bound that the couplings must leave."""
@@ -109,6 +110,8 @@ def _reach(term: Coupling, axis: int, sign: int) -> Array:
     else:
         other, offset = term.first, term.first_offset[...]
         weight = term.weight[...].T * term.second_scale[...].reshape(-1, 1)
+    if isinstance(other, Ordinal):
+        weight = weight.reshape(-1, *other.unit_shape, 1) * other.level_scores
     weight = sign * weight.reshape(-1, *other.shape)
     low, high = other.bounds
     is_one_hot = other.shape != other.unit_shape

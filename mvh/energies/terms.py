@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.families.base import Family, Natural
+from mvh.families.ordinal import Ordinal
 
 listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("listener", default=None)
 """While it is set, `announce` calls it. Initialisation sets it to learn which blocks each term is applied to."""
@@ -141,6 +142,7 @@ class Coupling(nnx.Module):
     Each block is first centred on a fixed offset. Offsets are zero until an estimator initialises the energy.
     They leave the family of distributions as it is, and make it much easier to train.
 
+    An `Ordinal` block enters by the score of each unit's level, so the weight has one row or column for each unit.
     A `Multinomial` block is centred at its own total, and gives the other block a bias for each of its tokens.
     A block whose family has `field_bounds` is also multiplied by a fixed scale, which an estimator sets to one over
     its standard deviation: the room that such a field has shrinks as the block's values grow.
@@ -155,7 +157,7 @@ class Coupling(nnx.Module):
     def __init__(self, first: Family, second: Family, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
         self.first = first
         self.second = second
-        self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (first.size, second.size)))
+        self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (_width(first), _width(second))))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
         if first._has_field_bounds:
@@ -163,9 +165,9 @@ class Coupling(nnx.Module):
         if second._has_field_bounds:
             self.second_scale = nnx.Variable(jnp.ones(second.shape))
         if first.has_fixed_total:
-            self.first_token_bias = nnx.Param(jnp.zeros(second.size))
+            self.first_token_bias = nnx.Param(jnp.zeros(_width(second)))
         if second.has_fixed_total:
-            self.second_token_bias = nnx.Param(jnp.zeros(first.size))
+            self.second_token_bias = nnx.Param(jnp.zeros(_width(first)))
 
     def __call__(self, x: Array, y: Array) -> Array:
         _check_and_announce(self, (self.first, self.second), x, y)
@@ -202,7 +204,14 @@ def _inner(x: Array, y: Array) -> Array:
     return jnp.dot(x.ravel(), y.ravel(), precision="highest")
 
 
+def _width(family: Family) -> int:
+    """The length of the vector by which a block enters a `Coupling`."""
+    return math.prod(family.unit_shape) if isinstance(family, Ordinal) else family.size
+
+
 def _centred(family: Family, x: Array, offset: Array) -> Array:
+    if isinstance(family, Ordinal):
+        return ((x - offset) * family.level_scores).sum(axis=-1).ravel()
     if family.has_fixed_total:
         offset = x.sum() * (offset / jnp.maximum(offset.sum(), 1e-20))
     return (x - offset).ravel()

@@ -1,5 +1,6 @@
 """Interpreting the arguments of a model's public methods: `X`, `y` and `random_state`."""
 
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Collection, Mapping
@@ -10,11 +11,15 @@ import pandas as pd
 from sklearn.utils import check_random_state
 
 from mvh.data.containers import Name, Table
+from mvh.data.messages import listing
 from mvh.data.views import Views, is_one_view, named
 from mvh.errors import FitWarning
 from mvh.families import Categorical
-from mvh.schema.schema import Schema
+from mvh.families.ordinal import Ordinal
+from mvh.schema.named_columns import column_names, resolve, separate
+from mvh.schema.schema import Ignored, Schema
 from mvh.schema.survey import looks_like_classes
+from mvh.training import multihost
 
 Seed = int | np.integer | np.random.Generator | np.random.RandomState | None
 """What a `random_state` argument may be."""
@@ -39,19 +44,19 @@ class Input(NamedTuple):
     ids: pd.Index | None
 
 
-def read(schema: Schema, X: Any, y: Any, ignore: Collection[Name | None]) -> Input:
+def read(schema: Schema, X: Any, y: Any, ignore: Ignored) -> Input:
     """Match the caller's views and their columns to those of a fitted model.
 
     Args:
         schema: The model's schema.
         X: The views. A single table needs no name if the model has only one view besides the target.
         y: The target view, or None.
-        ignore: Views whose values are not to be read. Their rows still count, and give their ids.
+        ignore: Views and columns whose values are not to be read. Their rows still count, and give their ids.
 
     Returns:
         The matched views.
     """
-    predictors = [name for name in schema.views if name != schema.target]
+    predictors = [name for name in schema.table_names if name != schema.target]
     if len(predictors) == 1 and is_one_view(X):
         X = {predictors[0]: X}
     views = join(X, y, schema.target)
@@ -75,6 +80,37 @@ def join(X: Any, y: Any, target: Name | None) -> Views:
     if may_be_a_fold and len(y) == views.shape[0] < joined.shape[0]:
         warnings.warn(f"y has as many rows as X, but some other ids. {_BY_POSITION}", FitWarning, stacklevel=3)
     return joined
+
+
+def training_views(X: Any, y: Any, target: Name | None, named: Collection[object]) -> Views:
+    """Combine the arguments of `fit`, and make a view of each column that is `named`, such as the target.
+
+    If `y` is given, a column of `X` with the target's name is replaced by it, unless the two clearly differ.
+    """
+    views = join(X, y, target)
+    if target is not None and y is not None:
+        name = resolve(target, views)
+        others = {key: table for key, table in views._tables.items() if key != name}
+        copies = [key for key, table in others.items() if _holds(table, str(name), views._tables[name])]
+        if len(copies) > 1 or any(others[key].width == 1 for key in copies):
+            raise ValueError(
+                f"The target {name!r} is also a column of {listing(copies)}, from which it would be predicted. Leave"
+                " it out of X."
+            )
+        for key in copies:
+            rest, column = separate(object.__new__(Views)._set([others[key]]), [name])._tables.values()
+            labels = dataclasses.replace(views._tables[name], name=column.name, shape=(), columns=column.columns)
+            views = object.__new__(Views)._set([*(others | {key: rest}).values(), labels], views._notes)
+    return separate(views, named)
+
+
+def _holds(table: Table, name: str, y: Table) -> bool:
+    """Whether a table has a column of this name that is `y`: by the name of y's column, or by their values."""
+    if y.width != 1 or name not in column_names(table):
+        return False
+    own, given = table.labels(np.array([column_names(table).index(name)])), y.labels(np.zeros(1, int))
+    is_same = column_names(y) == [name] or bool(np.all((own == given) | pd.isna(own) | pd.isna(given)))
+    return all(multihost.gather(is_same, "the target's column"))
 
 
 def check_order(features: Any, y: Any) -> None:
@@ -113,16 +149,18 @@ def will_classify(target: Name | None, families: Any) -> bool:
         return False
     family = families
     if isinstance(families, Mapping):
-        family = next((value for view, value in families.items() if str(view) == str(target)), None)
-    if isinstance(family, str):
+        by_column = [pair for value in families.values() if isinstance(value, Mapping) for pair in value.items()]
+        family = next((value for name, value in [*families.items(), *by_column] if str(name) == str(target)), None)
+    is_ordinal = family is Ordinal or isinstance(family, Ordinal) or str(family).lower() == "ordinal"
+    if isinstance(family, str) and not is_ordinal:
         return family.lower() in ("categorical", "bernoulli")
-    if family is not None:
+    if family is not None and not is_ordinal:
         return family is Categorical or isinstance(family, Categorical)
     y = _target_being_split()
     if y is None:
-        return True
+        return not is_ordinal
     table = Views({"y": y})._tables["y"]
-    return table.width == 1 and (table.dtypes[0].kind not in "iuf" or looks_like_classes(table))
+    return table.width == 1 and (table.dtypes[0].kind not in "iuf" or (not is_ordinal and looks_like_classes(table)))
 
 
 def _target_being_split() -> Any:

@@ -41,15 +41,18 @@ from mvh.data.messages import listing, suggest
 from mvh.data.views import Views
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators import checks, loadings, saving, scoring
-from mvh.estimators.arguments import Input, Seed, as_seed, check_order, join, read, will_classify
+from mvh.estimators.arguments import Input, Seed, as_seed, check_order, read, training_views, will_classify
 from mvh.estimators.checkpoints import began_in_row_order
 from mvh.estimators.registry import GENERAL_MODELS
 from mvh.estimators.settings import digest_of, unsaved_arguments
 from mvh.schema import limits, results
-from mvh.schema.encoding import Encoding, family_name
+from mvh.schema.covariates import covariate_names, with_covariates
+from mvh.schema.encoding import Encoding
+from mvh.schema.named_columns import locate, rejoin
 from mvh.schema.outliers import out_of_range_warning, outlier_warnings
+from mvh.schema.requests import Column
 from mvh.schema.row_order import Dependence, arrange_rows, read_dependence
-from mvh.schema.schema import Schema, in_memory, learn_schema
+from mvh.schema.schema import Ignored, Schema, in_memory, learn_schema
 from mvh.training import multihost
 from mvh.training.sharding import portable
 
@@ -62,9 +65,11 @@ class Estimator(TransformerMixin, BaseEstimator):
     rows of `X` have ids.
 
     Args:
-        families: A family or its name for each view, or one name for all views. By default they are inferred.
+        families: One family's name for all views, or a dict that gives a family to a view, to a column, or to some of a
+            view's columns as in `{"loans": {"debt": "ordinal"}}`. By default they are inferred.
         scale: Whether to standardise Gaussian columns. Results are in the caller's units either way.
-        target: The name of the view that `y` is. `predict` and `score` default to it, and `transform` ignores it.
+        target: The name of a view or a column of `X`, or of the view that `y` is. `predict` and `score` default to it,
+            and `transform` ignores it.
         random_state: An integer seed or a NumPy generator. None gives another result at each fit.
         progress: Whether to show a progress bar. None shows one during long work, if the output is a terminal.
 
@@ -76,6 +81,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _families: ClassVar[tuple[str, ...] | None] = None
     """The names of the families that the model supports, or None if it supports all."""
+
+    _takes_levels: bool = False
+    """Whether ordinal columns reach the model as `Ordinal` blocks. If not, they are normal scores in a Gaussian one."""
 
     _streams: ClassVar[bool] = False
     """Whether `_fit` accepts each block as a `Stream`, and reads a few rows at a time. If not, it gets whole arrays."""
@@ -100,6 +108,9 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     _loading_rows_: Data | None = None
     """Some training rows, which are kept until `loadings` has been measured on them."""
+
+    covariates: Any = None
+    """The argument of that name. Only a model that can honour it has it in its constructor."""
 
     schema_: Schema
     seed_: int
@@ -154,7 +165,7 @@ class Estimator(TransformerMixin, BaseEstimator):
                     f"{type(self).__name__} can't take validation rows: it holds out training rows by itself. Leave"
                     " validation out, and pass those rows to score after the fit."
                 )
-            views = join(X, y, self.target)
+            views = training_views(X, y, self.target, self._named_views())
             checks.check_alike(views._tables)
             for sentence in ids_among_features(views._tables.values()):
                 warnings.warn(sentence, FitWarning, stacklevel=2)
@@ -162,6 +173,7 @@ class Estimator(TransformerMixin, BaseEstimator):
                 limits.check_dense_size(self, *views.shape, sum(table.width for table in views._tables.values()))
             dependence = read_dependence(views, groups, time)
             schema, data, column_notes = self._encode_training(views)
+            schema = with_covariates(schema, self.covariates)
             for sentence in outlier_warnings(schema, views._tables, data):
                 checks.warn(sentence)
             data, row_notes = self._arranged(data, dependence)
@@ -214,37 +226,39 @@ class Estimator(TransformerMixin, BaseEstimator):
         return np.asarray(self._feature_names(), dtype=object)
 
     def predict(self, X: Any, view: Name | None = None, *, return_std: bool = False) -> Any:
-        """Predict one view from the others: the conditional mean of each column, or its most probable class.
+        """Predict a view or a column from the rest: each column's conditional mean, or its most probable class.
 
         Args:
-            X: Any of the training views. Values of the predicted view itself are ignored.
-            view: The view to predict. The default is the target.
+            X: Any of the training views. Values of the predicted view or column itself are ignored.
+            view: The name of the view or the column to predict. The default is the target.
             return_std: Whether to give each entry's conditional standard deviation too.
 
         Returns:
             The predictions, of shape `(rows, *view_shape)`. With `return_std`, the pair `(predictions, std)`.
         """
-        encoding, source = self._question(X, view)
-        mean, std = self._expected(source, [encoding], return_std, {})
-        return (mean[encoding.name], std[encoding.name]) if return_std else mean[encoding.name]
+        encoding, column, source = self._question_by_name(X, view)
+        means, deviations = self._expected(source, [encoding], return_std, {})
+        mean = results.one_column(means[encoding.name], column)
+        return (mean, results.one_column(deviations[encoding.name], column)) if return_std else mean
 
     def predict_proba(self, X: Any, view: Name | None = None) -> Any:
         """Predict the probability of each class of a categorical view, or of 1 in a Bernoulli view, given the others.
 
         The result has shape `(rows, classes)` for one categorical column, `(rows, columns, classes)` for several, and
         `(rows, columns)` for a Bernoulli view. Columns with different numbers of classes give a list of arrays. If the
-        rows have ids, the result is a DataFrame with all the probabilities side by side.
+        rows have ids, the result is a DataFrame with all the probabilities side by side. The classes of an ordinal
+        column are its levels.
 
         Args:
-            X: Any of the training views. Values of the predicted view itself are ignored.
-            view: The view to predict. The default is the target.
+            X: Any of the training views. Values of the predicted view or column itself are ignored.
+            view: The name of the view or the column to predict. The default is the target.
 
         Returns:
             The probabilities. For a target of one column, the classes are in the order of `classes_`.
         """
-        encoding, source = self._question(X, view)
-        chunks = (results.probabilities(encoding, means) for means, _ in self._moments(source, [encoding], False))
-        return results.wrap_probabilities(encoding, limits.gathered(chunks, source.n_rows), source.ids)
+        encoding, column, source = self._question_by_name(X, view)
+        chunks = (results.probabilities(encoding, *both, column) for both in self._moments(source, [encoding], False))
+        return results.wrap_probabilities(encoding, limits.gathered(chunks, source.n_rows), source.ids, column)
 
     def impute(self, X: Any, *, return_std: bool = False) -> Any:
         """Fill every missing value with its conditional mean or its most probable class. Observed values are kept.
@@ -258,7 +272,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         """
         source = self._read(X)
         filled, std = self._expected(source, self.schema_.views.values(), return_std, source.tables)
-        return (filled, std) if return_std else filled
+        filled = rejoin(filled, self.schema_.views)
+        return (filled, rejoin(std, self.schema_.views)) if return_std else filled
 
     def sample(self, n: int, *, given: Any = None, random_state: Seed = None) -> dict[Name, Any]:
         """Draw samples of every view, from the model's joint distribution or conditionally on some rows.
@@ -278,10 +293,11 @@ class Estimator(TransformerMixin, BaseEstimator):
         seed = as_seed(self.random_state if random_state is None else random_state)
         samples = self._sampled(int(n), source, seed)
         ids = pd.RangeIndex(n) if source is None else None
-        return {
+        wrapped = {
             name: results.wrap_values(view, samples[name], None if view.columns is None else ids)
             for name, view in schema.views.items()
         }
+        return rejoin(wrapped, schema.views)
 
     def score_samples(self, X: Any) -> Any:
         """Compute the log-likelihood of each row's observed values. Missing values are marginalised out.
@@ -295,12 +311,17 @@ class Estimator(TransformerMixin, BaseEstimator):
         source = self._read(X)
         views = [view for name, view in self.schema_.views.items() if name not in self._input_views()]
 
-        def log_likelihood(data: Data) -> np.ndarray:
-            values = np.asarray(self._log_likelihood(data), np.float64) + sum(view.log_jacobian(data) for view in views)
-            self._finite(values[values != -np.inf])  # A row may rightly have probability zero.
-            return values
+        def chunks() -> Iterator[np.ndarray]:
+            rows = slice(0, 0)
+            for data in self._parts(source, check_range=False):
+                rows = slice(rows.stop, rows.stop + n_rows(data))
+                tables = {name: table.take(rows) for name, table in source.tables.items()}
+                values = scoring.log_likelihood(self, data, self._log_likelihood)
+                values += sum(view.log_jacobian(data, tables.get(view.name)) for view in views)
+                self._finite(values[values != -np.inf])  # A row may rightly have probability zero.
+                yield values
 
-        values = limits.gathered(map(log_likelihood, self._parts(source, check_range=False)), source.n_rows)
+        values = limits.gathered(chunks(), source.n_rows)
         return values if source.ids is None else pd.Series(values, source.ids, name="log_likelihood", copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -406,8 +427,7 @@ class Estimator(TransformerMixin, BaseEstimator):
     @property
     def families_(self) -> dict[Name, str]:
         """The name of each view's family. A view that mixes kinds of column has several names, joined by "+"."""
-        views = self._schema.views
-        return {name: "+".join(dict.fromkeys(map(family_name, view.blocks.values()))) for name, view in views.items()}
+        return {name: "+".join(view.family_names) for name, view in self._schema.views.items()}
 
     @property
     def inputs_(self) -> tuple[Name, ...]:
@@ -515,7 +535,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _input_views(self) -> tuple[Name, ...]:
         """Return the views that the fitted model conditions on, and neither predicts nor scores."""
-        return ()
+        return self.schema_.covariates
 
     def _stated_loadings(self) -> Mapping[str, np.ndarray]:
         """Return block -> (elements, n_features), for the blocks whose `loadings` follow from the parameters."""
@@ -527,6 +547,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         Args:
             given: The names of the views that the caller passed.
         """
+        checks.require_inputs(type(self).__name__, self.schema_.covariates, given)
 
     def _for_task(self, given: Data, task: object) -> Data:
         """Prepare a chunk of rows for one of the prediction tasks of `score`.
@@ -543,9 +564,33 @@ class Estimator(TransformerMixin, BaseEstimator):
         """
         return given
 
+    def _named_views(self) -> list[Name | None]:
+        """Return the names that the arguments give to views. `fit` makes a view of any that is the name of a column."""
+        return [self.target, *covariate_names(self.covariates)]
+
+    def _default_family(self, column: Column) -> str | None:
+        """Choose the family of a varying column that `families` leaves open.
+
+        Args:
+            column: The column's statistics, the family that was inferred for it, and the size of the training data.
+
+        Returns:
+            The name of a family, such as "ordinal", or None to keep the inferred one.
+        """
+        return None
+
     def _encode_training(self, views: Views) -> tuple[Schema, Data, list[str]]:
         """Return the schema of the training views, their encoded rows, and notes on them for `notes_`."""
-        return learn_schema(views, self.families, scale=self.scale, target=self.target, supported=self._families)
+        chooses = type(self)._default_family is not Estimator._default_family
+        return learn_schema(
+            views,
+            self.families,
+            scale=self.scale,
+            target=self.target,
+            supported=self._families,
+            takes_levels=self._takes_levels,
+            default_family=self._default_family if chooses else None,
+        )
 
     def _arranged(self, data: Data, dependence: Dependence) -> tuple[Encoded, list[str]]:
         """Put the training rows in the order in which `_fit` is to see them.
@@ -572,7 +617,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return self.schema_
 
-    def _read(self, X: Any, y: Any = None, ignore: Collection[Name | None] = ()) -> Input:
+    def _read(self, X: Any, y: Any = None, ignore: Ignored = ()) -> Input:
         """Match the caller's views to the training views. Those in `ignore` give only their ids."""
         return read(self._schema, X, y, ignore)
 
@@ -586,6 +631,20 @@ class Estimator(TransformerMixin, BaseEstimator):
                 " learns from y only if it has a target=.)"
             )
         return self.schema_.target
+
+    def _question_by_name(self, X: Any, name: Name | None) -> tuple[Encoding, int | None, Input]:
+        """Read the arguments of a prediction of a view or of one column.
+
+        Returns:
+            The view's encoding, the flat column or None for the whole view, and everything else that `X` holds.
+        """
+        views = self._schema.views
+        is_view = name is None or str(name) in map(str, self.inputs_)
+        view, column = (name, None) if is_view else locate(name, views)
+        if view is None or column is None or view in self._input_views():
+            encoding, source = self._question(X, view)
+            return encoding, None, source
+        return views[view], column, self._read(X, ignore=[(view, column)])
 
     def _question(self, X: Any, view: Name | None) -> tuple[Encoding, Input]:
         """Read the arguments of a prediction: return the encoding of the view to predict, and the other views."""
@@ -665,13 +724,16 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _moments(self, source: Input, views: Collection[Encoding], variance: bool) -> Iterator[tuple[Data, Data]]:
         """Yield, for each chunk of rows, the conditional means and variances of these views' blocks.
 
-        Both are 0 at observed entries. The dict of variances is empty unless `variance` is set.
+        Both are 0 at observed entries. The dict of variances is empty unless `variance` is set, or a view's means
+        depend on them.
         """
+        variance = variance or any(view.needs_variances for view in views)
         blocks = tuple(block for view in views for block in view.blocks)
         for data in self._parts(source):
             inferred = self._infer(data, blocks, bool(variance))
             if variance and any(inferred[block][1] is None for block in blocks):
-                self._unsupported("give standard deviations")
+                needed = any(view.needs_variances for view in views)
+                self._unsupported("predict ordinal or log-normal columns" if needed else "give standard deviations")
             means, variances = {}, {}
             for block in blocks:
                 missing = np.isnan(data[block])
@@ -701,13 +763,13 @@ class Estimator(TransformerMixin, BaseEstimator):
         for means, variances in self._moments(source, views, std):
             rows = slice(rows.stop, rows.stop + n_rows(means))
             for view in views:
-                chunk = results.to_values(view, view.decode(means))
+                chunk = results.to_values(view, view.expected(means, variances))
                 is_observed = np.zeros((), bool)
                 if view.name in observed:
                     chunk, is_observed = results.keep_observed(view, chunk, observed[view.name].take(rows))
                 values[view.name].add(chunk)
                 if std:
-                    deviations[view.name].add(np.where(is_observed, 0, view.decode_std(variances)))
+                    deviations[view.name].add(np.where(is_observed, 0, view.deviations(means, variances)))
 
         def in_containers(gathered: dict[Name, limits.Gathered], contain: Callable[..., Any]) -> dict[Name, Any]:
             return {v.name: contain(v, gathered[v.name].values, source.ids, observed.get(v.name)) for v in views}
@@ -720,26 +782,31 @@ class Estimator(TransformerMixin, BaseEstimator):
         batch = (n,) if source is None else (n, source.n_rows)
         self._check_result_size(np.prod(batch, dtype=float) * schema.size)
         seeds = np.random.default_rng(seed)
+        decoding = np.random.default_rng([seed, 1])
+        least = max(view.least_draws for view in schema.views.values())
         # Unconditional draws are made in chunks of draws, and conditional ones in chunks of rows.
         calls: Iterator[tuple[int, Data | None]]
         if source is None:
             self._check_inputs(())
             calls = ((chunk.stop - chunk.start, None) for chunk in limits.chunks(n, schema.size))
         else:
-            calls = ((n, data) for data in self._parts(source, copies=n))
+            calls = ((n, data) for data in self._parts(source, copies=max(n, least)))
         samples = {name: limits.Gathered(batch[-1], len(batch) - 1) for name in schema.views}
         rows = slice(0, 0)
-        for n_draws, data in calls:
+        for n_kept, data in calls:
+            n_draws = max(n_kept, least)
             drawn = self._sample(n_draws, data, as_seed(seeds))
-            flat = {b: self._finite(np.asarray(drawn[b])).reshape(-1, *f.shape) for b, f in schema.blocks.items()}
-            decoded = {name: results.to_values(view, view.decode(flat)) for name, view in schema.views.items()}
+            drawn = {
+                b: self._finite(np.asarray(drawn[b])).reshape(n_draws, -1, *f.shape) for b, f in schema.blocks.items()
+            }
+            codes = {name: view.drawn(drawn, decoding)[:n_kept] for name, view in schema.views.items()}
+            decoded = {name: results.to_values(view, codes[name]) for name, view in schema.views.items()}
             if source is not None and data is not None:
                 rows = slice(rows.stop, rows.stop + n_rows(data))
-                decoded = {name: x.reshape(n_draws, -1, x.shape[1]) for name, x in decoded.items()}
                 for name, table in source.tables.items():
                     decoded[name] = results.keep_observed(schema.views[name], decoded[name], table.take(rows))[0]
             for name, values in decoded.items():
-                samples[name].add(values)
+                samples[name].add(values[:, 0] if data is None else values)
         return {name: gathered.values for name, gathered in samples.items()}
 
     def _check_result_size(self, n_values: float) -> None:

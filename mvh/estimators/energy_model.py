@@ -119,6 +119,7 @@ class EnergyModel(Estimator):
 
     Energy: ClassVar[type[BaseEnergy]]
     _streams = True
+    _takes_levels = True
     _takes_validation = True
     _shared_by_clones = ("callback", "energy")  # The first may keep records, and the second is known by its identity.
     _takes_inputs: ClassVar[bool] = True

@@ -11,6 +11,7 @@ classes that the caller passes, so a file can't choose what is imported.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import math
@@ -37,6 +38,8 @@ from mvh.estimators.settings import NotSaved, unsaved_arguments
 from mvh.estimators.trained import origin_of
 from mvh.families import Family, names
 from mvh.schema.encoding import Encoding
+from mvh.schema.floors import Floors
+from mvh.schema.levels import Levels
 from mvh.schema.limits import check_memory
 from mvh.schema.schema import Schema
 from mvh.training.sharding import portable
@@ -233,9 +236,15 @@ class _Packer:
             # Labels that can't be stored, such as dates, become text. That is harmless, as they are matched as text.
             labels = self.pack({"columns": columns, "classes": view.classes} | _if_set(view, "categories"), str)
             required = {name: getattr(view, name) for name in _ENCODING_FIELDS}
-            fields = self.pack(required | _if_set(view, "limits"), _refuse)
+            optional = _if_set(view, "limits") | _if_set(view, "logged") | _if_set(view, "separated")
+            if view.levels is not None:
+                optional["levels"] = {position: dataclasses.asdict(x) for position, x in view.levels.items()}
+            if view.floors is not None:
+                optional["floors"] = dataclasses.asdict(view.floors)
+            fields = self.pack(required | optional, _refuse)
             views.append({"dict": fields["dict"] + labels["dict"]})
         rest = {"stems": schema.stems, "means": schema.means, "target": schema.target}
+        rest |= {"covariates": schema.covariates} if schema.covariates else {}
         return {"views": views} | {key: self.pack(item, _refuse) for key, item in rest.items()}
 
 
@@ -275,6 +284,10 @@ def _build_schema(views: list[dict[str, Any]], **rest: Any) -> Schema:
     for view in views:
         if view["columns"] is not None:
             view["columns"] = _build_columns(*view["columns"])
+        if "levels" in view:
+            view["levels"] = {position: Levels(**fields) for position, fields in view["levels"].items()}
+        if "floors" in view:
+            view["floors"] = Floors(**view["floors"])
     return Schema({view["name"]: Encoding(**view) for view in views}, **rest)
 
 

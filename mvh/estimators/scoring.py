@@ -1,6 +1,6 @@
 """Scores on encoded data: how well a model predicts each view from the others, and what its features explain."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from mvh._encoded import Data, n_rows
 from mvh.data.containers import Name
 from mvh.estimators import checks
 from mvh.families import Bernoulli, Categorical, Family
+from mvh.families.ordinal import Ordinal
 from mvh.schema import limits
 from mvh.schema.schema import Schema
 
@@ -36,16 +37,16 @@ def hide(data: Data, blocks: Iterable[str]) -> Data:
 def tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
     """Yield what the model is given when `view` is scored.
 
-    That is the other views. If there are none, there are two tasks, which hide the two colours of a checkerboard over
-    the view's columns.
+    That is the other views. If there are none but covariates, there are two tasks, which hide the two colours of a
+    checkerboard over the view's columns.
     """
-    if len(schema.groups) > 1:
+    if len(schema.groups) - len(schema.covariates) > 1:
         yield hide(data, schema.groups[view])
         return
     for parity in (0, 1):
         given = {}
         offset = 0
-        for block, family in schema.blocks.items():
+        for block, family in schema.views[view].blocks.items():
             held_out = (np.indices(family.unit_shape).sum(axis=0) + offset) % 2 == parity
             given[block] = data[block].copy()
             given[block][:, held_out] = np.nan
@@ -53,8 +54,45 @@ def tasks(schema: Schema, data: Data, view: Name) -> Iterator[Data]:
         yield data | given  # The union keeps whatever a subclass of the data carries.
 
 
+def as_numbers(family: Family, x: np.ndarray) -> np.ndarray:
+    """Return a block's values or means, with the score of each ordinal unit in place of its one-hot levels."""
+    return np.sum(x * family.level_scores, axis=-1) if isinstance(family, Ordinal) else x
+
+
 def _modelled_views(model: Predictor) -> list[Name]:
     return [view for view in model.schema_.groups if view not in model._input_views()]
+
+
+def log_likelihood(model: Predictor, data: Data, of_blocks: Callable[[Data], Any]) -> np.ndarray:
+    """Compute each row's log-likelihood, in which an ordinal column counts by the probability of its level.
+
+    A model that sees such a column as a Gaussian score has only a density for it. So these columns are first left out,
+    and then added one at a time by the chain rule, each with the probabilities that `predict_proba` would give it.
+
+    Args:
+        model: A fitted model.
+        data: Each block's values, of shape `(rows, *family.shape)`.
+        of_blocks: The model's own log-likelihood of such values.
+    """
+    views = [model.schema_.views[name] for name in _modelled_views(model)]
+    columns = [(view.levels[i], *unit) for view in views if view.levels for i, unit in view.scored.items()]
+    columns.sort(key=lambda column: column[0].count.tolist())  # The order of the table's columns must not matter.
+
+    def without(later: list[Any]) -> Data:
+        blocks = {block: data[block].copy() for block in {block for _, block, _ in later}}
+        for _, block, unit in later:
+            blocks[block].reshape(len(data[block]), -1)[:, unit] = np.nan
+        return data | blocks
+
+    total = np.array(of_blocks(without(columns)), np.float64)
+    for i, (levels, block, unit) in enumerate(columns):
+        score = data[block].reshape(len(total), -1)[:, unit]
+        if not np.isnan(score).all():
+            moments = model._infer(model._for_task(without(columns[i:]), (block, unit)), (block,), True)[block]
+            log_p = levels.log_given_score(*(np.reshape(x, (len(total), -1))[:, unit].astype(float) for x in moments))
+            level = np.abs(score[:, None] - levels.scores).argmin(axis=1)
+            total += np.where(np.isnan(score), 0, log_p[np.arange(len(total)), level])
+    return total
 
 
 # R squared.
@@ -114,8 +152,11 @@ def _task_errors(model: Predictor, data: Data, given: Data, blocks: tuple[str, .
         for block, mask in scored.items():
             truth = data[block].astype(np.float64)
             predictions = np.asarray(inferred[block][0]), model.schema_.means[block]
-            if model.schema_.blocks[block].has_fixed_total:
+            family = model.schema_.blocks[block]
+            if family.has_fixed_total:
                 errors += [_error_in_proportions(truth, prediction, mask) for prediction in predictions]
+            elif isinstance(family, Ordinal):
+                errors += [np.sum(as_numbers(family, truth - p)[mask[..., 0]] ** 2) for p in predictions]
             else:
                 errors += [np.sum((truth - prediction)[mask] ** 2) for prediction in predictions]
     return errors
@@ -210,7 +251,8 @@ def explained_variance(schema: Schema, chunks: Iterable[tuple[np.ndarray, Data]]
         origin = features[0] if origin is None else origin
         f = features - origin
         for view, blocks in schema.groups.items():
-            x = np.hstack([(data[b].astype(np.float64) - schema.means[b]).reshape(len(f), -1) for b in blocks])
+            centred = (as_numbers(schema.blocks[b], data[b].astype(np.float64) - schema.means[b]) for b in blocks)
+            x = np.hstack([values.reshape(len(f), -1) for values in centred])
             observed = (~np.isnan(x)).astype(np.float64)
             x = np.nan_to_num(x)
             # The first three have shape (columns,), and the others (n_features, columns).

@@ -81,7 +81,12 @@ class Sequences(NamedTuple):
         return first
 
     def decode_forecast(
-        self, schema: Schema, by_sequence: Sequence[Mapping[str, np.ndarray]], *, variances: bool = False
+        self,
+        schema: Schema,
+        by_sequence: Sequence[Mapping[str, np.ndarray]],
+        *,
+        variances: bool = False,
+        other: Sequence[Mapping[str, np.ndarray]] = (),
     ) -> dict[Name, Any]:
         """Put forecasts in the caller's units and containers.
 
@@ -89,20 +94,24 @@ class Sequences(NamedTuple):
             schema: the model's schema.
             by_sequence: for each sequence, block -> (steps, *shape).
             variances: whether these are variances, to be given as standard deviations, rather than means.
+            other: the variances of these means, or the means of these variances. Ordinal, log-normal and skewed
+                columns need them.
 
         Returns:
             View -> (steps, *shape), or (sequences, steps, *shape) if the caller named the sequences.
         """
         blocks = {block: np.concatenate([one[block] for one in by_sequence]) for block in schema.blocks}
+        others = {block: np.concatenate([one[block] for one in other]) for block in schema.blocks if other}
         steps = n_rows(by_sequence[0])
         batch = (len(by_sequence), steps) if self.labelled else (steps,)
         index = None if self.labelled or self.ids is None else pd.RangeIndex(1, steps + 1, name="step")
         decoded = {}
         for name, view in schema.views.items():
             if variances:
-                decoded[name] = results.contain(view, view.decode_std(blocks).reshape(*batch, -1), index)
+                std = view.deviations(others, blocks) if other else view.decode_std(blocks)
+                decoded[name] = results.contain(view, std.reshape(*batch, -1), index)
             else:
-                values = results.to_values(view, view.decode(blocks).reshape(*batch, -1))
+                values = results.to_values(view, view.expected(blocks, others).reshape(*batch, -1))
                 decoded[name] = results.wrap_values(view, values, index)
         return decoded
 

@@ -127,8 +127,8 @@ class ColumnLayout:
         own = model.schema_.views[self.view.name]
         mean_chunks, variance_chunks = zip(*model._moments(source, [own], std), strict=True)
         means = _concatenated(mean_chunks)
-        values = own.decode(means)[:, self.positions]
-        units = {int(p): (block, i) for block, positions in own.positions.items() for i, p in enumerate(positions)}
+        variances = _concatenated(variance_chunks)
+        values = own.expected(means, variances)[:, self.positions]
         for position, columns in self.class_columns.items():
             classes = self.view.classes[position]
             own_classes = own.classes.get(position, [])
@@ -136,8 +136,7 @@ class ColumnLayout:
                 own_classes = classes
                 probabilities = np.ones((len(values), 1))
             elif own_classes:
-                block, unit = units[position]
-                probabilities = means[block].reshape(len(values), -1, len(own_classes))[:, unit]
+                probabilities = own.probabilities(means, variances, [position])[position]
             elif set(classes) == {0, 1}:
                 own_classes = [0, 1]
                 probabilities = np.c_[1 - values[:, columns[0]], values[:, columns[0]]]
@@ -149,7 +148,7 @@ class ColumnLayout:
             probabilities = probabilities.clip(1e-12)
             probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)
             values[:, columns] = probabilities @ _one_hot(own_classes, classes)
-        return values, own.decode_std(_concatenated(variance_chunks))[:, self.positions] if std else None
+        return values, own.deviations(means, variances)[:, self.positions] if std else None
 
 
 def read_view(model: Estimator, X: Any, view: Name | None) -> tuple[ColumnLayout, Input, np.ndarray]:

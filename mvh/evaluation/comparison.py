@@ -16,7 +16,7 @@ from mvh.estimators.base import Estimator
 from mvh.estimators.energy_model import EnergyModel
 from mvh.evaluation.metrics import UndefinedMetricError
 from mvh.evaluation.scorers import Outcome, Scorer
-from mvh.evaluation.tasks import Task, fit_arguments, plan_tasks, without_sequences
+from mvh.evaluation.tasks import Task, fit_arguments, plan_tasks, with_named_columns, without_sequences
 from mvh.schema.limits import UnsuitableDataError
 
 FAILURES = (
@@ -85,8 +85,8 @@ def fit_and_compare(
 ) -> tuple[pd.DataFrame, dict[str, Estimator]]:
     """Return the table of `compare`, and name -> fitted copy for each model whose fit succeeded."""
     _check_models(models)
-    train = Views(train)
-    test = Views(test)
+    train = with_named_columns(train, models.values())
+    test = with_named_columns(test, models.values())
     planned = plan_tasks(list(models.values()), train, test, tasks, metrics)
     arguments = {name: fit_arguments(model, train, groups=groups, time=time) for name, model in models.items()}
     rows: list[Result] = []

@@ -31,7 +31,7 @@ from mvh.evaluation.plots import (
     plotted_kind,
 )
 from mvh.evaluation.scorers import SCORERS
-from mvh.evaluation.tasks import dependence_arguments, is_sequential, without_sequences
+from mvh.evaluation.tasks import dependence_arguments, is_sequential, with_named_columns, without_sequences
 from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some, split_seed
 from mvh.evaluation.verdict import Verdict, by_model, find_model, format_number, format_task, judge, metric_sign
 from mvh.schema.schema import Schema, learn_schema
@@ -79,8 +79,9 @@ def write_report(
     """
     check_writable(path)
     _check_arguments(model, comparison)
-    train = Views(train)
-    test = None if test is None else Views(test)
+    models = [] if model is None else [model]
+    train = with_named_columns(train, models)
+    test = None if test is None else with_named_columns(test, models)
     labels = None if labels is None else align_labels(labels, train)
     dependence = dependence_arguments(train, groups=groups, time=time)
     if model is None:

@@ -17,8 +17,10 @@ from mvh.estimators.base import Estimator
 from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
 from mvh.families import Categorical
+from mvh.schema.named_columns import separate, view_of
+from mvh.schema.requests import requested_columns, requested_families
 from mvh.schema.row_order import read_dependence
-from mvh.schema.schema import Schema, learn_schema, requested_families, resolve
+from mvh.schema.schema import Schema, learn_schema
 from mvh.schema.sequences import in_time_order, split_sequences, time_order
 from mvh.schema.survey import looks_like_classes
 
@@ -84,14 +86,25 @@ def common_encoding(models: Collection[Estimator], train: Views) -> tuple[Schema
     """
     train = without_sequences(train, models)
     categorical = set()
+    by_column: dict[Name, Any] = {}
     for model in models:
-        families = requested_families(model.families, train)
-        categorical |= {name for name, f in families.items() if f == "categorical" or isinstance(f, Categorical)}
+        for name, columns in requested_columns(model.families, train).items():
+            table = train._tables[name]
+            labels = table.columns if table.columns is not None else range(table.width)
+            by_column.setdefault(name, {}).update({labels[i]: f for i, f in columns.items() if f == "categorical"})
+        families: dict[Name, Any] = requested_families(model.families, train)
+        categorical |= {name for name, f in families.items() if f == "categorical" or type(f) is Categorical}
         if model.target is not None:
-            target = resolve(model.target, train, " as the target: it must be a view of train")
+            target = view_of(model.target, train._tables, " as the target: it must be a view of train")
             if families.get(target) is None and looks_like_classes(train._tables[target]):
                 categorical.add(target)
-    return learn_schema(train, dict.fromkeys(categorical, "categorical"), scale=True, target=None, supported=None)[:2]
+    families = by_column | dict.fromkeys(categorical, "categorical")
+    return learn_schema(train, families, scale=True, target=None, supported=None)[:2]
+
+
+def with_named_columns(views: Any, models: Iterable[Estimator]) -> Views:
+    """Make a view of each column that one of the models names as its target or as a covariate."""
+    return separate(Views(views), [name for model in models for name in model._named_views()])
 
 
 def _default_pairs(schema: Schema, observed: list[Name]) -> list[_Pair]:

@@ -8,6 +8,7 @@ from mvh.families.double_relu import DoubleReLU
 from mvh.families.gaussian import Gaussian
 from mvh.families.multinomial import Multinomial
 from mvh.families.noisy_relu import NoisyReLU
+from mvh.families.ordinal import Ordinal
 from mvh.families.poisson import Poisson
 from mvh.families.spin import Spin
 from mvh.families.truncated_gaussian import TruncatedGaussian
@@ -22,6 +23,7 @@ __all__ = [
     "Multinomial",
     "Natural",
     "NoisyReLU",
+    "Ordinal",
     "Poisson",
     "Spin",
     "TruncatedGaussian",

@@ -8,7 +8,8 @@ import numpy as np
 
 from mvh.data.containers import Name
 from mvh.data.messages import listing, plain
-from mvh.schema.schema import Schema, resolve
+from mvh.schema.named_columns import view_of
+from mvh.schema.schema import Schema
 
 
 def covariate_names(covariates: Any) -> list[Name]:
@@ -20,7 +21,7 @@ def covariate_names(covariates: Any) -> list[Name]:
     is_data = np.ndim(covariates) > 1 or hasattr(covariates, "iloc")
     if is_data or not all(isinstance(name, str | int) for name in names):
         raise ValueError(
-            "covariates takes the names of views, such as ['batch', 'age'], and not their values. Pass those in X,"
+            "covariates takes the names of views or columns, such as ['batch', 'age'], and not their values. Pass those in X,"
             " beside the other views."
         )
     return names
@@ -28,7 +29,7 @@ def covariate_names(covariates: Any) -> list[Name]:
 
 def with_covariates(schema: Schema, covariates: Any) -> Schema:
     """Record in a schema which of its views the `covariates` argument names."""
-    named = {resolve(name, schema.views, " in covariates") for name in covariate_names(covariates)}
+    named = {view_of(name, schema.views, " in covariates") for name in covariate_names(covariates)}
     if schema.target in named:
         raise ValueError(
             f"The target {schema.target!r} is among the covariates, which are never predicted. Take it out of one."

@@ -40,7 +40,7 @@ def outlier_warnings(schema: Schema, tables: Mapping[Name, Table], data: Data) -
             yield (
                 f"{where} lies {times:,.0f} times as far from the column's median as nearly all its values{others}."
                 " Such a row can ruin the fit. Correct its units, or use NaN if it is missing. If the value is right,"
-                " take the column's logarithm."
+                " fit the column as 'lognormal' or 'ordinal'."
             )
 
 
@@ -64,6 +64,8 @@ def out_of_range_warning(view: Encoding, table: Table, data: Data, first_row: in
             position = view.positions[block][unit]
             others = far.any(axis=1).sum() - 1
             value = values[row, unit] * view.scale[position] + view.offset[position]
+            if view.logged is not None and view.logged[position]:
+                value = np.exp(value)
             return (
                 f"{table.where(first_row + row, position)} holds {value:.6g}, far outside the range of the training"
                 f" rows{f', and {others:,} more of these rows are far out too' if others else ''}. Results for such a"

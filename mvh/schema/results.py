@@ -1,13 +1,13 @@
 """Return results in the caller's kind of container, with labels in place of codes and with ids and column names."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mvh._encoded import Data
 from mvh.data.containers import Table, is_non_numeric
-from mvh.families import Bernoulli, Categorical, Multinomial
+from mvh.families import Bernoulli, Multinomial
 from mvh.schema.encoding import Encoding
 
 
@@ -111,51 +111,55 @@ def wrap_values(view: Encoding, values: np.ndarray, index: pd.Index | None, tabl
     return frame if isinstance(result, pd.DataFrame) else frame.iloc[:, 0].rename(result.name)
 
 
-def probabilities(view: Encoding, means: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Convert the means of a view's blocks to probabilities, of shape (rows, probabilities), in column order.
+def probabilities(view: Encoding, means: Data, variances: Data, column: int | None = None) -> np.ndarray:
+    """Convert the moments of a view's blocks to probabilities, of shape (rows, probabilities), in column order.
 
-    A column of labels contributes a probability for each class, and a binary column the probability of 1. A multinomial
-    view gives each column's share of the total.
+    A column of labels contributes a probability for each class, an ordinal column one for each level, and a binary
+    column the probability of 1. A multinomial view gives each column's share of the total. With `column`, the result
+    has only those of that flat column.
     """
     codes = view.decode(means)
-    if _is_binary(view):
-        return codes.clip(0, 1)
-    if _is_multinomial(view):
-        return codes / np.nansum(codes, axis=1, keepdims=True)
-    by_column = {position: np.ones((len(codes), 1)) for position in _class_counts(view)}
-    for block, family in view.blocks.items():
-        positions = view.positions[block].tolist()
-        if isinstance(family, Categorical):
-            # A model that regresses on the one-hot values can leave the probability simplex.
-            p = np.asarray(means[block], np.float64).reshape(len(codes), len(positions), -1).clip(1e-12)
-            p /= p.sum(axis=-1, keepdims=True)
-            by_column |= {position: p[:, i] for i, position in enumerate(positions) if view.modelled[position]}
-        elif isinstance(family, Bernoulli):
-            by_column |= {position: codes[:, [position]].clip(0, 1) for position in positions}
-    return np.hstack(list(by_column.values()))
+    if _is_binary(view) or _is_multinomial(view):
+        p = codes.clip(0, 1) if _is_binary(view) else codes / np.nansum(codes, axis=1, keepdims=True)
+        return p if column is None else p[:, [column]]
+    outcomes = _outcomes(view, column)
+    several = view.probabilities(means, variances, [i for i, labels in outcomes.items() if len(labels) > 1])
+    single = {i: np.ones((len(codes), 1)) if i in view.classes else codes[:, [i]].clip(0, 1) for i in outcomes}
+    return np.hstack(list((single | several).values()))
 
 
-def wrap_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None) -> Any:
-    """Put the result of `probabilities` in the container that suits the view.
+def wrap_probabilities(view: Encoding, p: np.ndarray, index: pd.Index | None, column: int | None = None) -> Any:
+    """Put the result of `probabilities` in the container that suits the view, or this flat column of it.
 
     A binary or multinomial view keeps its own shape. Otherwise, rows with ids give a DataFrame with a column for each
     class, under a level for the view's columns if it has several. Rows without ids give an array whose last axis is the
     class, or a list with an array for each column if the columns differ in their numbers of classes.
     """
-    if _is_binary(view) or _is_multinomial(view):
+    if column is None and (_is_binary(view) or _is_multinomial(view)):
         return contain(view, p, index)
-    counts = _class_counts(view)
+    if column is not None and (_is_multinomial(view) or column in _binary_columns(view)):
+        return p[:, 0] if index is None else pd.Series(p[:, 0], index, name=view.columns[column])  # type: ignore[index]
+    outcomes = _outcomes(view, column)
+    is_one_column = view.width == 1 or column is not None
     if index is not None and len(view.shape) <= 1:
-        heads = [pd.DataFrame(columns=view.classes.get(position, [1])) for position in counts]
-        if view.width == 1:
+        heads = [pd.DataFrame(columns=labels) for labels in outcomes.values()]
+        if is_one_column:
             return ClassTable(p, index, heads[0].columns, copy=False)
-        keys = list(counts) if view.columns is None else view.columns.to_flat_index()[list(counts)]
+        keys = list(outcomes) if view.columns is None else view.columns.to_flat_index()[list(outcomes)]
         return pd.DataFrame(p, index, pd.concat(heads, axis=1, keys=keys).columns, copy=False)
-    if view.width == 1:
+    if is_one_column:
         return p
-    if len(counts) == view.width and len(set(counts.values())) == 1:
+    counts = list(map(len, outcomes.values()))
+    if len(counts) == view.width and len(set(counts)) == 1:
         return p.reshape(len(p), *view.shape, -1)
-    return np.split(p, np.cumsum(list(counts.values()))[:-1], axis=1)
+    return np.split(p, np.cumsum(counts)[:-1], axis=1)
+
+
+def one_column(result: Any, column: int | None) -> Any:
+    """Take a flat column from a result of `contain`, or all of it for None."""
+    if column is None:
+        return result
+    return result.iloc[:, column] if isinstance(result, pd.DataFrame) else result[:, column]
 
 
 def _is_binary(view: Encoding) -> bool:
@@ -166,15 +170,21 @@ def _is_multinomial(view: Encoding) -> bool:
     return not view.classes and all(isinstance(family, Multinomial) for family in view.blocks.values())
 
 
-def _class_counts(view: Encoding) -> dict[int, int]:
-    """Map each flat column that has probabilities to their number, in column order."""
-    counts = {position: 1 for position, labels in view.classes.items() if len(labels) == 1}
-    for block, family in view.blocks.items():
-        positions = view.positions[block]
-        if isinstance(family, Categorical):
-            counts |= dict.fromkeys(positions[view.modelled[positions]].tolist(), family.classes)
-        elif isinstance(family, Bernoulli):
-            counts |= dict.fromkeys(positions.tolist(), 1)
-    if not counts:
-        raise ValueError(f"View {view.name!r} has no classes or yes/no columns, so no probabilities. Use predict.")
-    return dict(sorted(counts.items()))
+def _binary_columns(view: Encoding) -> list[int]:
+    blocks = [block for block, family in view.blocks.items() if isinstance(family, Bernoulli)]
+    return [position for block in blocks for position in view.positions[block].tolist()]
+
+
+def _outcomes(view: Encoding, column: int | None) -> dict[int, list[Any]]:
+    """Map each flat column that has probabilities, or just `column`, to the names of their outcomes, in column order.
+
+    Levels that the model chose for a column of numbers count only if that column is asked for.
+    """
+    levels = {i: x for i, x in (view.levels or {}).items() if x.is_requested or i == column}
+    outcomes = {i: x.names for i, x in levels.items()} | view.classes | {i: [1] for i in _binary_columns(view)}
+    if column is not None:
+        outcomes = {column: outcomes[column]} if column in outcomes else {}
+    if not outcomes:
+        what = "View" if column is None else f"Column {view.columns[column]!r} of view"  # type: ignore[index]
+        raise ValueError(f"{what} {view.name!r} has no classes or yes/no columns, so no probabilities. Use predict.")
+    return dict(sorted(outcomes.items()))

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,21 @@ import numpy as np
 from mvh._arrays import Rows, is_compact
 from mvh._encoded import Data
 from mvh._streams import Stream, Summary, as_stream, summary
-from mvh.data.alignment import match_columns
 from mvh.data.containers import Name, Table
-from mvh.data.messages import listing, plain, suggest
 from mvh.data.views import Views
 from mvh.families import Categorical, Family
 from mvh.schema import limits
-from mvh.schema.detection import (
-    Request,
-    check_request,
-    claim_block_name,
-    detect_encoding,
-    is_valid_block_name,
-    raise_labels_error,
-)
+from mvh.schema.detection import claim_block_name, detect_encoding, is_valid_block_name, raise_labels_error
 from mvh.schema.encoding import Encoding
+from mvh.schema.named_columns import match_parts, view_of
+from mvh.schema.named_columns import resolve as resolve
+from mvh.schema.requests import Column, requested_columns
+from mvh.schema.requests import requested_families as requested_families
 from mvh.training import multihost
 from mvh.training.multihost import pooled
+
+Ignored = Collection[Name | tuple[Name, int] | None]
+"""What is not to be read of new data: views by name, and single columns as (view, flat column)."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,12 +42,14 @@ class Schema:
             and a view with several uses it as their prefix.
         means: block name -> its training mean in scaled units, with 0 where it was never observed.
         target: the name of the view that was given as the target, if any.
+        covariates: the names of the views that are conditioned on, and neither modelled nor predicted.
     """
 
     views: dict[Name, Encoding]
     stems: dict[Name, str]
     means: Data
     target: Name | None = None
+    covariates: tuple[Name, ...] = ()
 
     @functools.cached_property
     def blocks(self) -> dict[str, Family]:
@@ -66,9 +66,15 @@ class Schema:
         """The number of values in one encoded row."""
         return sum(family.size for family in self.blocks.values())
 
+    @property
+    def table_names(self) -> list[Name]:
+        """The names of the views as the caller gave them, without the columns that were split off as views."""
+        separated = {name for view in self.views.values() for name in view.separated or ()}
+        return [name for name in self.views if name not in separated]
+
     def view_name(self, key: object) -> Name:
         """Return the view name that `key` refers to, or raise `ValueError`."""
-        return resolve(key, self.views)
+        return view_of(key, self.views)
 
     def feature_names(self, sizes: Mapping[str, int]) -> list[str]:
         """Name the units of hidden blocks of these sizes `<block>_<i>`.
@@ -92,30 +98,34 @@ class Schema:
         for position in view.positions[block].tolist():
             column = str(position if view.columns is None else view.columns[position])
             if isinstance(family, Categorical):
-                labels = view.classes.get(position, [])
-                names += [f"{column}={c}" for c in (labels if len(labels) == family.classes else range(family.classes))]
+                labels = view.element_labels(position)
+                names += [f"{column}={c}" for c in (*labels, *range(len(labels), family.classes))]
             else:
                 names.append(column)
         return names
 
-    def match(self, views: Views, ignore: Collection[Name | None] = ()) -> tuple[dict[Name, Table], list[str]]:
+    def match(self, views: Views, ignore: Ignored = ()) -> tuple[dict[Name, Table], list[str]]:
         """Match new data with the training views and columns.
 
         Args:
             views: any of the training views.
-            ignore: the names of views to leave out.
+            ignore: the views to leave out, and the columns to read as missing.
 
         Returns:
             Training view name -> a table with the training columns, and notes on missing and extra columns.
         """
-        tables = {}
+        tables: dict[Name, Table] = {}
         notes = []
         for key, table in views._tables.items():
-            name = self.view_name(key)
-            if name not in ignore:
-                tables[name], view_notes = match_columns(table, self.views[name].shape, self.views[name].columns)
-                notes += view_notes
-        return tables, notes
+            view = self.views[self.view_name(key)]
+            if view.name not in ignore or view.separated:
+                hidden = [item[1] for item in ignore if isinstance(item, tuple) and item[0] == view.name]
+                parts, view_notes = match_parts(table, view, self.views, hidden)
+                # A column that is also passed as a view of its own, such as y, is read from that view.
+                tables = parts | tables | {view.name: parts[view.name]}
+                notes += view_notes * (view.name not in ignore)
+        order = [*map(self.view_name, views), *tables]
+        return {name: tables[name] for name in order if name not in ignore}, notes
 
     def encode(self, tables: Mapping[Name, Table], rows: slice) -> Data:
         """Encode a slice of the rows of tables from `match`. The blocks of an absent view are all NaN."""
@@ -158,16 +168,25 @@ class Schema:
 
 
 def learn_schema(
-    views: Views, families: Any, *, scale: bool, target: object, supported: Sequence[str] | None
+    views: Views,
+    families: Any,
+    *,
+    scale: bool,
+    target: object,
+    supported: Sequence[str] | None,
+    takes_levels: bool = False,
+    default_family: Callable[[Column], str | None] | None = None,
 ) -> tuple[Schema, Data, list[str]]:
     """Infer the schema of training data, and encode the data with it.
 
     Args:
         views: the training data. In a multi-process fit, these are this process's rows.
-        families: the model's `families` argument: None, one family for all the views, or view name -> family.
+        families: the model's `families` argument: None, one family for all the views, or a dict by view or column.
         scale: whether to standardise Gaussian columns.
         target: the name of the target view, or None.
         supported: the names of the families that the model can take, or None for all.
+        takes_levels: whether ordinal columns become `Ordinal` blocks, rather than scores in a Gaussian block.
+        default_family: the model's own choice for a column that `families` leaves open, if it makes one.
 
     Returns:
         The schema; block name -> a stream of shape (rows, *family.shape), over the rows of all the processes; and notes
@@ -179,25 +198,40 @@ def learn_schema(
     total = sum(multihost.gather(n_rows, "the number of rows"))
     if total < 2:
         raise ValueError(f"Fitting needs at least 2 rows; got {total}.")
-    target = None if target is None else resolve(target, tables, " as the target: pass it as y, or in X")
+    target = None if target is None else view_of(target, tables, " as the target: pass it as y, or in X")
     requested = requested_families(families, tables)
+    by_column = requested_columns(families, tables)
 
     taken = {str(name) for name in tables if is_valid_block_name(name)}
     stems = {name: str(name) if is_valid_block_name(name) else claim_block_name(name, taken) for name in tables}
     encodings = {}
     summaries = {}
     notes = list(views._notes)
+    sizes = {
+        "n_rows": total,
+        "n_columns": sum(table.width for table in tables.values()),
+        "n_label_columns": sum(dtype.kind not in "biuf" for table in tables.values() for dtype in table.dtypes),
+    }
     for name, table in tables.items():
         request = requested.get(name)
         encodings[name], view_notes, surveyed = detect_encoding(
-            table, request, stem=stems[name], taken=taken, scale=scale, is_target=name == target, supported=supported
+            table,
+            request,
+            by_column.get(name, {}),
+            stem=stems[name],
+            taken=taken,
+            scale=scale,
+            is_target=name == target,
+            supported=supported,
+            takes_levels=takes_levels,
+            choose=default_family and _chooser(default_family, is_target=name == target, **sizes),
         )
         notes += view_notes
         summaries[name] = surveyed.summary
         # A family that is given for all the views applies only to their numeric columns. One that is given for this
         # view in particular is a mistake if the view has nothing but labels.
         is_explicit = isinstance(families, Mapping) and isinstance(request, str) and request != "categorical"
-        if is_explicit and len(encodings[name].classes) == table.width:
+        if is_explicit and len(encodings[name].classes) == table.width and not encodings[name].levels:
             raise_labels_error(table, encodings[name].classes, request)
     if not any(np.any(view.modelled & np.isnan(view.constant)) for view in encodings.values()):
         raise ValueError("Every column is constant or empty, so there is nothing to learn.")
@@ -210,22 +244,9 @@ def learn_schema(
     return dataclasses.replace(schema, means=_block_means(data)), data, notes
 
 
-def resolve(key: object, names: Collection[Name], context: str = "") -> Name:
-    """Return the view name that `key` refers to, treating 1 and "1" alike, or raise `ValueError`.
-
-    `context` is inserted in the error message after the unknown name.
-    """
-    for name in names:
-        if str(name) == str(plain(key)):
-            return name
-    raise ValueError(f"Unknown view {plain(key)!r}{context}.{suggest(key, names)} The views are {listing(names, 20)}.")
-
-
-def requested_families(families: Any, names: Collection[Name]) -> dict[Name, Request]:
-    """Validate a model's `families` argument, and return it as view name -> the requested family."""
-    if isinstance(families, Mapping):
-        return {resolve(key, names, " in families"): check_request(value) for key, value in families.items()}
-    return dict.fromkeys(names, check_request(families))
+def _chooser(default_family: Callable[[Column], str | None], **shared: Any) -> Callable[..., str | None]:
+    """Wrap a model's choice of family as a function of the fields of a `Column` that are not in `shared`."""
+    return lambda **fields: default_family(Column(**shared, **fields))
 
 
 class ViewStream(Stream):
@@ -256,9 +277,10 @@ def _block_stream(view: Encoding, block: str, table: Table, stats: Summary, keep
     columns = view.positions[block][used]
     shape = (len(table), *family.shape)
     without_ids = dataclasses.replace(table, ids=None)  # Ids are needed only for error messages.
+    is_rescaled = view.is_rescaled(block)
 
     def read(rows: Rows) -> np.ndarray:
-        if isinstance(family, Categorical):
+        if not is_rescaled:
             return view.encode_block(block, table.take(rows))
         return view.encode_block(block, without_ids.take(rows), checked=True)
 
@@ -266,7 +288,7 @@ def _block_stream(view: Encoding, block: str, table: Table, stats: Summary, keep
         scaled = stats.scaled(columns, view.offset[columns], view.scale[columns])
         return scaled.placed(np.flatnonzero(used), family.shape)
 
-    derive_summary = None if isinstance(family, Categorical) else summarise
+    derive_summary = summarise if is_rescaled else None
     if derive_summary:
         view.check(block, table, stats.low[columns], stats.high[columns], stats.whole[columns])
     cached = functools.cache(lambda: as_stream(_read_all(Stream(read, shape))))

@@ -5,7 +5,7 @@ Rows are read a chunk at a time. In a multi-process fit, the results are pooled 
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -92,9 +92,9 @@ class Survey:
         return self.empty | (self.whole & (self.low >= 0) & (self.high <= 1))
 
 
-def survey(table: Table, all_labels: bool) -> Survey:
-    """Compute the statistics of a view's columns. With `all_labels`, numbers count as labels too."""
-    classes = _find_classes(table, all_labels)
+def survey(table: Table, as_labels: np.ndarray) -> Survey:
+    """Compute the statistics of a view's columns. In those of the mask `as_labels`, numbers count as labels too."""
+    classes = _find_classes(table, as_labels)
     own = _summarise_numeric(table, np.setdiff1d(np.arange(table.width), list(classes)))
     total = merge_summaries(multihost.gather(own, f"the survey of view {table.name!r}"), (table.width,))
     count = total.count.astype(float)
@@ -106,6 +106,33 @@ def survey(table: Table, all_labels: bool) -> Survey:
         low[position] = 0
         high[position] = len(labels) - 1
     return Survey(classes, count, low, high, total.whole, mean, total.std, own)
+
+
+def value_counts(
+    table: Table, positions: np.ndarray, read: Callable[[Table, np.ndarray], np.ndarray]
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """Map some flat columns to their distinct values, in increasing order, and the number of times that each occurs.
+
+    `read(rows, positions)` gives the values as numbers, of shape (rows, len(positions)).
+    """
+    own: list[list[tuple[np.ndarray, np.ndarray]]] = [[(np.zeros(0), np.zeros(0, int))] for _ in positions]
+    for rows in limits.chunks(len(table), table.width):
+        for parts, column in zip(own, read(table.take(rows), positions).T, strict=True):
+            parts.append(np.unique(column[~np.isnan(column)], return_counts=True))
+    everyone = multihost.gather(own, f"the values of view {table.name!r}")
+    found = {}
+    for i, position in enumerate(positions.tolist()):
+        values, counts = map(np.concatenate, zip(*(part for theirs in everyone for part in theirs[i]), strict=True))
+        distinct, inverse = np.unique(values, return_inverse=True)
+        found[position] = distinct, np.bincount(inverse, counts).astype(int)
+    return found
+
+
+def summary_of(table: Table, positions: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> Summary:
+    """Summarise an elementwise function of the numbers in some flat columns."""
+    parts = (function(table.take(rows).numbers(positions)) for rows in limits.chunks(len(table), table.width))
+    own = merge_summaries(map(summarise, parts), positions.shape)
+    return merge_summaries(multihost.gather(own, f"the survey of view {table.name!r}"), positions.shape)
 
 
 def looks_like_classes(table: Table) -> bool:
@@ -157,13 +184,14 @@ def _summarise_numeric(table: Table, numeric: np.ndarray) -> Summary:
     return stats
 
 
-def _find_classes(table: Table, all_labels: bool) -> dict[int, list[Any]]:
-    """Map each flat column of labels to its sorted classes. With `all_labels`, numbers count as labels too."""
-    positions = np.flatnonzero([all_labels or dtype.kind not in "biuf" for dtype in table.dtypes])
+def _find_classes(table: Table, as_labels: np.ndarray) -> dict[int, list[Any]]:
+    """Map each flat column of labels to its sorted classes. In those of `as_labels`, numbers count as labels too."""
+    positions = np.flatnonzero(as_labels | [dtype.kind not in "biuf" for dtype in table.dtypes])
     classes = {}
     for position, tally in _count_labels(table, positions).items():
         where = f"Column {table.column(position)!r} of view {table.name!r}"
         distinct = np.fromiter(tally.counts, object)
+        all_labels = as_labels[position]
         if not len(distinct):
             continue
         if tally.categories is not None:  # scikit-learn's metrics assume sorted classes.

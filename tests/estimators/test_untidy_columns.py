@@ -71,7 +71,7 @@ def test_skewed_columns_raise_no_alarm_but_get_a_note_with_the_remedy():
     model = zoo.RidgeBaseline().fit({"a": amounts[:300], "b": pd.DataFrame(b[:300])})
     model.predict({"a": amounts[300:]}, "b")
     note = model.notes_[-1]
-    assert "can be negative: 'income', 'debt'." in note and "log1p" in note
+    assert "kept from being negative: 'income', 'debt'." in note and "'ordinal'" in note
 
 
 def test_raw_counts_get_a_note_unless_their_family_was_chosen():

@@ -12,6 +12,7 @@ from mvh.testing import check_family
 from mvh.testing.family import CHECKS, FamilyCase
 
 OPTIONS = {"binomial": {"trials": 5}, "categorical": {"classes": 3}, "multinomial": {"total": 6}}
+OPTIONS["ordinal"] = {"classes": 3}
 
 
 class Coin(mvh.Family):

@@ -168,13 +168,14 @@ class TemporalHarmonium(HarmoniumModel):
         source = self._read(X)
         steps = positive_integer(steps, "steps")
         self._check_result_size(2.0 * len(source.starts) * steps * self.schema_.size)
-        found = list(self._forecasts(source, steps, bool(return_std)))
+        with_variances = bool(return_std) or any(view.needs_variances for view in self.schema_.views.values())
+        found = list(self._forecasts(source, steps, with_variances))
         means = [{block: self._finite(mean) for block, (mean, _) in one.items()} for one in found]
-        expected = source.decode_forecast(self.schema_, means)
+        variances = [{block: self._finite(v) for block, (_, v) in one.items()} for one in found if with_variances]
+        expected = source.decode_forecast(self.schema_, means, other=variances)
         if not return_std:
             return expected
-        variances = [{block: self._finite(variance) for block, (_, variance) in one.items()} for one in found]
-        return expected, source.decode_forecast(self.schema_, variances, variances=True)
+        return expected, source.decode_forecast(self.schema_, variances, variances=True, other=means)
 
     # Fitting.
 
