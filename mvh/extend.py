@@ -24,6 +24,7 @@ from mvh.schema.limits import UnsuitableDataError, check_dense_size
 from mvh.schema.requests import Column
 from mvh.schema.schema import Schema
 from mvh.training.initializers import Initializer, TermInitializer, initialize_terms, initializer_for
+from mvh.training.mixtures import Mixture
 
 __all__ = [  # noqa: RUF022  (in the order of the manual)
     # Declaring a model.
@@ -36,6 +37,7 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "Blocks",
     "State",
     "Filters",
+    "Mixture",
     "announce",
     "Initializer",
     "TermInitializer",

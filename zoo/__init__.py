@@ -7,6 +7,7 @@ _HOMES = {
     "MultiViewHarmonium": "multi_view_harmonium",
     "MultiWingHarmonium": "multi_wing_harmonium",
     "Harmonium": "harmonium",
+    "ContinuousMixture": "continuous_mixture",
     "RBM": "rbm",
     "RDBN": "rdbn",
     "DeepMultiWingHarmonium": "deep_multi_wing_harmonium",

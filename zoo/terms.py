@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from flax import nnx
 
 from mvh import Family
+from mvh.zoo.continuous_mixture import NetworkMixture
 from mvh.zoo.factor_mixture import FactorMixture
 
-__all__ = ["FactorMixture", "GaussianCoupling"]
+__all__ = ["FactorMixture", "GaussianCoupling", "NetworkMixture"]
 
 
 class GaussianCoupling(FactorMixture):

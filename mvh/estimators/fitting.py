@@ -31,6 +31,7 @@ from mvh.training.batches import BatchLoader
 from mvh.training.contrastive import base_from_moments, can_sum_out_hidden
 from mvh.training.exact_likelihood import is_cheap
 from mvh.training.loop import TrainLoop, TrainState
+from mvh.training.mixtures import Mixture, MixtureLikelihood, sole_mixture
 from mvh.training.sharding import chosen_devices, spans_processes
 
 LEAST_ROWS_TO_VALIDATE = 16
@@ -101,6 +102,7 @@ def _one_fold(grouping: Grouping, seed: int, longest: int) -> np.ndarray:
     return places // run * period + offset + places % run
 
 
+_MIXTURE_ELEMENTS = 2**24
 _CHAINS = 64
 _STEPS = 600
 """The annealing for a held-out likelihood. Early stopping computes that often, so it must be cheap."""
@@ -108,6 +110,8 @@ _STEPS = 600
 
 def has_cheap_likelihood(energy: Energy, data: Data) -> bool:
     """Whether the model is a distribution in which most rows can be scored without sampling, up to log Z."""
+    if sole_mixture(energy):
+        return True
     if multinomial_views(energy) or any(not family.has_energy for family in energy.blocks.values()):
         return False
     if posterior.is_exact(energy):
@@ -128,7 +132,9 @@ def likelihood_per_entry(energy: Energy, held: Data) -> float:
     """
     moments = Encoded(held).marginals()
     try:
-        if posterior.is_exact(energy):
+        if term := sole_mixture(energy):
+            rows = _mixture_log_likelihood(term, held)
+        elif posterior.is_exact(energy):
             rows = posterior.exact_log_likelihood(energy, held, moments.means)
         elif (complete := _complete(held)).any():
             held = {name: x[complete] for name, x in held.items()}
@@ -144,6 +150,23 @@ def likelihood_per_entry(energy: Energy, held: Data) -> float:
         return -math.inf
     entries = sum(np.sum(~posterior.missing_units(family, held[name])) for name, family in energy.visible.items())
     return float(rows.sum() / max(entries, 1)) if np.isfinite(rows).all() else -math.inf
+
+
+def _mixture_log_likelihood(term: Mixture, data: Data) -> np.ndarray:
+    """Each row's log-likelihood under all the components, in chunks of a bounded size."""
+    rows = Encoded({name: data[name] for name in term.views})
+    size = max(_MIXTURE_ELEMENTS // term.hidden[term.indicator].size, 1)
+    parts = []
+    for start in range(0, rows.n_rows, size):
+        values = dict(rows.take(slice(start, start + size)))
+        gaps = {name: posterior.missing_units(family, values[name]) for name, family in term.views.items()}
+        parts.append(_mixture_chunk(term, values, gaps))
+    return np.concatenate(parts).astype(float)
+
+
+@jax.jit
+def _mixture_chunk(term: Mixture, values: Data, gaps: Data) -> Array:
+    return MixtureLikelihood(term, values, gaps).log_likelihood()
 
 
 def _complete(data: Data) -> np.ndarray:
@@ -355,7 +378,7 @@ class Fitting:
 
     def _until_no_better(self, model: Any, held: np.ndarray, scored: Data) -> tuple[_Run, bool]:
         """The run without the rows at the positions `held`, and whether it was the callback that ended it."""
-        tolerance = max(0.001, 0.03 / math.sqrt(Encoded(scored).n_rows))
+        tolerance = max(0.001, 0.03 / math.sqrt(Encoded(scored).n_rows)) / self.config.patience
         loop = self.loop(held if len(held) else None)
         begun = loop.begin(model)
         run = self.checkpoint.get("held out", _Run(begun, begun, np.zeros((0, 3))))

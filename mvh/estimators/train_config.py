@@ -18,9 +18,10 @@ from mvh.inference.mean_field import applies
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
 from mvh.training.contrastive import CD, PCD, ParallelTempering
-from mvh.training.exact_likelihood import ExactLikelihood, is_cheap
+from mvh.training.exact_likelihood import ExactLikelihood, is_cheap, obstacle
 from mvh.training.initializers import Quality, n_parameters
-from mvh.training.optimizers import adam_on_loadings, decayed_adam
+from mvh.training.mixtures import mixtures_in
+from mvh.training.optimizers import adam_for_networks, adam_on_loadings, decayed_adam
 from mvh.training.prediction import MultiPrediction
 from mvh.training.trainer import Trainer, check_trainer
 
@@ -61,6 +62,8 @@ class TrainConfig:
     version 0.1.0 began."""
     longest_repeat: int = 1500
     """After early stopping, a run of up to this many steps is repeated on all rows. A longer one goes on with them."""
+    patience: float = 1.0
+    """Early stopping ignores small gains in the held-out score. This divides the size of those that it ignores."""
 
     def by_prediction(self, n_views: int) -> "TrainConfig":
         """These settings with the default trainer of multi-prediction, which has some likelihood mixed in."""
@@ -90,7 +93,7 @@ class TrainConfig:
         decay = min(2.0 ** round(math.log2(self.prior / n_rows)), 0.5)
         if self.trains_mean_field(energy):
             return dataclasses.replace(config, optimizer=adam_on_loadings(energy, decay), longest_repeat=300)
-        return dataclasses.replace(config, optimizer=decayed_adam(decay))
+        return dataclasses.replace(config, optimizer=(adam_for_networks if mixtures_in(energy) else decayed_adam)(decay))
 
 
 def default_config(
@@ -131,6 +134,10 @@ def default_config(
         prior=0.0 if warm else 0.2 * columns,
         naive=naive,
     )
+    if mixtures_in(energy) and not warm and not obstacle(energy, incomplete):
+        # Its steps share the work on the components among the rows, and can't leave the set of distributions.
+        settings: dict[str, Any] = {"rate": 0.01, "batch_size": 256, "prior": 500.0, "longest_repeat": 300}
+        return dataclasses.replace(config, trainer=ExactLikelihood(), patience=4.0, **settings)
     if multinomial_views(energy) and not warm:
         # Large totals saturate hidden units: chains stick, and errors have no gradient.
         return dataclasses.replace(config, trainer=CD())

@@ -18,6 +18,8 @@ from mvh.families import Gaussian
 
 _FAST = 4.0
 """Hidden biases and log-variances must move by several units, and weights by a tenth, so their steps are longer."""
+_OWN = ("bias", "log_variance", "log_option")
+"""How the names of a `Unary` term's parameters end."""
 _LEAST_VARIANCE = 0.01
 """The floor that initialisation puts under a `Unary` term's variance, as a share of its initial value."""
 
@@ -26,6 +28,16 @@ _LEAST_VARIANCE = 0.01
 def decayed_adam(decay: float) -> optax.GradientTransformation:
     """Adam that shrinks matrices but not vectors."""
     return optax.adamw(1.0, weight_decay=decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))
+
+
+@functools.cache
+def adam_for_networks(decay: float) -> optax.GradientTransformation:
+    """Adam with a short memory, which shrinks matrices other than biases. Those of a categorical block are a matrix."""
+
+    def is_weight(params: Any) -> Any:
+        return _like(params, {path: x.ndim > 1 and not path.endswith(_OWN) for path, x in _by_path(params).items()})
+
+    return optax.adamw(1.0, b2=0.99, weight_decay=decay, mask=is_weight)
 
 
 class _Loading(NamedTuple):
@@ -116,5 +128,5 @@ def _by_path(params: Any) -> dict[str, Array]:
     return {jax.tree_util.keystr(path[:-1], simple=True, separator="/"): x for path, x in leaves}
 
 
-def _like(params: Any, arrays: dict[str, Array]) -> Any:
+def _like(params: Any, arrays: dict[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(params), arrays.values())
