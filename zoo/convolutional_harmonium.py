@@ -169,6 +169,7 @@ class ConvolutionalHarmonium(EnergyModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,
@@ -188,7 +189,7 @@ class ConvolutionalHarmonium(EnergyModel):
         # A step in a filter acts at every position at once.
         return dataclasses.replace(by_prediction(self, default), rate=default.rate / 3)
 
-    def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
+    def _energy_log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
         """Uncoupled pixels are filled and their density is taken off. Left missing, they would need annealing."""
         energy: Any = self.energy_
         filled = dict(data)
@@ -196,11 +197,11 @@ class ConvolutionalHarmonium(EnergyModel):
         for name, gain in energy.gain.items():
             uncoupled = np.asarray(gain[...]) == 0
             if uncoupled.any() and energy.visible[name].quadratic:
-                origin = {block: np.zeros((1, *family.shape)) for block, family in energy.blocks.items()}
+                origin = {block: np.zeros((1, *f.shape)) for block, f in (energy.inputs | energy.blocks).items()}
                 log_density = np.asarray(conditional(energy, name, origin).log_prob(jnp.asarray(origin[name])))[0]
                 extra += log_density[uncoupled].sum()
                 filled[name] = np.where(uncoupled, np.float32(0), data[name])
-        return super()._log_likelihood(filled) - extra
+        return super()._energy_log_likelihood(filled) - extra
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

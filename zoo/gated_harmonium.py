@@ -89,6 +89,7 @@ class GatedHarmonium(EnergyModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

@@ -111,6 +111,7 @@ class MultiViewHarmonium(HarmoniumModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

@@ -75,6 +75,7 @@ class MultimodalDBM(EnergyModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

@@ -38,6 +38,7 @@ class RBM(HarmoniumModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

@@ -65,6 +65,7 @@ class SpikeSlabHarmonium(EnergyModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

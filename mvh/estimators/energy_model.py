@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,12 +18,15 @@ from mvh.data.views import Views
 from mvh.energies.base import Blocks, has_penalty, inputs_of
 from mvh.energies.base import Energy as BaseEnergy
 from mvh.energies.sampled import with_sampler
+from mvh.energies.shifted import DESIGN
 from mvh.energies.structure import structure
 from mvh.energies.tracing import AsWritten, trace
-from mvh.estimators import checks, queries, scoring, trained
+from mvh.estimators import checks, covariates, queries, scoring, trained
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.covariates import Adjustment, design_of
 from mvh.estimators.devices import on_devices
+from mvh.estimators.field_shifts import FieldShifts, conditional_on_design
 from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
 from mvh.estimators.saving import check_model_size, is_built_with, named_arrays, set_arrays
 from mvh.estimators.settings import NotSaved, differ, digest_of, energy_digest
@@ -33,7 +37,7 @@ from mvh.estimators.train_config import (
     with_settings,
     without_optimizers,
 )
-from mvh.families.base import positive_integer
+from mvh.families.base import Family, positive_integer
 from mvh.inference.partition import log_partition
 from mvh.inference.plan import graph_of, mean_field_holds
 from mvh.inference.posterior import (
@@ -45,6 +49,7 @@ from mvh.inference.posterior import (
     choose_method,
     is_exact,
 )
+from mvh.schema.covariates import covariate_names, without_covariates
 from mvh.schema.schema import Schema, learn_schema, resolve
 from mvh.training.contrastive import PCD, Contrastive, with_default_sampler
 from mvh.training.divergence import check_normalisable, check_start
@@ -103,6 +108,8 @@ class EnergyModel(Estimator):
             returning True.
         devices: how many JAX devices to share batches and chains among, a list of them, or "all".
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
+        covariates: the names of views, such as a batch or an age, that are conditioned on. They are neither modelled
+            nor predicted, every call needs them, and the features are free of their effect.
         families: the family of each view, where it should not be inferred from its values.
         scale: whether to standardise Gaussian columns.
         target: the view that `predict` and `score` are about by default, and that training favours.
@@ -130,6 +137,10 @@ class EnergyModel(Estimator):
     """That of the initialiser from which the parameters stem, if it is known."""
     _fitted_with: Mapping[str, Any] = MappingProxyType({})
     """The values that `_defining_arguments` had in the fit."""
+    _adjustment: Adjustment | None = None
+    """What the fit learned of the covariates, outside the energy."""
+    _own_blocks: tuple[str, ...] = ()
+    """What `_self_conditioned` gave in the fit, if there are covariates."""
     # A subclass's constructor needn't take these four, so the class has their defaults.
     inference: str | None = None
     sampler: Mapping[str, Any] | None = None
@@ -165,6 +176,7 @@ class EnergyModel(Estimator):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Name | None = None,
@@ -204,6 +216,15 @@ class EnergyModel(Estimator):
         """The hidden blocks that `transform` returns, and their sizes."""
         return {name: family.size for name, family in self.energy_.hidden.items()}
 
+    def _self_conditioned(self) -> Collection[str]:
+        """The blocks that the energy itself conditions on covariates, which its constructor is then given."""
+        is_named = "covariates" in inspect.signature(self._energy_class().__init__).parameters
+        return tuple(self.schema_.blocks) if is_named and "covariates" not in (vars(self).get("options") or {}) else ()
+
+    def _covariate_inputs(self) -> dict[str, Family]:
+        """The energy's argument `covariates`: the input block of their design. It is empty if none is to be given."""
+        return design_of(self.schema_) if self._own_blocks else {}
+
     # Fitting.
 
     def _encode_training(self, views: Views) -> tuple[Schema, Data, list[str]]:
@@ -213,13 +234,18 @@ class EnergyModel(Estimator):
         if self.warm_start and "energy_" in vars(self):
             remedy = "To start afresh, set warm_start=False."
             for name in self._changed_arguments():
-                if name in ("energy", "families", "scale", "target"):
+                if name in ("energy", "covariates", "families", "scale", "target"):
                     raise ValueError(f"{name} has changed since the last fit, which a warm start continues. {remedy}")
             return self.schema_, trained.encode_as(self.schema_, views, remedy), list(views._notes)
         instance = self._instance()
         if instance is None:
             return super()._encode_training(views)
         origin = trained.origin_of(instance)
+        if covariate_names(self.covariates) or DESIGN in inputs_of(instance) or (origin and origin.schema.covariates):
+            raise ValueError(
+                "An energy alone doesn't hold the effects of covariates, so a trained instance can't be used with them."
+                " Pass the energy's class or, to go on training a fitted model, set its warm_start=True."
+            )
         if origin is not None and self.scale and self.families is None:
             data = trained.encode_as(origin.schema, views, "Give it the views and columns that it was trained on.")
             target = None if self.target is None else resolve(self.target, origin.schema.views, " as the target")
@@ -234,7 +260,16 @@ class EnergyModel(Estimator):
             "initial parameters, since a warm start begins a new fit": earlier and energy_digest(earlier["energy_"]),
             "validation rows": self._validation and digest_of(self._validation.values()),
         }
-        self._train(data, Checkpoint(self.checkpoint, self, data, given=given))  # type: ignore[arg-type]
+        checkpoint = Checkpoint(self.checkpoint, self, data, given=given)  # type: ignore[arg-type]
+        with self._conditioning(data) as rows:
+            self._train(rows, checkpoint)
+        if self._adjustment:
+            trained.record_origin(self.energy_, self._origin())
+
+    def _conditioning(self, data: Encoded) -> AbstractContextManager[Encoded]:
+        """Enclose the fit of the energy, whose rows and `schema_` have no covariates."""
+        earlier = self._earlier_fit() or {}
+        return covariates.conditioning(self, data, self._self_conditioned, earlier.get("_adjustment"))
 
     def _fit_layer(
         self, schema: Schema, data: Encoded, seed: int, checkpoint: Checkpoint, devices: Any, validation: Data | None
@@ -247,8 +282,9 @@ class EnergyModel(Estimator):
         self.seed_ = seed
         self.notes_ = []
         self.devices = devices
-        self._validation = validation and {name: validation[name] for name in schema.blocks}
-        rows = Encoded({name: data[name] for name in schema.blocks}, data.grouping)
+        blocks = [*schema.blocks, *design_of(schema)]
+        self._validation = validation and {name: validation[name] for name in blocks}
+        rows = Encoded({name: data[name] for name in blocks}, data.grouping)
         quality = self._train(rows, checkpoint, is_layer=True)
         self.devices = None
         del self._validation
@@ -269,22 +305,28 @@ class EnergyModel(Estimator):
             return self._train_further(data, checkpoint, is_layer=is_layer)
         self._corrections = {}
         with checks.progress_bar(2, "Fitting", self.progress) as shown:
-            self.options_, initializer = self._specify(data)
+            self._own_blocks = tuple(self._self_conditioned()) if design_of(self.schema_) else ()
+            shifts = FieldShifts(self.schema_, data, self._own_blocks, self.seed_)
+            rows = shifts.initial_rows()
+            self.options_, initializer = self._specify(rows)
             blank = self._build()
-            self._record_inputs(blank, data)
-            self._plan_inference(blank, naive=first_release or is_layer)
+            whole = self._with_covariates(blank)
+            self._record_inputs(whole, data)
+            self._plan_inference(whole, naive=first_release or is_layer)
             if initializer is None and first_release:
                 initializer = _first_release_initializer(blank)
             elif isinstance(initializer, TermInitializer) and has_own_method(blank) and not first_release:
                 initializer = OwnMethod()
-            initializer = initializer or initializer_of(blank, data, self._target_blocks())
-            initialization = Initialization(blank, data, initializer, self.seed_)
+            initializer = initializer or initializer_of(blank, rows, self._target_blocks())
+            initialization = Initialization(blank, rows, initializer, self.seed_)
+            posterior_of = None if initializer.quality == "random" else self._trial_posterior
             shown.update()
             needs_steps = self._asks_for_steps() or has_penalty(blank)
-            is_final = initializer.quality == "fitted" and not needs_steps and initializer.suffices(data)
+            is_final = initializer.quality == "fitted" and not needs_steps and initializer.suffices(rows)
             if is_final:
                 checkpoint.put("start", [], now=True)  # It records the seed, which a repeated fit then takes.
-                self.energy_, self._corrections = initialization.estimate()
+                estimate, self._corrections = initialization.estimate()
+                self.energy_ = shifts.attach(estimate, posterior_of)
             shown.update()
         if is_final:
             self._report_estimate(initializer)
@@ -292,9 +334,13 @@ class EnergyModel(Estimator):
         else:
             if self.epochs == 0 and initializer.score is not None and self._target_blocks():
                 checks.check_r_squared(initializer.score)  # No held-out rows will be scored later.
-            config = self._config(blank, initializer.quality, data, naive=first_release or is_layer)
-            initialization.sparse = config.trains_mean_field(blank)
-            self._take_steps(blank, initialization.energy, config, data, checkpoint, self.seed_)
+            config = self._config(whole, initializer.quality, data, naive=first_release or is_layer)
+            initialization.sparse = config.trains_mean_field(whole)
+
+            def initial(held_out: np.ndarray | None) -> BaseEnergy:
+                return shifts.attach(initialization.energy(held_out), posterior_of)
+
+            self._take_steps(whole, initial, config, data, checkpoint, self.seed_)
         self._record_fit(initializer.quality)
         return initializer.quality
 
@@ -393,16 +439,26 @@ class EnergyModel(Estimator):
             checks.check_input_split(type(instance).__name__, self.schema_, inputs_of(instance), instance.visible)
             return nnx.clone(instance)
         cls = self._energy_class()
-        views = Blocks(self.schema_.blocks)
+        schema = without_covariates(self.schema_)
+        views = Blocks(schema.blocks)
+        handed = self._covariate_inputs()
+        options = self.options_ | ({"covariates": Blocks(handed)} if handed else {})
 
         def build() -> BaseEnergy:
-            return cls(views, rngs=nnx.Rngs(self.seed_), **self.options_)  # type: ignore[call-arg]
+            return cls(views, rngs=nnx.Rngs(self.seed_), **options)  # type: ignore[call-arg]
 
-        check_model_size(cls.__name__, build, (cls, views, repr(self.options_)))
+        check_model_size(cls.__name__, build, (cls, views, repr(options)))
         energy = build()
-        checks.check_input_split(cls.__name__, self.schema_, inputs_of(energy), energy.visible)
+        inputs = dict(inputs_of(energy))
+        if any(inputs.pop(name, None) != family for name, family in handed.items()):
+            raise ValueError(f"{cls.__name__} takes the argument covariates, so it must put them in self.inputs.")
+        checks.check_input_split(cls.__name__, schema, inputs, energy.visible)
         structure(energy)
         return energy
+
+    def _with_covariates(self, energy: BaseEnergy) -> BaseEnergy:
+        """The result of `_build`, with a shift of zero for each block that covariates are to shift."""
+        return conditional_on_design(energy, without_covariates(self.schema_), self._own_blocks)
 
     def _target_blocks(self) -> tuple[str, ...]:
         """The target's blocks; none unless it has been observed and there are other views to predict it from."""
@@ -414,7 +470,7 @@ class EnergyModel(Estimator):
     def _record_inputs(self, energy: BaseEnergy, data: Encoded) -> None:
         """Keep the variances of the energy's inputs, and warn if they have missing values."""
         self._input_variances = {}
-        inputs = inputs_of(energy)
+        inputs = [name for name in inputs_of(energy) if name != DESIGN]
         if inputs:
             rows = Encoded({name: data[name] for name in inputs})
             self._input_variances = rows.marginals().variances
@@ -437,6 +493,8 @@ class EnergyModel(Estimator):
     def _train_further(self, data: Encoded, checkpoint: Checkpoint, *, is_layer: bool) -> Quality:
         """`_train` from the last fit's energy or from the given instance, neither of which is changed."""
         earlier = self._earlier_fit()
+        if design_of(self.schema_) and not earlier:
+            raise ValueError("A trained energy can't be given a stack's covariates. Make the layer from its class.")
         start, quality = (self._warm_energy(earlier, data), self._quality) if earlier else self._given_energy(data)
         self._record_inputs(start, data)
         origin = trained.origin_of(earlier["energy_"] if earlier else self._instance())
@@ -488,9 +546,10 @@ class EnergyModel(Estimator):
         changed = self._changed_arguments()
         if not changed:
             return nnx.clone(earlier["energy_"])
-        before = self._build()
-        self.options_ = self._specify(data).options
-        energy = self._build()
+        before = self._with_covariates(self._build())
+        rows = FieldShifts(self.schema_, data, self._own_blocks, self.seed_).initial_rows()
+        self.options_ = self._specify(rows).options
+        energy = self._with_covariates(self._build())
         is_alike = energy.hidden == before.hidden and energy_digest(energy) == energy_digest(before)
         if not is_alike or self._instance() is not None:
             raise ValueError(
@@ -532,9 +591,12 @@ class EnergyModel(Estimator):
 
     def _validate(self, energy: BaseEnergy, held_out: Data) -> float:
         """`score` of a candidate energy on encoded rows, with no warnings."""
+        return scoring.r_squared(*queries.affordable(self._trial_posterior(energy), self.schema_, held_out))
+
+    def _trial_posterior(self, energy: BaseEnergy) -> EnergyPosterior:
+        """The posterior of a candidate energy during the fit. It insists on no method."""
         fitted = FIRST_RELEASE if self.inference_ == FIRST_RELEASE else None
-        posterior = queries.fitted_posterior(self._with_sampler(energy), self.schema_.means, self.sweeps, None, fitted)
-        return scoring.r_squared(*queries.affordable(posterior, self.schema_, held_out))
+        return queries.fitted_posterior(self._with_sampler(energy), self.schema_.means, self.sweeps, None, fitted)
 
     def _plan_inference(self, energy: BaseEnergy, *, naive: bool) -> None:
         """Refuse an `inference` that can't work, and set `inference_` from the energy's structure.
@@ -613,9 +675,17 @@ class EnergyModel(Estimator):
 
     def _posterior(self) -> Posterior:
         """The posterior behind every prediction, feature and draw."""
+        return covariates.conditioned(self, self._energy_posterior())
+
+    def _energy_posterior(self) -> Posterior:
+        """`_posterior` for rows as the energy sees them."""
         sweeps = positive_integer(self.sweeps, "sweeps")
         energy = self._with_sampler(on_devices(self.energy_, self.devices))
         return queries.fitted_posterior(energy, self.schema_.means, sweeps, self.inference, self._fitted_inference)
+
+    def _adjusted(self, data: Data) -> Data:
+        """Some rows as the energy sees them, which is with the effects of any covariates removed."""
+        return covariates.adjusted(self, data)
 
     @property
     def _fitted_inference(self) -> str:
@@ -628,10 +698,13 @@ class EnergyModel(Estimator):
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         input_variances = self._input_variances if inputs_of(self.energy_) else {}
+        input_variances = input_variances | (self._adjustment.variances if self._adjustment else {})
         found = queries.predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
         for name in self._corrections.keys() & set(blocks if variance else ()):
             whole = np.isnan(data[name]).reshape(len(data[name]), -1).all(axis=1)
-            found[name] = found[name][0], np.maximum(found[name][1] + self._corrections[name][whole.astype(int)], 0)
+            correction = self._corrections[name][whole.astype(int)]
+            correction = self._adjustment.rescaled(name, correction) if self._adjustment else correction
+            found[name] = found[name][0], np.maximum(found[name][1] + correction, 0)
         return found
 
     def _feature_names(self) -> list[str]:
@@ -648,6 +721,11 @@ class EnergyModel(Estimator):
         return queries.sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
+        values = self._energy_log_likelihood(self._adjusted(data))
+        return values + self._adjustment.log_jacobian(data) if self._adjustment else values
+
+    def _energy_log_likelihood(self, data: Data) -> np.ndarray:
+        """`_log_likelihood` of rows as the energy sees them."""
         key = jax.random.key(self.seed_)
 
         def log_z() -> float:
@@ -661,7 +739,7 @@ class EnergyModel(Estimator):
         return queries.log_likelihood(key, energy, data, self.schema_.means, log_z, inference=inference)
 
     def _input_views(self) -> tuple[Name, ...]:
-        return queries.input_views(self.schema_, inputs_of(self.energy_))
+        return (*queries.input_views(self.schema_, inputs_of(self.energy_)), *self.schema_.covariates)
 
     def _check_inputs(self, given: Collection[Name]) -> None:
         queries.require_inputs(self, given)
@@ -673,6 +751,10 @@ class EnergyModel(Estimator):
         meta["variance_corrections"] = dict(self._corrections)
         if inputs_of(self.energy_):
             meta["input_variances"] = self._input_variances
+        if self._adjustment:
+            meta["covariates"] = self._adjustment.state()
+        if self._own_blocks:
+            meta["self_conditioned"] = self._own_blocks
         meta["inference"] = self._fitted_inference
         return meta, named_arrays(self.energy_)
 
@@ -683,7 +765,9 @@ class EnergyModel(Estimator):
         self._corrections = meta.get("variance_corrections", {})
         self._input_variances = meta.get("input_variances", {})
         self._log_z = None
-        self.energy_ = self._build()
+        self._adjustment = Adjustment.from_state(meta.get("covariates"))
+        self._own_blocks = meta.get("self_conditioned", ())
+        self.energy_ = self._with_covariates(self._build())
         set_arrays(self.energy_, arrays)
         self._record_restored_fit(meta.get("quality"), {})
 

@@ -16,9 +16,10 @@ from sklearn.utils.validation import check_is_fitted
 from mvh._encoded import Data, Encoded
 from mvh.data.containers import Name
 from mvh.errors import FitWarning
-from mvh.estimators import checks, queries, scoring
+from mvh.estimators import checks, covariates, queries, scoring
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.covariates import Adjustment
 from mvh.estimators.devices import on_devices
 from mvh.estimators.energy_model import SWEEPS, EnergyModel
 from mvh.estimators.fitting import NO_SPLIT, Fitting, validation_split
@@ -48,6 +49,7 @@ _LONGEST_RUN = 16
 """The most consecutive rows of a series that are held out together."""
 _OF_THE_STACK = {
     "inference": None,
+    "covariates": None,
     "families": None,
     "scale": True,
     "target": None,
@@ -72,6 +74,7 @@ class Stack(Estimator):
             rows no longer improve; a number is a number of epochs.
         devices: as in `EnergyModel`, for every layer and for fine-tuning.
         checkpoint: a file to keep the fit's progress in. If it exists, the fit resumes from it.
+        covariates: as in `EnergyModel`. Their effect is taken out in the bottom layer.
 
     Examples:
         >>> from mvh import zoo
@@ -92,6 +95,7 @@ class Stack(Estimator):
     _tower: StackedEnergy
     """Their energies, joined for inference."""
     _tuned: bool
+    _adjustment: Adjustment | None = None
 
     def __init__(
         self,
@@ -102,6 +106,7 @@ class Stack(Estimator):
         fine_tune: bool | float = False,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Name | None = None,
@@ -115,6 +120,13 @@ class Stack(Estimator):
         self.fine_tune = fine_tune
         self.devices = devices
         self.checkpoint = checkpoint
+        self.covariates = covariates
+
+    @property
+    def _takes_levels(self) -> bool:
+        """Whether the bottom layer takes ordinal columns as levels. The zoo's stacks are made of layers that do."""
+        layers = vars(self).get("layers")
+        return getattr(layers[0], "_takes_levels", True) if isinstance(layers, list | tuple) and layers else True
 
     @property
     def layers_(self) -> list[Any]:
@@ -183,7 +195,8 @@ class Stack(Estimator):
         summed = tuple(block for block in layer.energy.hidden if block not in clamped)
 
         def of_chunk(data: Data) -> np.ndarray:
-            state = self._complete_blocks(data, layer.fill.keys())
+            state = self._adjusted(data | self._complete_blocks(data, layer.fill.keys()))
+            state = {block: np.nan_to_num(state[block]) for block in layer.fill}
             if clamped:
                 means = self._layer_means(scoring.hide(data, blocks))[index]
                 state |= {block: means[block] for block in clamped}
@@ -225,15 +238,19 @@ class Stack(Estimator):
         default = GIBBS_SWEEPS if method == "gibbs" else TUNED_SWEEPS if self._tuned else SWEEPS
         return posterior_for(energy, self.schema_.means, sweeps=int(sweeps or default), inference=method)
 
+    def _adjusted(self, data: Data) -> Data:
+        """Some rows as the bottom layer sees them, which is with the effects of any covariates removed."""
+        return covariates.adjusted(self, data)
+
     def _moments_of(self, data: Data, names: tuple[str, ...], variance: bool) -> Moments:
         posterior = self._posterior()
-        found = posterior.moments(data, names, variance=variance)
+        found = covariates.conditioned(self, posterior).moments(data, names, variance=variance)
         self._check_answer(data, found.change, posterior.sweeps)
         return found
 
     def _layer_means(self, data: Data) -> list[Rows]:
         posterior = self._posterior()
-        means, change = posterior.layer_means(data)
+        means, change = posterior.layer_means(self._adjusted(data))
         self._check_answer(data, change, posterior.sweeps)
         return means
 
@@ -245,10 +262,12 @@ class Stack(Estimator):
 
     def _infer(self, data: Data, blocks: tuple[str, ...], variance: bool) -> dict[str, tuple[Any, Any]]:
         input_variances = self._levels[0][0]._input_variances if self._tower.inputs else {}
+        input_variances = input_variances | (self._adjustment.variances if self._adjustment else {})
         return queries.predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
 
     def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        return queries.sample(self._posterior(), self.schema_, self._tower.inputs, data, n, seed)
+        posterior = covariates.conditioned(self, self._posterior())
+        return queries.sample(posterior, self.schema_, self._tower.inputs, data, n, seed)
 
     def _transform(self, data: Data) -> np.ndarray:
         if not self._feature_names():
@@ -274,7 +293,7 @@ class Stack(Estimator):
         return sizes
 
     def _input_views(self) -> tuple[Name, ...]:
-        return queries.input_views(self.schema_, self._tower.inputs)
+        return (*queries.input_views(self.schema_, self._tower.inputs), *self.schema_.covariates)
 
     def _check_inputs(self, given: Collection[Name]) -> None:
         queries.require_inputs(self, given)
@@ -315,11 +334,14 @@ class Stack(Estimator):
     # Fitting.
 
     def _fit(self, data: Encoded) -> None:
+        given = {"validation rows": digest_of(self._validation.values()) if self._validation else None}
+        with covariates.conditioning(self, data) as rows:
+            templates = self._checked_templates(rows)
+            self._train(templates, rows, Checkpoint(self.checkpoint, self, data, length="fine_tune", given=given))
+
+    def _train(self, templates: LayerTemplates, data: Encoded, checkpoint: Checkpoint) -> None:
         """Split the rows, pretrain greedily, fine-tune, and refit on all rows."""
-        templates = self._checked_templates(data)
         validation = self._validation
-        given = {"validation rows": digest_of(validation.values()) if validation else None}
-        checkpoint = Checkpoint(self.checkpoint, self, data, length="fine_tune", given=given)
         self._tuned = bool(self.fine_tune)
         self.history_: dict[str, np.ndarray] = {}
 
@@ -427,11 +449,13 @@ class Stack(Estimator):
 
     def _state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         weights = [np.asarray(layer.trust[...]) for layer in self._tower.parts if layer.links]
-        return {"levels": self._levels, "trust": weights, "tuned": self._tuned, "history": self.history_}, {}
+        meta = {"levels": self._levels, "trust": weights, "tuned": self._tuned, "history": self.history_}
+        return meta | ({"covariates": self._adjustment.state()} if self._adjustment else {}), {}
 
     def _restore(self, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         self._levels = meta["levels"]
         self._tuned = meta["tuned"]
+        self._adjustment = Adjustment.from_state(meta.get("covariates"))
         self.history_ = meta["history"]
         self._tower = stacked_energy(self._levels, self.schema_.stems)
         linked = [layer for layer in self._tower.parts if layer.links]

@@ -24,6 +24,7 @@ from mvh.energies.structure import structure
 from mvh.errors import DivergenceError, FitWarning
 from mvh.estimators.arguments import as_seed
 from mvh.estimators.checkpoints import Checkpoint
+from mvh.estimators.covariates import design_of
 from mvh.estimators.energy_model import EnergyModel
 from mvh.estimators.train_config import TrainConfig
 from mvh.families import Family, Gaussian
@@ -236,7 +237,8 @@ def _models(
         yield clone(template), schema
         return
     for name, view in schema.views.items():
-        part = Schema({name: view}, {name: schema.stems[name]}, {block: schema.means[block] for block in view.blocks})
+        means = {block: schema.means[block] for block in (*view.blocks, *design_of(schema))}
+        part = Schema({name: view}, {name: schema.stems[name]}, means)
         yield template(part), part
 
 

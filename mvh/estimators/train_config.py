@@ -93,7 +93,9 @@ class TrainConfig:
         decay = min(2.0 ** round(math.log2(self.prior / n_rows)), 0.5)
         if self.trains_mean_field(energy):
             return dataclasses.replace(config, optimizer=adam_on_loadings(energy, decay), longest_repeat=300)
-        return dataclasses.replace(config, optimizer=(adam_for_networks if mixtures_in(energy) else decayed_adam)(decay))
+        return dataclasses.replace(
+            config, optimizer=(adam_for_networks if mixtures_in(energy) else decayed_adam)(decay)
+        )
 
 
 def default_config(

@@ -222,7 +222,9 @@ class MixtureLikelihood:
             table = jax.nn.log_softmax(natural.field)
         elif (family.n_values or math.inf) <= _MOST_TABULATED_VALUES:
             support = family.values()
-            table = jax.vmap(lambda value: family.log_prob(natural, jnp.full(family.shape, value)), out_axes=-1)(support)
+            table = jax.vmap(lambda value: family.log_prob(natural, jnp.full(family.shape, value)), out_axes=-1)(
+                support
+            )
             x = (x[..., None] == support) & observed[..., None]
         else:
             x = jnp.where(observed, x, family.mean(natural)[0])  # Any value in the support has a finite gradient.
@@ -230,7 +232,9 @@ class MixtureLikelihood:
             log_reciprocals = jax.nn.logsumexp(log_posterior[..., None] - by_component, axis=1)
             return -jnp.where(_flat(observed), log_reciprocals, 0).sum(axis=1)
         reciprocals = jnp.exp(-jnp.maximum(_flat(table), _LEAST_LOG_PROBABILITY))
-        return -jnp.sum(_flat(x) * jnp.log(jnp.matmul(jnp.exp(log_posterior), reciprocals, precision="highest")), axis=1)
+        return -jnp.sum(
+            _flat(x) * jnp.log(jnp.matmul(jnp.exp(log_posterior), reciprocals, precision="highest")), axis=1
+        )
 
 
 def _flat(x: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array
 from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.binding import bind
 from mvh.energies.family_parameters import with_learned
+from mvh.energies.shifted import DESIGN
 from mvh.families import Gaussian
 from mvh.families.base import Family, Natural, positive_integer
 from mvh.inference.fixed_totals import allow_missing_counts, multinomial_views
@@ -269,7 +270,7 @@ def _corrupt(key: Array, blocks: Mapping[str, Family], batch: Batch, free: State
     values = {}
     for i, (name, family) in enumerate(blocks.items()):
         x = batch.values[name]
-        if noise and isinstance(family, Gaussian):
+        if noise and isinstance(family, Gaussian) and name != DESIGN:  # Covariates are known exactly.
             x += noise * jnp.sqrt(batch.variances[name]) * jax.random.normal(jax.random.fold_in(key, i), x.shape)
         values[name] = jnp.where(family.per_element(free[name]), batch.means[name], x)
     return values

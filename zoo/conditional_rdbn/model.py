@@ -87,6 +87,7 @@ class ConditionalRDBN(Stack):
         fine_tune: bool | float = True,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,

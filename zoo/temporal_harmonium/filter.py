@@ -121,6 +121,8 @@ class FrameChunk(dict[str, np.ndarray]):
         self.carry = carry
         self.results: dict[Job, dict[str, Any]] = {}
         """What each job found in this chunk, so that asking again doesn't advance the carry twice."""
+        self.adjusted: FrameChunk | None = None
+        """The same frames with the effects of covariates removed, once they have been computed."""
 
     @classmethod
     def of(cls, data: Tables) -> "FrameChunk":

@@ -17,6 +17,7 @@ from jax import Array
 from mvh import Family, FitWarning
 from mvh.extend import (
     Encoded,
+    Estimator,
     Schema,
     Sequences,
     State,
@@ -126,6 +127,7 @@ class TemporalHarmonium(HarmoniumModel):
         callback: Callable[..., Any] | None = None,
         devices: Any = None,
         checkpoint: Any = None,
+        covariates: Any = None,
         families: Any = None,
         scale: bool = True,
         target: Any = None,
@@ -165,6 +167,11 @@ class TemporalHarmonium(HarmoniumModel):
             View -> (steps, *shape), or (sequences, steps, *shape) if `X` names its sequences. With `return_std`, a
             pair of such dicts.
         """
+        if self._schema.covariates:
+            raise NotImplementedError(
+                "A forecast needs the covariates of the frames to come. Add those frames to X, with their covariates"
+                " and with NaN in the other views, and use impute."
+            )
         source = self._read(X)
         steps = positive_integer(steps, "steps")
         self._check_result_size(2.0 * len(source.starts) * steps * self.schema_.size)
@@ -191,6 +198,18 @@ class TemporalHarmonium(HarmoniumModel):
         self._check_settings()
         if self.sampler:
             raise ValueError(f"{type(self).__name__}'s filter takes no sampler. Give it to the trainer instead.")
+        with self._conditioning(data) as frames:
+            if frames.keys() != self.schema_.blocks.keys():
+                raise UnsuitableDataError(
+                    f"{type(self).__name__} takes covariates only if all its other views are Gaussian. Leave out the"
+                    " rest, or fit them with families='gaussian'."
+                )
+            self._fit_frames(frames)
+
+    def _self_conditioned(self) -> Collection[str]:
+        return ()
+
+    def _fit_frames(self, data: Encoded) -> None:
         starts = vars(self).get("_starts", np.zeros(1, int))
         if len(starts) == data.n_rows:
             raise UnsuitableDataError(f"Every sequence in {self.sequences!r} is one row long, so no frame has a past.")
@@ -242,7 +261,9 @@ class TemporalHarmonium(HarmoniumModel):
         raise ValueError(f"{type(self).__name__} can't be a layer of a stack. Fit the stack to its transform.")
 
     def _build(self) -> Any:
-        return self.Energy(self.schema_.blocks, rngs=nnx.Rngs(self.seed_), **self.options_)
+        views = [view for name, view in self.schema_.views.items() if name not in self.schema_.covariates]
+        blocks = {name: family for view in views for name, family in view.blocks.items()}
+        return self.Energy(blocks, rngs=nnx.Rngs(self.seed_), **self.options_)
 
     def _feature_sizes(self) -> dict[str, int]:
         of_the_past = {f"private_{past_of(name)}" for name in self.schema_.blocks}
@@ -271,10 +292,11 @@ class TemporalHarmonium(HarmoniumModel):
             start = stop
 
     def _input_views(self) -> tuple[Any, ...]:
-        return () if self.sequences is None else (self.sequences,)
+        return self.schema_.covariates + (() if self.sequences is None else (self.sequences,))
 
     def _check_inputs(self, given: Collection[Any]) -> None:
-        """No view is required: rows whose sequences aren't named are one sequence."""
+        """Only covariates are required: rows whose sequences aren't named are one sequence."""
+        Estimator._check_inputs(self, given)
 
     # Filtering.
 
@@ -288,7 +310,7 @@ class TemporalHarmonium(HarmoniumModel):
             )
         return method
 
-    def _posterior(self) -> Filter:
+    def _energy_posterior(self) -> Filter:
         if self.inference is not None:
             self._filter_method()
         return Filter(self.energy_, self.schema_.means, sweeps=positive_integer(self.sweeps, "sweeps"))
@@ -296,11 +318,21 @@ class TemporalHarmonium(HarmoniumModel):
     def _for_task(self, given: dict[str, Any], task: Hashable) -> dict[str, Any]:
         """Each task of `score` hides other values, so each has a carry of its own."""
         chunk = FrameChunk.of(given).branch(task)
-        self._posterior().results(chunk, "means")  # The filter must pass even through a chunk with nothing to score.
+        # The filter must pass even through a chunk with nothing to score.
+        self._energy_posterior().results(self._adjusted(chunk), "means")
         return chunk
 
-    def _log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
-        posterior = self._posterior()
+    def _adjusted(self, data: dict[str, Any]) -> dict[str, Any]:
+        """A chunk is adjusted only once, since it remembers what the filter has found in it."""
+        if not self.schema_.covariates:
+            return data
+        chunk = FrameChunk.of(data)
+        if chunk.adjusted is None:
+            chunk.adjusted = FrameChunk(super()._adjusted(chunk), chunk.first, chunk.carry)
+        return chunk.adjusted
+
+    def _energy_log_likelihood(self, data: dict[str, Any]) -> np.ndarray:
+        posterior = self._energy_posterior()
         found = posterior.results(data, "likelihood")
         if "likelihood" in found:
             return found["likelihood"][:, 0]
