@@ -15,6 +15,7 @@ _HOMES = {
     "Natural": "families",
     "Spin": "families",
     "Gaussian": "families",
+    "NegativeBinomial": "families",
     "NoisyReLU": "families",
     "Ordinal": "families",
     "Poisson": "families",

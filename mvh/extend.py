@@ -8,6 +8,8 @@ from mvh._encoded import Encoded
 from mvh._folds import Grouping
 from mvh._streams import Stream, summary
 from mvh.energies.base import Blocks, State
+from mvh.energies.linear_factors import LinearFactors, LinearParameters, has_size, suits_linear_factors
+from mvh.energies.sole_terms import is_whole_energy
 from mvh.energies.terms import Filters, announce
 from mvh.estimators.base import Estimator
 from mvh.estimators.checks import progress_bar
@@ -24,6 +26,7 @@ from mvh.schema.limits import UnsuitableDataError, check_dense_size
 from mvh.schema.requests import Column
 from mvh.schema.schema import Schema
 from mvh.training.initializers import Initializer, TermInitializer, initialize_terms, initializer_for
+from mvh.training.linear_factors import VariationalEM
 from mvh.training.mixtures import Mixture
 
 __all__ = [  # noqa: RUF022  (in the order of the manual)
@@ -43,6 +46,13 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "TermInitializer",
     "initializer_for",
     "initialize_terms",
+    "is_whole_energy",
+    # Generalised linear factors.
+    "LinearFactors",
+    "LinearParameters",
+    "VariationalEM",
+    "suits_linear_factors",
+    "has_size",
     # Training rows.
     "Encoded",
     "Grouping",

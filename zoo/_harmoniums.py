@@ -3,13 +3,14 @@
 import copy
 import difflib
 import inspect
+import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import mvh
 from mvh import EnergyModel, Family
-from mvh.extend import Encoded, ModelSpec, Schema, positive_integer
+from mvh.extend import Encoded, ModelSpec, Schema, positive_integer, suits_linear_factors
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, is_counts, n_classes, suits_factors
 from mvh.zoo.factor_mixture.initializer import FactorInitializer, estimate_suffices, is_fully_estimated
 from mvh.zoo.factor_mixture.model_selection import MAX_PROTOTYPES, select
@@ -26,7 +27,10 @@ _HIDDEN_FAMILIES: dict[str, Callable[[int], Family]] = {
     "noisy_relu": mvh.NoisyReLU,
 }
 MOST_FACTORS = 8192
+_USUAL_LINEAR_FACTORS = 32
 _FEW_LABELS = 400
+SIZE = "size"
+"""The zoo's name for the hidden block of the rows' size factors."""
 
 
 class Sizes(NamedTuple):
@@ -50,6 +54,12 @@ def hidden_units(family: str | type[Family], n: int) -> Family:
             f"Unknown hidden_family {family!r}.{hint} Use one of {', '.join(_HIDDEN_FAMILIES)}, or leave it out."
         )
     return _HIDDEN_FAMILIES[family](n)
+
+
+def needs_linear_factors(views: Mapping[str, Family]) -> bool:
+    """Whether some views are negative-binomial counts, and all suit the `LinearFactors` term."""
+    families = views.values()
+    return any(isinstance(f, mvh.NegativeBinomial) for f in families) and all(map(suits_linear_factors, families))
 
 
 class HarmoniumModel(EnergyModel):
@@ -81,6 +91,13 @@ class HarmoniumModel(EnergyModel):
             sizes = {asked.argument: n_shared or usual, "n_private": private, "hidden_family": family}
             return ModelSpec(self._accepted(sizes))
 
+        if self._has_linear_factors():  # Factors that the data don't support fade, so the sizes are generous.
+            n_columns = sum(f.size for f in views.values())
+            n_shared = n_shared or max(min(_USUAL_LINEAR_FACTORS, data.n_rows // 8, n_columns // 3), 1)
+            usual = min(_USUAL_LINEAR_FACTORS // max(len(views), 4), data.n_rows // 16) * (len(views) > 1)
+            private = {name: private.get(name, min(usual, math.prod(f.unit_shape) // 4)) for name, f in views.items()}
+            return ModelSpec(self._accepted({asked.argument: n_shared, "n_private": private, "hidden_family": family}))
+
         total = (n_shared or 0) + sum(private.values())
         if total > MOST_FACTORS:
             raise ValueError(
@@ -98,7 +115,17 @@ class HarmoniumModel(EnergyModel):
 
     def _feature_sizes(self) -> dict[str, int]:
         # The mixture's responsibilities would be up to thousands of columns, and the other units' means reflect them.
-        return {name: size for name, size in super()._feature_sizes().items() if name != PROTOTYPE}
+        return {name: size for name, size in super()._feature_sizes().items() if name not in (PROTOTYPE, SIZE)}
+
+    def _has_linear_factors(self) -> bool:
+        """Whether the energy is to be a `LinearFactors` term."""
+        return needs_linear_factors(self.schema_.blocks) and self._hidden_family() == "gaussian"
+
+    def _self_conditioned(self) -> Collection[str]:
+        """A `LinearFactors` term has effects of its own. It is spared the Gaussian views, whose effect is subtracted."""
+        if not (self._has_linear_factors() and self._accepted({"covariates": None})):
+            return ()
+        return [name for name, family in self.schema_.blocks.items() if not family.quadratic]
 
     def _accepted(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the options that the energy's constructor names."""
@@ -113,7 +140,7 @@ class HarmoniumModel(EnergyModel):
         if family is None:  # Counts may be coupled to the mixture indicator, but their private units must be bounded.
             views = self.schema_.blocks.items()
             suits = all(suits_factors(f) or (is_counts(f) and not private.get(name)) for name, f in views)
-            family = "gaussian" if suits else "bernoulli"
+            family = "gaussian" if suits or needs_linear_factors(self.schema_.blocks) else "bernoulli"
         hidden_units(family, 1)
         return family
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh import Categorical, Coupling, Energy, Family, Unary
-from mvh.extend import State, initialize_terms
-from mvh.zoo._harmoniums import FACTOR_FAMILIES, HarmoniumModel, Sizes, hidden_units
+from mvh import Categorical, Coupling, Energy, Family, Gaussian, Unary
+from mvh.extend import Blocks, LinearFactors, State, has_size, initialize_terms
+from mvh.zoo._harmoniums import FACTOR_FAMILIES, SIZE, HarmoniumModel, Sizes, hidden_units, needs_linear_factors
 from mvh.zoo.factor_mixture.energy import PROTOTYPE, FactorMixture
 
 
@@ -19,6 +19,9 @@ class MultiViewEnergy(Energy):
     With hidden units of a Gaussian kind, W and P are computed by the `FactorMixture` term, which keeps the energy
     normalisable. It can add a mixture indicator k, the block "prototype", with energy `U(k) - k'Nc`. A view that is
     named as the `label` is coupled to k alone.
+
+    Negative-binomial counts can't be coupled to Gaussian units in that way, so with them the whole energy is a
+    `LinearFactors` term. It adds the block "size" of the rows' size factors, and conditions on any `covariates`.
     """
 
     _shared = "shared"
@@ -33,6 +36,7 @@ class MultiViewEnergy(Energy):
         hidden_family: str = "gaussian",
         n_prototypes: int = 0,
         label: str | None = None,
+        covariates: Mapping[str, Family] | None = None,
     ) -> None:
         sizes = n_private if isinstance(n_private, Mapping) else {name: n_private for name in views if name != label}
         shared = hidden_units(hidden_family, n_shared)
@@ -40,14 +44,21 @@ class MultiViewEnergy(Energy):
         prototype = {PROTOTYPE: Categorical(1, classes=n_prototypes)} if n_prototypes else {}
         self.visible = views
         self.hidden = {self._shared: shared, **{f"private_{name}": f for name, f in private.items()}, **prototype}
-        if hidden_family in FACTOR_FAMILIES:
+        own_blocks = {name: f"private_{name}" for name in private}
+        if hidden_family == "gaussian" and needs_linear_factors(views) and not (n_prototypes or label):
+            self._normalisable = True
+            self.hidden = {**self.hidden, SIZE: Gaussian(sum(map(has_size, views.values())))}
+            self.inputs = Blocks(covariates or {})
+            roles: dict[str, Any] = {"shared": self._shared, "private": own_blocks, "size": SIZE}
+            self.factors: Any = LinearFactors(views, self.hidden, **roles, covariates=covariates, rngs=rngs)
+        elif hidden_family in FACTOR_FAMILIES:
             self._normalisable = True
             self.factors = FactorMixture(
                 views,
                 self.hidden,
                 shared=self._shared,
                 indicator=PROTOTYPE if n_prototypes else None,
-                private={name: f"private_{name}" for name in private},
+                private=own_blocks,
                 label=label or None,
                 prune=False,
                 rngs=rngs,

@@ -22,8 +22,9 @@ class MultiWingEnergy(MultiViewEnergy):
         hidden_family: str = "gaussian",
         n_prototypes: int = 0,
         label: str | None = None,
+        covariates: Mapping[str, Family] | None = None,
     ) -> None:
-        top: dict[str, Any] = {"n_prototypes": n_prototypes, "label": label}
+        top: dict[str, Any] = {"n_prototypes": n_prototypes, "label": label, "covariates": covariates}
         super().__init__(views, rngs=rngs, n_shared=n_hidden, n_private=0, hidden_family=hidden_family, **top)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from flax import nnx
 
 from mvh import Family
+from mvh.extend import LinearFactors
 from mvh.zoo.continuous_mixture import NetworkMixture
 from mvh.zoo.factor_mixture import FactorMixture
 
-__all__ = ["FactorMixture", "GaussianCoupling", "NetworkMixture"]
+__all__ = ["FactorMixture", "GaussianCoupling", "LinearFactors", "NetworkMixture"]
 
 
 class GaussianCoupling(FactorMixture):

@@ -45,8 +45,9 @@ class Featured(Protocol):
 # Loadings.
 
 
-def sample_for_loadings(data: Encoded, width: int, *, consecutive: bool) -> Data:
+def sample_for_loadings(rows: Data, width: int, *, consecutive: bool) -> Data:
     """Copy the training rows on which loadings will be measured, so that a fit needn't compute any features."""
+    data = Encoded(rows)
     size = min(data.n_rows, _sample_size(width))
     return dict(data.take(np.arange(size) if consecutive else data.sample_positions(size)))
 

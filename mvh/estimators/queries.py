@@ -35,6 +35,8 @@ _ROWS_TO_CHECK = 16
 _DRAWS_TO_CHECK = 8
 """Where moments come from sampling, its mixing is checked on this many rows, with at least this many draws of each."""
 
+_SWEEPS_FOR_LIKELIHOOD = 20
+
 _WORK_TO_SCORE_ONCE = 2**20
 _ROWS_IF_SLOW = 128
 """The limit on enumeration in a fit's last check, and the rows that a fit scores where inference is slow."""
@@ -313,6 +315,8 @@ def log_likelihood(
             f"inference='exact' can't give a likelihood: log Z has no closed form, even over {MOST_STATES:,} enumerated"
             " states. Use inference=None to estimate it."
         )
+    if factors := posterior.of_factors():
+        return factors._replace(sweeps=_SWEEPS_FOR_LIKELIHOOD).log_likelihood(data)
     if multinomial_views(energy):
         return log_likelihood_given_totals(key, energy, data, fill)
     inputs: Data = {name: data[name] for name in inputs_of(energy)}

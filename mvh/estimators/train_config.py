@@ -17,9 +17,11 @@ from mvh.inference.fixed_totals import multinomial_views
 from mvh.inference.mean_field import applies
 from mvh.inference.plan import gibbs_plan, graph_of, mean_field_holds
 from mvh.inference.posterior import is_exact
+from mvh.inference.variational import linear_factors_of
 from mvh.training.contrastive import CD, PCD, ParallelTempering
 from mvh.training.exact_likelihood import ExactLikelihood, is_cheap, obstacle
 from mvh.training.initializers import Quality, n_parameters
+from mvh.training.linear_factors import LowerBound
 from mvh.training.mixtures import mixtures_in
 from mvh.training.optimizers import adam_for_networks, adam_on_loadings, decayed_adam
 from mvh.training.prediction import MultiPrediction
@@ -138,8 +140,12 @@ def default_config(
     )
     if mixtures_in(energy) and not warm and not obstacle(energy, incomplete):
         # Its steps share the work on the components among the rows, and can't leave the set of distributions.
-        settings: dict[str, Any] = {"rate": 0.01, "batch_size": 256, "prior": 500.0, "longest_repeat": 300}
-        return dataclasses.replace(config, trainer=ExactLikelihood(), patience=4.0, **settings)
+        # Views of several kinds are there to be predicted from each other. One block alone is fitted as a density.
+        trainer = ExactLikelihood(prediction=0.5 if len(energy.visible) > 1 else 0.0)
+        settings: dict[str, Any] = {"rate": 0.005, "batch_size": 256, "prior": 500.0, "longest_repeat": 300}
+        return dataclasses.replace(config, trainer=trainer, patience=4.0, **settings)
+    if not exact and linear_factors_of(energy):
+        return dataclasses.replace(config, trainer=LowerBound())
     if multinomial_views(energy) and not warm:
         # Large totals saturate hidden units: chains stick, and errors have no gradient.
         return dataclasses.replace(config, trainer=CD())

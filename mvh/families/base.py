@@ -334,6 +334,26 @@ class Family(_Shaped):
             vars(learned)["log_base"] = lambda x: log_base(jnp.where(x == 0, _NEARLY_ZERO, x))
         return learned
 
+    # Units of a generalised linear model, for a family that is not quadratic. None of it is public.
+
+    def _from_predictor(self, predictor: Array) -> Natural:
+        """The natural parameters at a linear predictor. By default that is the field."""
+        return Natural(predictor)
+
+    def _moments_at_predictor(self, predictor: Array) -> tuple[Array, Array]:
+        """The mean and the variance at a linear predictor."""
+        natural = self._from_predictor(predictor)
+        return self.mean(natural), self.variance(natural)
+
+    def _log_prob_at_predictor(self, predictor: Array, x: Array) -> Array:
+        """`log_prob` at a linear predictor."""
+        return self.log_prob(self._from_predictor(predictor), x)
+
+    def _derivatives_at_predictor(self, predictor: Array, x: Array) -> tuple[Array, Array]:
+        """The slope of the log probability of `x` in the predictor, and minus its curvature."""
+        mean, variance = self._moments_at_predictor(predictor)
+        return x - mean, variance
+
     # What the engine asks about the support. None of it is public.
 
     @property

@@ -10,6 +10,7 @@ from mvh.families.categorical import Categorical
 from mvh.families.double_relu import DoubleReLU
 from mvh.families.gaussian import Gaussian
 from mvh.families.multinomial import Multinomial
+from mvh.families.negative_binomial import NegativeBinomial
 from mvh.families.noisy_relu import NoisyReLU
 from mvh.families.ordinal import Ordinal
 from mvh.families.poisson import Poisson
@@ -28,6 +29,7 @@ FAMILIES: dict[str, type[Family]] = {
     "spin": Spin,
     "double_relu": DoubleReLU,
     "ordinal": Ordinal,
+    "negative_binomial": NegativeBinomial,
 }
 
 

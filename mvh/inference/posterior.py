@@ -38,6 +38,7 @@ from mvh.inference.plan import ModelGraph, gibbs_plan, graph_of, mean_field_hold
 from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, map_rows, missing_units
 from mvh.inference.solver import Solver, initialize_chain, solve_rows, with_hidden
 from mvh.inference.stacked import StackedEnergy
+from mvh.inference.variational import FactorPosterior, linear_factors_of
 
 Method = Literal["exact", "mean_field", "gibbs"]
 
@@ -217,6 +218,9 @@ class EnergyPosterior:
 
     def moments(self, data: Rows, names: tuple[str, ...], *, variance: bool = False) -> Moments:
         """See `Posterior.moments`. `names` may have views and hidden blocks."""
+        if factors := self.of_factors():
+            means, variances, change = factors.moments(data, names)
+            return Moments(means, variances if variance else {}, change)
 
         @functools.cache
         def job(held: frozenset[str]) -> _Job:
@@ -237,6 +241,8 @@ class EnergyPosterior:
 
     def sample(self, seed: int, data: Rows, n: int, *, min_chains: int = 0) -> tuple[Rows, Rows | None]:
         """See `Posterior.sample`. Each draw is exact, or has a chain of its own."""
+        if factors := self.of_factors():
+            return factors.sample(seed, data, n), None
         groups, others = self._enumerated(data)
         key = jax.random.key(seed)
         exact = not len(others) or self.inference == "exact" or self._solves_exactly(())
@@ -256,7 +262,7 @@ class EnergyPosterior:
 
     def sampled_rows(self, data: Rows, *, variance: bool) -> np.ndarray:
         """See `Posterior.sampled_rows`. Only rows with missing values count."""
-        if self._solves_exactly(()):
+        if self._solves_exactly(()) or self.of_factors():
             return np.zeros(0, int)
         graph = graph_of(self.energy)
         outside_core = gibbs_plan(graph).rest
@@ -318,6 +324,14 @@ class EnergyPosterior:
         return {name: np.concatenate([x, blank[name]]) for name, x in data.items()}
 
     # Choosing a method.
+
+    def of_factors(self) -> FactorPosterior | None:
+        """The Gaussian form of mean field, if the energy is a `LinearFactors` term that has no exact method."""
+        method = self.inference or self.approximation
+        if method not in (None, "mean_field") or sampler_of(self.energy) or self._solves_exactly(()):
+            return None
+        term = linear_factors_of(self.energy)
+        return None if term is None else FactorPosterior(term, self.fill, self.sweeps)
 
     @property
     def _naive(self) -> bool:

@@ -466,8 +466,8 @@ def _gaussian_notes(table: Table, stats: Survey, columns: np.ndarray, floors: Fl
     if len(columns) >= _MIN_COUNT_COLUMNS and np.all(stats.whole[columns] & (low >= 0)) and skewed.mean() > 0.5:
         return [
             f"View {table.name!r} looks like raw counts, and is fitted as Gaussian. So the leading factor may only"
-            " be each row's total, such as its sequencing depth. Divide each row by its total and take log1p, or"
-            f" pass families={{{table.name!r}: 'multinomial'}} (--family)."
+            " be each row's total, such as its sequencing depth. Pass"
+            f" families={{{table.name!r}: 'negative_binomial'}} (--family), which gives each row a size factor."
         ]
     named = np.intersect1d(columns[skewed], [] if floors is None else floors.positions).astype(int)
     if not len(named):

@@ -35,7 +35,6 @@ class Column(NamedTuple):
         whole: whether it holds only whole numbers.
         n_rows: the number of training rows.
         n_columns: the number of columns in all the views.
-        n_label_columns: how many of those are of a type other than numbers.
     """
 
     view: Name
@@ -52,7 +51,6 @@ class Column(NamedTuple):
     whole: bool
     n_rows: int
     n_columns: int
-    n_label_columns: int
 
 
 def check_request(request: object) -> Request:

@@ -207,11 +207,7 @@ def learn_schema(
     encodings = {}
     summaries = {}
     notes = list(views._notes)
-    sizes = {
-        "n_rows": total,
-        "n_columns": sum(table.width for table in tables.values()),
-        "n_label_columns": sum(dtype.kind not in "biuf" for table in tables.values() for dtype in table.dtypes),
-    }
+    sizes = {"n_rows": total, "n_columns": sum(table.width for table in tables.values())}
     for name, table in tables.items():
         request = requested.get(name)
         encodings[name], view_notes, surveyed = detect_encoding(

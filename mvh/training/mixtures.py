@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mvh.energies.base import Blocks, Energy, State, inputs_of
+from mvh.energies.base import Blocks, Energy, State
 from mvh.energies.one_hot import is_one_class
+from mvh.energies.sole_terms import sole_term
 from mvh.energies.terms import Unary, _into_bounds, announce
 from mvh.families.base import Family, Natural
 
@@ -154,15 +155,7 @@ def mixtures_in(energy: Energy) -> list[Mixture]:
 
 def sole_mixture(energy: Energy) -> Mixture | None:
     """The energy's mixture term, if the energy traces to the same program and so neither scales it nor adds to it."""
-    terms = mixtures_in(energy)
-    if len(terms) != 1 or inputs_of(energy):
-        return None
-    (term,) = terms
-    if dict(energy.visible) != dict(term.views) or dict(energy.hidden) != dict(term.hidden):
-        return None
-    state = {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in energy.blocks.items()}
-    whole, part = (str(jax.make_jaxpr(lambda s, f=f: f(s))(state)) for f in (energy.energy, term))
-    return term if whole == part else None
+    return sole_term(energy, Mixture)
 
 
 class MixtureLikelihood:

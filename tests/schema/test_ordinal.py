@@ -155,5 +155,5 @@ def test_an_instance_is_checked_and_text_has_no_order():
     np.testing.assert_allclose(model.impute(np.full((1, 2), np.nan))["view0"], [[1.75, 2.5]], atol=1e-6)
     with pytest.raises(ValueError, match="has 3 levels"):
         zoo.MeanBaseline(families=Ordinal(2, classes=2)).fit(ratings)
-    with pytest.raises(ValueError, match="'grade'.*ordered=True"):
+    with pytest.raises(ValueError, match=r"'grade'.*ordered=True"):
         zoo.MeanBaseline(families={"grade": "ordinal"}).fit(survey(50)["answers"].astype({"grade": str}))

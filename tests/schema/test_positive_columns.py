@@ -31,7 +31,7 @@ def test_a_lognormal_column_is_the_gaussian_of_its_logarithm(tmp_path):
     np.testing.assert_allclose(model.predict(given, "income", return_std=True), [law.mean(), law.std()], rtol=1e-4)
     np.testing.assert_allclose(model.score_samples(views), plain.score_samples(logged) - logged["y"]["income"], 1e-4)
     assert stats.kstest(law.cdf(model.sample(500, given=given)["y"][..., 0]).ravel(), "uniform").pvalue > 1e-3
-    with pytest.raises(ValueError, match="row 0, column 'income' holds 0, but the lognormal.*'ordinal'"):
+    with pytest.raises(ValueError, match=r"row 0, column 'income' holds 0, but the lognormal.*'ordinal'"):
         model.predict({"y": views["y"].assign(income=0.0)}, "x")
     with pytest.raises(ValueError, match="column 'debt' holds 0, but the lognormal"):
         zoo.MeanBaseline(families={"debt": "lognormal"}).fit(views)

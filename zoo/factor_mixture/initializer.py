@@ -7,14 +7,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
 from mvh import Bernoulli, Categorical, Energy, Family, Gaussian, Spin
-from mvh.extend import Encoded, Grouping, State, TermInitializer, initializer_for, one_blas_thread
+from mvh.extend import Encoded, Grouping, State, TermInitializer, initializer_for, is_whole_energy, one_blas_thread
 from mvh.zoo.factor_mixture.counts import component_rates
 from mvh.zoo.factor_mixture.discrete import Calibration, binary_and_categorical_views, calibrate, set_discrete_units
 from mvh.zoo.factor_mixture.energy import MIN_NOISE, Coordinates, FactorMixture, is_counts
@@ -187,7 +185,7 @@ class FactorInitializer(TermInitializer):
         self.views = {name: family for name, family in energy.visible.items() if name in term.visible_names}
         hidden = {name: family for name, family in energy.hidden.items() if name in term.hidden_names}
         is_gaussian = all(isinstance(hidden[name], Gaussian) for name in term.units)
-        is_final = is_gaussian and is_fully_estimated(self.views) and _is_whole_energy(term, energy)
+        is_final = is_gaussian and is_fully_estimated(self.views) and is_whole_energy(term, energy)
         super().__init__(energy, term, "fitted" if is_final else "warm")
         self.selection = selection
         self.score = selection.plan.score
@@ -262,15 +260,6 @@ def _(term: FactorMixture, energy: Energy, data: Encoded, target: tuple[str, ...
     sizes = term.n_shared, private, term.n_prototypes
     selection = select(views, _blocks_of(data, views), *sizes, target, term.label, term.prune)
     return FactorInitializer(energy, term, selection)
-
-
-def _is_whole_energy(term: FactorMixture, energy: Energy) -> bool:
-    """Whether the energy traces to the same program as the term, and so neither scales it nor adds to it."""
-    has_inputs = isinstance(energy.inputs, Mapping) and len(energy.inputs) > 0
-    if has_inputs or energy.blocks.keys() != {*term.visible_names, *term.hidden_names}:
-        return False
-    state = {name: jax.ShapeDtypeStruct(f.shape, jnp.result_type(float)) for name, f in energy.blocks.items()}
-    return str(jax.make_jaxpr(lambda s: energy.energy(s))(state)) == str(jax.make_jaxpr(lambda s: term(s))(state))
 
 
 class _TermAlone(Energy):

@@ -1,0 +1,52 @@
+"""Recognising an energy that is one term and nothing else, and so can use that term's own algorithms."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mvh.energies.base import Energy, inputs_of
+from mvh.energies.terms import term_calls
+
+Term = TypeVar("Term", bound=nnx.Module)
+
+
+def sole_term(energy: Energy, kind: type[Term]) -> Term | None:
+    """The energy's term of this class, if it is the whole energy. The term must be called on the dict of all blocks."""
+    terms = [node for _, node in nnx.iter_graph(energy) if isinstance(node, kind)]
+    return terms[0] if len(terms) == 1 and is_whole_energy(terms[0], energy) else None
+
+
+def is_whole_energy(term: nnx.Module, energy: Energy) -> bool:
+    """Whether a term has all the energy's blocks and inputs, and the energy neither scales it nor adds to it."""
+    path = next(path for path, node in nnx.iter_graph(energy) if node is term)
+    leaves, tree = jax.tree.flatten(energy)
+    return _is_whole(path, tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_whole(path: tuple, tree: jax.tree_util.PyTreeDef, types: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
+    """`is_whole_energy` for a flattened energy. It compares the programs that the two trace to."""
+
+    def term_in(energy: Energy) -> Any:
+        return next(node for own, node in nnx.iter_graph(energy) if own == path)
+
+    def program(function: Callable[[Energy, Mapping[str, Any]], Any]) -> str:
+        return str(jax.make_jaxpr(lambda leaves, s: function(jax.tree.unflatten(tree, leaves), s))(types, state))
+
+    announced: list[set] = []
+
+    def record(leaves: Any) -> None:
+        energy = jax.tree.unflatten(tree, leaves)
+        announced.extend(set(call.blocks) for call in term_calls(energy) if call.term is term_in(energy))
+
+    abstract = jax.tree.unflatten(tree, types)
+    blocks = inputs_of(abstract) | abstract.blocks
+    state = {name: jax.ShapeDtypeStruct(family.shape, jnp.result_type(float)) for name, family in blocks.items()}
+    jax.eval_shape(record, types)
+    if announced != [set(blocks)]:
+        return False
+    return program(lambda energy, s: energy.energy(s)) == program(lambda energy, s: term_in(energy)(s))
