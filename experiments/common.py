@@ -242,8 +242,11 @@ class Results:
         with np.load(path) as found:
             return dict(found)
 
-    def summary(self, *by: str) -> str:
-        """For each combination of these columns, each metric's median and range over the others, such as the seed."""
+    def summary(self, *by: str, **only: Any) -> str:
+        """For each combination of these columns, each metric's median and range over the others, such as the seed.
+
+        `only` keeps the rows that have some values, as in `part="planted"`.
+        """
 
         def cell(x: pd.Series) -> str:
             if x.name[-1] == "diverged":  # type: ignore[index]
@@ -252,6 +255,8 @@ class Results:
 
         if not len(table := self.table):
             return "No rows have been run."
+        for name, value in only.items():
+            table = table[table[name] == value]
         cells = table.groupby([*by, "metric"], sort=False)["value"].apply(cell).reset_index()
         wide = cells.pivot_table("value", list(by), "metric", aggfunc="first", fill_value="", sort=False)
         return str(wide.rename_axis(columns=None).to_string())

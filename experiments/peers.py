@@ -4,6 +4,7 @@ Views are standardised arrays. `predict` takes every view, with NaN for what is 
 """
 
 import contextlib
+import importlib.util
 import io
 import warnings
 
@@ -17,10 +18,16 @@ def _split(joined: np.ndarray, like: Tables) -> Tables:
     return dict(zip(like, np.split(joined, np.cumsum([x.shape[1] for x in like.values()])[:-1], axis=1), strict=True))
 
 
+def has_mofa() -> bool:
+    """Whether mofapy2 is installed."""
+    return importlib.util.find_spec("mofapy2") is not None
+
+
 class Mofa:
     """MOFA+ by mofapy2. It has no call for new rows, so their factors are the posterior under its weights and noise."""
 
-    def __init__(self, train: Tables, seed: int, factors: int) -> None:
+    def __init__(self, train: Tables, seed: int, factors: int, min_share: float | None = None) -> None:
+        """With `min_share`, it drops the factors that explain less than that of every view."""
         from mofapy2.run.entry_point import entry_point
 
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -28,7 +35,7 @@ class Mofa:
             run = entry_point()
             run.set_data_matrix([[x.astype(float)] for x in train.values()], likelihoods=["gaussian"] * len(train))
             run.set_model_options(factors=factors)
-            run.set_train_options(seed=seed + 1, quiet=True)  # It takes a seed of 0 as none.
+            run.set_train_options(seed=seed + 1, dropR2=min_share, quiet=True)  # It takes a seed of 0 as none.
             run.build()
             run.run()
         self.weights = np.vstack(run.model.nodes["W"].getExpectation())

@@ -45,6 +45,7 @@ _HOMES = {
     "EnergyModel": "estimators.energy_model",
     "Stack": "estimators.stack",
     "load": "estimators.saving",
+    "annotate": "estimators.annotation",
     "compare": "evaluation",
     "datasets": "datasets",
     "evaluation": "evaluation",

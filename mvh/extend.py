@@ -9,10 +9,10 @@ from mvh._folds import Grouping
 from mvh._streams import Stream, summary
 from mvh.energies.base import Blocks, State
 from mvh.energies.linear_factors import LinearFactors, LinearParameters, has_size, suits_linear_factors
-from mvh.energies.sole_terms import is_whole_energy
+from mvh.energies.sole_terms import is_whole_energy, is_whole_penalty
 from mvh.energies.terms import Filters, announce
 from mvh.estimators.base import Estimator
-from mvh.estimators.checks import progress_bar
+from mvh.estimators.checks import progress_bar, warn
 from mvh.estimators.energy_model import ModelSpec
 from mvh.estimators.queries import log_likelihood
 from mvh.estimators.sequences import Sequences
@@ -47,6 +47,7 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "initializer_for",
     "initialize_terms",
     "is_whole_energy",
+    "is_whole_penalty",
     # Generalised linear factors.
     "LinearFactors",
     "LinearParameters",
@@ -75,6 +76,7 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "check_settings",
     "check_dense_size",
     "naming_layer",
+    "warn",
     "progress_bar",
     "one_blas_thread",
 ]

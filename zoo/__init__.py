@@ -8,6 +8,7 @@ _HOMES = {
     "MultiWingHarmonium": "multi_wing_harmonium",
     "Harmonium": "harmonium",
     "ContinuousMixture": "continuous_mixture",
+    "StructureAdaptingHarmonium": "structure_adapting_harmonium",
     "RBM": "rbm",
     "RDBN": "rdbn",
     "DeepMultiWingHarmonium": "deep_multi_wing_harmonium",

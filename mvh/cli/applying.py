@@ -11,10 +11,14 @@ import pandas as pd
 from mvh.cli.console import note, say
 from mvh.cli.models import load_model
 from mvh.cli.paths import check_outputs, encoding_of, make_folder, read_inputs, view_paths
+from mvh.data.annotated import Results
 from mvh.data.containers import Name
+from mvh.data.io.annotating import is_annotated_path, write_annotated
+from mvh.data.io.reading import require
 from mvh.data.io.writers import check_table_path, write_table, write_text
 from mvh.data.messages import count, listing
 from mvh.data.views import Views
+from mvh.estimators.annotation import compute_results
 from mvh.estimators.base import Estimator
 from mvh.schema.named_columns import locate
 
@@ -40,17 +44,26 @@ def predict(args: Namespace) -> None:
 
 
 def transform(args: Namespace) -> None:
-    """Write each sample's latent features."""
+    """Write each sample's latent features, as a table or with their loadings to an .h5ad or .h5mu file."""
     model, paths = _model_and_paths(args)
-    check_table_output(args.output, [args.saved, *paths.values()])
+    annotating = _writes_annotated_file(args, paths)
+    if not annotating:
+        check_table_output(args.output, [args.saved, *paths.values()])
     views = read_inputs(args, paths, model)
     _note_blank_rows(model, views, ignored=model.schema_.target)
-    write_output(model.transform(views), args.output)
+    if annotating:
+        _annotate(args, compute_results(model, views, factors=True, impute=False, std=False), views, paths)
+    else:
+        write_output(model.transform(views), args.output)
 
 
 def impute(args: Namespace) -> None:
-    """Write every view with its missing values filled, each to its own file."""
+    """Write every view with its missing values filled, each to its own file, or all to one .h5ad or .h5mu file."""
     model, paths = _model_and_paths(args)
+    if _writes_annotated_file(args, paths):
+        views = read_inputs(args, paths, model)
+        _annotate(args, compute_results(model, views, factors=False, impute=True, std=args.std), views, paths)
+        return
     folder = make_folder(args.output)
     files = {
         (view, suffix): folder / f"{_file_name(view)}{suffix}.{args.format}"
@@ -80,6 +93,23 @@ def write_output(table: pd.DataFrame, output: str) -> None:
     else:
         write_table(table, output)
         say(f"Wrote {output}: {count(len(table), 'row')}, {count(table.shape[1], 'column')}.")
+
+
+def _writes_annotated_file(args: Namespace, paths: dict[str, str]) -> bool:
+    """Return whether the output is an .h5ad or .h5mu file, having checked that it can then be written."""
+    if not is_annotated_path(args.output):
+        if args.key is not None or args.overwrite:
+            raise ValueError("--key and --overwrite are for an output that is an .h5ad or .h5mu file.")
+        return False
+    check_outputs([args.output], [args.saved, *paths.values()])
+    require("anndata", "anndata")
+    return True
+
+
+def _annotate(args: Namespace, results: Results, views: Views, paths: dict[str, str]) -> None:
+    key = "mvh" if args.key is None else args.key
+    added = write_annotated(args.output, results, views, paths, key=key, overwrite=args.overwrite)
+    say(f"Wrote {args.output}, with {', '.join(added)}.")
 
 
 def _model_and_paths(args: Namespace) -> tuple[Estimator, dict[str, str]]:

@@ -100,13 +100,22 @@ def _build_parsers() -> tuple[ArgumentParser, dict[str, _Parser]]:
 
     transform = command("transform", "applying", "give each sample's latent features")
     _add_saved_model(transform)
-    transform.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{_TABLE_OUTPUT} (the default)")
+    transform.add_argument(
+        "-o", "--output", default="-", metavar="FILE", help=f"an .h5ad or .h5mu file, {_TABLE_OUTPUT} (the default)"
+    )
 
     impute = command("impute", "applying", "fill the missing values in every view")
     _add_saved_model(impute)
-    impute.add_argument("-o", "--output", default="filled", metavar="FOLDER", help="default: %(default)s")
+    impute.add_argument(
+        "-o", "--output", default="filled", metavar="FOLDER", help="or an .h5ad or .h5mu file (default: %(default)s)"
+    )
     impute.add_argument("--format", default="csv", choices=["csv", "tsv", "csv.gz", "tsv.gz", "xlsx", "parquet"])
     impute.add_argument("--std", action="store_true", help="also write standard deviations, as VIEW_std")
+
+    for sub in (transform, impute):
+        group = sub.add_argument_group("writing .h5ad and .h5mu", "Results join the file, or else a copy of the input.")
+        group.add_argument("--key", metavar="NAME", help="names the results, as in obsm['X_NAME'] (default: mvh)")
+        group.add_argument("--overwrite", action="store_true", help="replace results that have those names")
 
     compare = command("compare", "fitting", "score models and baselines on held-out samples")
     compare.add_argument("-o", "--output", metavar="FILE", help=f"write every score to {_TABLE_OUTPUT}")
@@ -117,6 +126,7 @@ def _build_parsers() -> tuple[ArgumentParser, dict[str, _Parser]]:
         metavar="A,B",
         help=f"names or file.py:Class (default: {','.join((DEFAULT_MODEL, *BASELINES))})",
     )
+    compare.add_argument("--cv", type=int, metavar="K", help="cross-validate in K folds (default: hold out a fifth)")
     _add_training(compare)
 
     for sub in (fit, predict, transform, impute, compare):
@@ -152,7 +162,9 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--groups", metavar="COLUMN", help="names each row's group, such as its patient; it is not modelled")
     add("--time", metavar="COLUMN", help="gives each row's time, as a number or a date; it is not modelled")
     add("--in-time-order", action="store_true", help="the rows are a series, first to last")
-    add("--report", metavar="FILE.html", help="write a page of plots, with held-out scores beside baselines")
+    add("--report", metavar="FILE.html", help="write a page of factors, and held-out scores beside baselines")
+    add("--metadata", metavar="FILE", help="a table about the samples, which the report sets the factors against")
+    add("--color", metavar="COLUMN", help="the column of --metadata to colour the samples by (default: the clearest)")
     _add_seed(parser)
 
 

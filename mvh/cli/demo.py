@@ -8,14 +8,15 @@ from matplotlib.figure import Figure
 
 from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
 from mvh.cli.console import say
-from mvh.cli.fitting import print_scores, report, run_comparison
+from mvh.cli.fitting import run_comparison
 from mvh.cli.paths import check_outputs, make_folder
+from mvh.cli.reporting import print_scores, report
 from mvh.data.io.atomic import atomic_write
 from mvh.data.views import Views
 from mvh.datasets.digits import load_digit_halves
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import model_class
-from mvh.evaluation.trial import hold_out
+from mvh.evaluation.splits import hold_out
 
 MODELS = (DEFAULT_MODEL, *BASELINES)
 

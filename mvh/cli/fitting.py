@@ -7,21 +7,21 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mvh.cli.applying import check_table_output, write_output
 from mvh.cli.arguments import BASELINES, DEFAULT_MODEL
-from mvh.cli.console import note, print_table, say
+from mvh.cli.console import note, say
 from mvh.cli.models import configure, default_model, find_class, has_option, options_of, parse_settings, split_pairs
 from mvh.cli.paths import check_outputs, read_inputs, view_paths
+from mvh.cli.reporting import about_rows, print_scores, read_metadata, report
 from mvh.data.messages import count, listing, suggest
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.estimators.registry import kebab
-from mvh.evaluation.comparison import fit_and_compare
-from mvh.evaluation.tasks import dependence_arguments, fit_arguments
-from mvh.evaluation.trial import hold_out
+from mvh.evaluation.comparison import cross_validate, fit_and_compare
+from mvh.evaluation.splits import hold_out
+from mvh.evaluation.tasks import dependence_arguments, fit_arguments, without_sequences
 from mvh.schema.named_columns import locate, separate, view_of
 
 _INPUT_SUFFIXES = (
@@ -46,15 +46,17 @@ def fit(args: Namespace) -> None:
     """Fit one model on every row and save it."""
     paths = view_paths(args)
     _check_output_names(args.report, args.output)
-    check_outputs([args.output, args.checkpoint, args.report], paths.values())
+    check_outputs([args.output, args.checkpoint, args.report], _input_files(args, paths))
     model = _new_model(args.model, args)
     configure(model, args.model, parse_settings(args.set))
     if args.checkpoint:
         if not has_option(model, "checkpoint"):
             raise ValueError(f"{args.model} doesn't train in steps, so it takes no --checkpoint.")
         model.set_params(checkpoint=os.path.expanduser(args.checkpoint))
+    metadata = read_metadata(args, paths)
     views, dependence = _split_off_dependence(args, read_inputs(args, paths))
     views = _with_named_columns(args, views, [model])
+    about = about_rows(args, metadata, views)
     say(f"Fitting {args.model} on {_describe(views)}.")
     model.fit(views, **fit_arguments(model, views, **dependence))
     for sentence in model.notes_:
@@ -62,35 +64,48 @@ def fit(args: Namespace) -> None:
     model.save(args.output)
     say(f"Wrote {args.output}. Families: {', '.join(f'{view}={name}' for view, name in model.families_.items())}.")
     if args.report:
-        say("For the report's scores, fitting a copy and baselines with some rows held out.")
-        report(args.report, model=model, train=views, title=os.path.basename(args.output), **dependence)
+        say("For the report, fitting copies of the model and baselines with some rows held out.")
+        report(args.report, model=model, train=views, title=os.path.basename(args.output), **about, **dependence)
 
 
 def compare(args: Namespace) -> None:
-    """Fit models on most of the rows, and score them on the rest."""
+    """Fit models on most of the rows, and score them on the rest: once, or with --cv for each fold."""
     paths = view_paths(args)
     _check_output_names(args.report)
-    check_table_output(args.output, list(paths.values()))
-    check_outputs([args.report], paths.values())
+    check_table_output(args.output, _input_files(args, paths))
+    check_outputs([args.report], _input_files(args, paths))
     names = [name.strip() for value in args.models or () for name in value.split(",") if name.strip()]
     models = {_label(name): _new_model(name, args) for name in names or (DEFAULT_MODEL, *BASELINES)}
     if len(models) < len(names):
         raise ValueError(f"Two of the models have the same name: {listing(names, 20)}.")
     _share_settings(models, parse_settings(args.set))
+    metadata = read_metadata(args, paths)
     views, dependence = _split_off_dependence(args, read_inputs(args, paths))
     views = _with_named_columns(args, views, models.values())
     target = None if args.target is None else str(view_of(args.target, views._tables))
-    held = hold_out(models.values(), views, args.seed, **dependence)
-    train = views[~held]
-    test = views[held]
-    comparison, fitted = run_comparison(models, train, test, target, **dependence_arguments(views, ~held, **dependence))
+    if args.cv is None:
+        held = hold_out(models.values(), views, args.seed, **dependence)
+        rows = {"train": views[~held], "test": views[held]}
+        about = about_rows(args, metadata, views, ~held)
+        of_test = dependence_arguments(views, held, **dependence)
+        dependence = dependence_arguments(views, ~held, **dependence)
+        comparison, fitted = run_comparison(models, *rows.values(), target, test_dependence=of_test, **dependence)
+    else:
+        rows = {"train": views}
+        about = about_rows(args, metadata, views)
+        say(f"Fitting {', '.join(models)} on each of {args.cv} folds of {count(views.shape[0], 'row')}.")
+        tasks = _tasks(views, target)
+        comparison = cross_validate(models, views, args.cv, seed=args.seed, tasks=tasks, **dependence)
+        _note_remarks(comparison)
     if args.output != "-":
         print_scores(comparison)
     if args.output:
         write_output(comparison, args.output)
     if args.report:
+        if args.cv is not None:
+            fitted = _first_that_works(models, comparison, views, dependence)
         first = next(iter(fitted.values()), None)
-        report(args.report, model=first, train=train, test=test, comparison=comparison, title="Model comparison")
+        report(args.report, model=first, comparison=comparison, title="Model comparison", **rows, **about, **dependence)
 
 
 def run_comparison(
@@ -103,41 +118,44 @@ def run_comparison(
         train: The rows to fit on.
         test: The rows to score on.
         target: The only view to predict. By default each view is predicted from the others.
-        **dependence: `groups` and `time` of the training rows, as for `fit`.
+        **dependence: `groups` and `time` of the training rows, as for `fit`, and the `test_dependence` of the others.
 
     Returns:
         The table of scores, as from `mvh.compare`, and those of the models that could be fitted.
     """
     say(f"Fitting {', '.join(models)} on {count(train.shape[0], 'row')}, to score on {test.shape[0]:,} others.")
-    given = [view for view in train if view != target]
-    tasks = [(given, target)] if target and given else None
-    comparison, fitted = fit_and_compare(models, train, test, tasks=tasks, **dependence)
+    comparison, fitted = fit_and_compare(models, train, test, tasks=_tasks(train, target), **dependence)
     for sentence in next((model.notes_ for model in fitted.values()), ()):
         note(sentence)
-    for name, sentence in zip(comparison["model"], comparison["note"], strict=True):
-        if sentence:
-            note(f"{name}: {sentence}")
+    _note_remarks(comparison)
     return comparison, fitted
 
 
-def print_scores(comparison: pd.DataFrame) -> None:
-    """Print a table for each task, with a row for each model and a column for each metric."""
-    for task, scores in comparison.groupby("task", sort=False):
-        rows = [[str(task), *scores["metric"].unique(), "seconds"]]
-        for name, own in scores.groupby("model", sort=False):
-            values = ["-" if np.isnan(value) else f"{value:#.3g}".rstrip(".") for value in own["value"]]
-            rows.append([f"  {name}", *values, f"{own['fit_seconds'].iloc[0]:.1f}"])
-        print()
-        print_table(rows)
-    print(flush=True)
+def _tasks(views: Views, target: str | None) -> list[tuple[list[Any], str]] | None:
+    """Return the one task of predicting --target from the other views, or None for the default tasks."""
+    given = [view for view in views if view != target]
+    return [(given, target)] if target and given else None
 
 
-def report(path: str | os.PathLike[str], **contents: Any) -> None:
-    """Write the HTML report. `contents` are the arguments of `write_report`."""
-    from mvh.evaluation.report import write_report  # Matplotlib is slow to import.
+def _note_remarks(comparison: pd.DataFrame) -> None:
+    for name, sentence in zip(comparison["model"], comparison["note"], strict=True):
+        if sentence:
+            note(f"{name}: {sentence}")
 
-    write_report(path, **contents)
-    say(f"Wrote {path}.")
+
+def _first_that_works(
+    models: dict[str, Estimator], comparison: pd.DataFrame, views: Views, dependence: dict[str, Any]
+) -> dict[str, Estimator]:
+    """Fit on all the rows the first model that has a score in the comparison, if any has."""
+    chosen = {name: models[name] for name in comparison.dropna(subset="value")["model"][:1]}
+    for model in chosen.values():
+        own = without_sequences(views, models.values(), keep_for=model)
+        model.fit(own, **fit_arguments(model, own, **dependence))
+    return chosen
+
+
+def _input_files(args: Namespace, paths: dict[str, str]) -> list[str]:
+    return [*paths.values(), *([args.metadata] if args.metadata else [])]
 
 
 def _split_off_dependence(args: Namespace, views: Views) -> tuple[Views, dict[str, Any]]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mvh.energies.base import Energy, inputs_of
+from mvh.energies.base import Energy, has_penalty, inputs_of
 from mvh.energies.terms import term_calls
 
 Term = TypeVar("Term", bound=nnx.Module)
@@ -22,7 +22,7 @@ def sole_term(energy: Energy, kind: type[Term]) -> Term | None:
 
 def is_whole_energy(term: nnx.Module, energy: Energy) -> bool:
     """Whether a term has all the energy's blocks and inputs, and the energy neither scales it nor adds to it."""
-    path = next(path for path, node in nnx.iter_graph(energy) if node is term)
+    path = _path_of(term, energy)
     leaves, tree = jax.tree.flatten(energy)
     return _is_whole(path, tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)))
 
@@ -31,9 +31,6 @@ def is_whole_energy(term: nnx.Module, energy: Energy) -> bool:
 def _is_whole(path: tuple, tree: jax.tree_util.PyTreeDef, types: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
     """`is_whole_energy` for a flattened energy. It compares the programs that the two trace to."""
 
-    def term_in(energy: Energy) -> Any:
-        return next(node for own, node in nnx.iter_graph(energy) if own == path)
-
     def program(function: Callable[[Energy, Mapping[str, Any]], Any]) -> str:
         return str(jax.make_jaxpr(lambda leaves, s: function(jax.tree.unflatten(tree, leaves), s))(types, state))
 
@@ -41,7 +38,7 @@ def _is_whole(path: tuple, tree: jax.tree_util.PyTreeDef, types: tuple[jax.Shape
 
     def record(leaves: Any) -> None:
         energy = jax.tree.unflatten(tree, leaves)
-        announced.extend(set(call.blocks) for call in term_calls(energy) if call.term is term_in(energy))
+        announced.extend(set(call.blocks) for call in term_calls(energy) if call.term is _at(path, energy))
 
     abstract = jax.tree.unflatten(tree, types)
     blocks = inputs_of(abstract) | abstract.blocks
@@ -49,4 +46,21 @@ def _is_whole(path: tuple, tree: jax.tree_util.PyTreeDef, types: tuple[jax.Shape
     jax.eval_shape(record, types)
     if announced != [set(blocks)]:
         return False
-    return program(lambda energy, s: energy.energy(s)) == program(lambda energy, s: term_in(energy)(s))
+    return program(lambda energy, s: energy.energy(s)) == program(lambda energy, s: _at(path, energy)(s))
+
+
+def is_whole_penalty(term: Any, energy: Energy) -> bool:
+    """Whether the energy's `penalty` is that of this term, and nothing else."""
+    if not has_penalty(energy):
+        return False
+    path = _path_of(term, energy)
+    whole, part = (jax.make_jaxpr(f)(energy) for f in (lambda e: e.penalty(), lambda e: _at(path, e).penalty()))
+    return str(whole) == str(part)
+
+
+def _path_of(term: nnx.Module, energy: Energy) -> tuple:
+    return next(path for path, node in nnx.iter_graph(energy) if node is term)
+
+
+def _at(path: tuple, energy: Energy) -> Any:
+    return next(node for own, node in nnx.iter_graph(energy) if own == path)

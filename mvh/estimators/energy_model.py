@@ -321,7 +321,7 @@ class EnergyModel(Estimator):
             initialization = Initialization(blank, rows, initializer, self.seed_)
             posterior_of = None if initializer.quality == "random" else self._trial_posterior
             shown.update()
-            needs_steps = self._asks_for_steps() or has_penalty(blank)
+            needs_steps = self._asks_for_steps() or (has_penalty(blank) and not initializer.includes_penalty)
             is_final = initializer.quality == "fitted" and not needs_steps and initializer.suffices(rows)
             if is_final:
                 checkpoint.put("start", [], now=True)  # It records the seed, which a repeated fit then takes.

@@ -30,13 +30,14 @@ main { max-width: 1080px; margin: auto; padding: 28px 24px 48px; }
 h1 { font-size: 28px; line-height: 1.2; margin: 0 0 4px; }
 h2 { font-size: 19px; margin: 30px 0 10px; }
 h3 { font-size: 15px; margin: 0 0 6px; }
+h3 span { font-weight: normal; margin-left: 10px; }
 p { margin: 6px 0; }
 .quiet, figcaption, thead th { color: #55606b; }
 .card { background: white; border: 1px solid #dfe3e8; border-radius: 8px; padding: 14px 16px; margin: 0;
   overflow-x: auto; break-inside: avoid; }
 .grid { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); }
 .wide { grid-column: 1 / -1; }
-.verdict { border-left: 6px solid #e08a1e; margin-top: 18px; }
+.verdict { border-left: 6px solid #e08a1e; margin-bottom: 14px; }
 .verdict.good { border-left-color: #2f9e6e; }
 .verdict.poor { border-left-color: #c8453f; }
 .verdict strong { font-size: 18px; }
@@ -49,6 +50,19 @@ thead th { font-size: 12px; line-height: 1.2; vertical-align: bottom; border-bot
 .track { width: 24%; min-width: 50px; }
 .bar { height: 11px; border-radius: 2px; background: #c3c9d0; print-color-adjust: exact; }
 .subject .bar { background: #2a6fb0; }
+.caution { border-left: 6px solid #e08a1e; margin-bottom: 14px; }
+.factor, .more { margin-top: 14px; }
+.factor p { margin-top: 0; }
+.factor strong { font-size: 17px; margin-right: 6px; }
+.panels { display: grid; gap: 8px 22px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 290px), 1fr)); }
+.panels table { font-size: 13px; }
+.panels th, .panels td { padding: 3px 4px; }
+.centred { background: linear-gradient(#8b949e, #8b949e) center / 1px 100% no-repeat; }
+.bar.rises { background: #2a6fb0; }
+.bar.falls { background: #e08a1e; }
+.weak { color: #c8453f; }
+.text { font-size: 13px; }
+.gap { font-size: 13px; white-space: nowrap; }
 img { display: block; width: 100%; }
 figcaption, ul { font-size: 13px; margin: 8px 0 0; }
 ul { padding-left: 20px; }
@@ -86,18 +100,24 @@ def table(header: Iterable[object], rows: list[Markup]) -> Markup:
 
 
 def figure(draw: Callable[..., Axes], caption: str) -> Markup:
-    """A captioned plot, which `draw(ax=...)` draws without pyplot.
+    """A captioned `image`."""
+    return tag("figure", image(draw), tag("figcaption", caption), kind="card")
+
+
+def image(draw: Callable[..., Axes], size: tuple[float, float] = (5.2, 3.6)) -> Markup:
+    """A plot of this size in inches, which `draw(ax=...)` draws without pyplot.
 
     It is embedded as SVG whose text stays text, so that the reader's own fonts can show any script.
     """
     buffer = io.BytesIO()
     with style.context("default"), mpl.rc_context(PLOT_STYLE), browser_fonts():  # type: ignore[arg-type]
-        canvas = Figure(figsize=(5.2, 3.6), layout="constrained")
-        draw(ax=canvas.add_subplot())
+        canvas = Figure(figsize=size, layout="constrained")
+        ax = canvas.add_subplot()
+        draw(ax=ax)
         canvas.savefig(buffer, format="svg", dpi=160, metadata={"Date": None})
-    title = canvas.axes[0].get_title().replace(r"\$", "$")
+    title = ax.get_title() or f"{ax.get_ylabel()} against {ax.get_xlabel()}"
     source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
-    return tag("figure", tag("img", src=source, alt=title), tag("figcaption", caption), kind="card")
+    return tag("img", src=source, alt=title.replace(r"\$", "$"))
 
 
 def document(title: str, body: list[Markup]) -> str:

@@ -1,9 +1,10 @@
 """Write one self-contained HTML page about a fitted model or a comparison."""
 
 import os
-from collections.abc import Hashable, Mapping
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,14 @@ from mvh.data.containers import Name
 from mvh.data.io.atomic import atomic_write, check_writable
 from mvh.data.messages import count
 from mvh.data.views import Views
+from mvh.errors import FitWarning
 from mvh.estimators.base import Estimator
-from mvh.evaluation.columns import ColumnLayout, read_view
+from mvh.evaluation.columns import ColumnLayout
 from mvh.evaluation.comparison import COLUMNS, FAILURES, title_of
 from mvh.evaluation.drawing import literal, percent
-from mvh.evaluation.factor_plots import align_labels, plot_explained_variance, plot_latents, plot_top_weights
+from mvh.evaluation.factor_plots import align_labels, align_rows
+from mvh.evaluation.factor_section import factor_section
+from mvh.evaluation.findings import find_factors, sample_rows
 from mvh.evaluation.image_plots import Shape, picture_shape, plot_images, plot_weight_images
 from mvh.evaluation.page import Markup, bullets, document, figure, table, tag
 from mvh.evaluation.plots import (
@@ -30,15 +34,21 @@ from mvh.evaluation.plots import (
     plot_precision_recall,
     plotted_kind,
 )
-from mvh.evaluation.scorers import SCORERS
-from mvh.evaluation.tasks import dependence_arguments, is_sequential, with_named_columns, without_sequences
-from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some, split_seed
-from mvh.evaluation.verdict import Verdict, by_model, find_model, format_number, format_task, judge, metric_sign
+from mvh.evaluation.scorers import SCORERS, metric_sign
+from mvh.evaluation.tasks import dependence_arguments, with_named_columns, without_sequences
+from mvh.evaluation.trial import Trial, beside_baselines, run_trials
+from mvh.evaluation.verdict import (
+    Verdict,
+    by_model,
+    find_model,
+    format_number,
+    format_task,
+    judge,
+    scored_rows,
+    standings,
+)
 from mvh.schema.schema import Schema, learn_schema
 
-MAX_PLOTTED_ROWS = 3000
-FEW_ROWS = 200
-"""With fewer held-out rows than this, the report cautions against small differences."""
 MAX_VIEWS = 8
 """The most views that get plots of their own."""
 KINDS = {"number": "amounts", "binary": "yes/no", "class": "classes"}
@@ -57,21 +67,27 @@ def write_report(
     test: Any = None,
     comparison: pd.DataFrame | None = None,
     labels: Any = None,
+    metadata: Any = None,
     image_shapes: Mapping[Name, Shape] | None = None,
     title: str = "Multi-view report",
     groups: Any = None,
     time: Any = None,
 ) -> None:
-    """Write a page with a verdict, scores beside baselines, plots, and a summary of the training data.
+    """Write a page with a model's leading factors, its scores beside baselines, plots, and a summary of the data.
+
+    Copies of the model are fitted on four fifths of `train`, to check the factors on the other rows and to measure
+    their stability. There are five copies if the table is small and the model is quick to fit, and otherwise one.
 
     Args:
         path: the HTML file. It is written atomically, and needs no network and no scripts.
         model: a fitted model.
         train: the views that it was fitted on, its target included.
         test: rows that it has not seen.
-        comparison: a result of `compare`. Without one, baselines are fitted now and scored beside the model; and
-            without `test` either, a copy of the model is fitted on four fifths of `train` to be scored on the rest.
+        comparison: a result of `compare`. Without one, baselines are fitted now and scored beside the model, on
+            `test`, or else beside its copies.
         labels: a value for each row of `train`, to colour the latent scatter. A Series is matched by id.
+        metadata: a DataFrame about the rows of `train`, matched by id, to test the factors against. Without `labels`,
+            the column that the leading factors separate best colours the scatter.
         image_shapes: view -> (height, width), for flat views that are pictures.
         title: the page's heading.
         groups, time: the group and the time of each row of `train`, as for `fit`. Models that are fitted now get them,
@@ -82,7 +98,7 @@ def write_report(
     models = [] if model is None else [model]
     train = with_named_columns(train, models)
     test = None if test is None else with_named_columns(test, models)
-    labels = None if labels is None else align_labels(labels, train)
+    about_rows, colour = _about_rows(train, metadata, labels)
     dependence = dependence_arguments(train, groups=groups, time=time)
     if model is None:
         schema, _, notes = learn_schema(train, None, scale=True, target=None, supported=None)
@@ -94,33 +110,41 @@ def write_report(
                 raise ValueError(f"train lacks the view {name!r}. Pass every view that the model was fitted on.")
     shapes = _picture_shapes(schema, image_shapes or {})
 
-    scored, held_out = model, test
+    leads_with_factors = comparison is None
+    own_test = [] if model is None or test is None else [Trial(model, train, test)]
     remarks: list[str] = []
-    if model is not None and comparison is None:
-        scored, comparison, held_out, remarks = _score_beside_baselines(model, train, test, dependence)
+    copies: list[Trial] = []
+    if model is not None and (test is None or _has_features(model)):
+        copies, remarks = _fit_copies(model, train, dependence)
+    trials = own_test or copies
+    if comparison is None and trials:
+        try:
+            comparison = beside_baselines(trials, train, **dependence)
+        except (ValueError, *FAILURES) as error:
+            if own_test:
+                raise
+            remarks.append(str(error))  # The caller didn't choose this split, so its failure is only a remark.
     if comparison is None:
         verdict = Verdict(None, "mixed", "The model has no held-out score.", [])
     else:
         verdict = judge(comparison, None if model is None else find_model(comparison, title_of(model)))
 
+    scores = [tag("h2", "Scores on held-out rows"), _verdict_card(verdict, [*_score_remarks(trials), *remarks])]
+    scores += [] if comparison is None else _scores_section(comparison, verdict.subject)
     modelled_views = without_sequences(train, [model])
     summary = f"{count(len(modelled_views), 'view')} of {count(train.shape[0], 'training row')}"
     body = [
         tag("h1", title),
         tag("p", summary if model is None else f"{title_of(model)}, fitted on {summary}", kind="quiet"),
-        _verdict_card(verdict, [*_held_out_remarks(scored, held_out), *remarks]),
     ]
-    if comparison is not None:
-        body += [tag("h2", "Scores on held-out rows"), *_scores_section(comparison, verdict.subject)]
-    if model is not None and scored is not None:
-        rows = _rows_to_plot(model, train)
-        shown = train if held_out is None else held_out
-        where = "training rows, which flatter the model" if held_out is None else "held-out rows"
+    if model is None:
+        body += scores
+    else:
+        factors = _factors(model, train, [*copies, *own_test], about_rows, colour, shapes, dependence)
+        body += [*factors, *scores] if leads_with_factors else [*scores, *factors]
+        where = "held-out rows" if trials else "training rows, which flatter the model"
         plots = {
-            "What the model found": _factor_figures(
-                model, train[rows], None if labels is None else labels.iloc[rows], shapes
-            ),
-            f"Predictions for {where}": _prediction_figures(scored, shown[_rows_to_plot(model, shown)], shapes),
+            f"Predictions for {where}": _prediction_figures(model, trials or [Trial(model, train, train)], shapes),
             "Training": _training_figures(model),
         }
         for heading, figures in plots.items():
@@ -130,28 +154,33 @@ def write_report(
         temporary.write_text(document(title, body), encoding="utf-8", errors="replace")
 
 
-class _Scored(NamedTuple):
-    """The result of scoring a model for the report."""
+def _about_rows(train: Views, metadata: Any, labels: Any) -> tuple[pd.DataFrame, Hashable | None]:
+    """The metadata and the labels as one table, aligned with the training rows, and the name of the labels in it."""
+    frame = pd.DataFrame(index=range(train.shape[0])) if metadata is None else align_rows(metadata, train, "metadata")
+    if labels is None:
+        return frame, None
+    aligned = align_labels(labels, train)
+    name = "label" if aligned.name is None else aligned.name
+    frame = frame.copy()
+    frame[name] = aligned.array
+    return frame, name
 
-    model: Estimator
-    """The model whose predictions are shown: the caller's, or a copy that was fitted without the held-out rows."""
-    comparison: pd.DataFrame | None
-    held_out: Views | None
-    remarks: list[str]
 
-
-def _score_beside_baselines(model: Estimator, train: Views, test: Views | None, dependence: dict[str, Any]) -> _Scored:
-    """Score the model on `test`, or else a copy of it on rows held out of `train`, whose groups and time are given."""
-    if test is not None:
-        return _Scored(model, beside_baselines(model, train, test, **dependence), test, [])
+def _has_features(model: Estimator) -> bool:
     try:
-        held = hold_out([model], train, split_seed(model), **dependence)
-        copy, kept, held_out = refit_without_some(model, train, held=held, **dependence)
-        comparison = beside_baselines(copy, kept, held_out, **dependence_arguments(train, ~held, **dependence))
-    except (ValueError, *FAILURES) as error:  # The caller didn't choose this split, so its failure is only a remark.
-        return _Scored(model, None, None, [str(error)])
-    remark = f"To get these scores, a copy of the model was fitted on {kept.shape[0]:,} rows."
-    return _Scored(copy, comparison, held_out, [remark])
+        return bool(len(model.get_feature_names_out()))
+    except NotImplementedError:
+        return False
+
+
+def _fit_copies(model: Estimator, train: Views, dependence: dict[str, Any]) -> tuple[list[Trial], list[str]]:
+    """Fit copies of the model with rows held out. The caller didn't choose those, so a failure is only a remark."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)  # They would repeat those of the model's own fit.
+        try:
+            return run_trials(model, train, **dependence), []
+        except (ValueError, *FAILURES) as error:
+            return [], [str(error)]
 
 
 def _check_arguments(model: Any, comparison: Any) -> None:
@@ -172,35 +201,41 @@ def _picture_shapes(schema: Schema, given: Mapping[Name, Shape]) -> dict[Name, S
     return {name: picture_shape(schema.views[name].shape, shape, name) for name, shape in shapes.items()}
 
 
-def _rows_to_plot(model: Estimator, views: Views) -> np.ndarray:
-    """The positions of the rows to plot: a random sample or, for a model of sequences, the first ones."""
-    if is_sequential(model):
-        return np.arange(min(views.shape[0], MAX_PLOTTED_ROWS))
-    return np.sort(np.random.default_rng(0).permutation(views.shape[0])[:MAX_PLOTTED_ROWS])
-
-
 # The sections of the page.
 
 
-def _held_out_remarks(model: Estimator | None, test: Views | None) -> list[str]:
-    """Sentences on how many rows were held out, and on the model's score for them."""
-    if test is None:
+def _score_remarks(trials: Sequence[Trial]) -> list[str]:
+    """Sentences on the model's score for the held-out rows that have a value to predict, and on what was fitted."""
+    if not trials:
         return []
-    rows = count(test.shape[0], "held-out row")
-    remarks = [f"The scores come from {rows}."]
-    if model is not None:
-        try:
-            score = model.score(test)
-        except (ValueError, *FAILURES):  # The notes under the table of scores give the reason.
-            pass
-        else:
-            remarks = [
-                f"On {rows}, {title_of(model)} has a score of {score:.2f}, where 0 is guessing the training"
-                " average and 1 is perfect."
-            ]
-    if test.shape[0] < FEW_ROWS:
-        remarks.append("With so few rows, small differences between models may be chance.")
-    return remarks
+    model = trials[0].model
+    remarks = []
+    target = model.schema_.target
+    sizes = np.array([_n_labelled(trial.test, target) for trial in trials])
+    try:
+        scores = [trial.model.score(trial.test) for trial, size in zip(trials, sizes, strict=True) if size]
+    except (ValueError, *FAILURES):  # The notes under the table of scores give the reason.
+        scores = []
+    if scores:
+        rows = count(sizes.sum(), "held-out row" if target is None else "labelled held-out row")
+        score = np.average(scores, weights=sizes[sizes > 0])
+        remarks.append(
+            f"On {rows}, {title_of(model)} has a score of {score:.2f}, where 0 is guessing the training average and 1"
+            " is perfect."
+        )
+    if len(trials) > 1:
+        remarks.append(
+            f"To get it, {len(trials)} copies of the model were fitted, each without the rows that it scores."
+        )
+    elif trials[0].fold is not None:
+        remarks.append(f"To get it, a copy of the model was fitted on {trials[0].train.shape[0]:,} rows.")
+    return remarks if scores else []
+
+
+def _n_labelled(views: Views, target: Name | None) -> int:
+    """The number of rows that have a value of the target or, if there is no target, of any view."""
+    tables = [table for name, table in views._tables.items() if target is None or str(name) == str(target)]
+    return int(np.any([~table.blank_rows() for table in tables], axis=0).sum())
 
 
 def _verdict_card(verdict: Verdict, remarks: list[str]) -> Markup:
@@ -210,10 +245,15 @@ def _verdict_card(verdict: Verdict, remarks: list[str]) -> Markup:
 
 def _scores_section(comparison: pd.DataFrame, subject: Hashable) -> list[Markup]:
     """A card of scores for each task, followed by the meanings of the metrics, the timings and the notes."""
-    cards = [_task_card(task, by_model(rows), subject) for task, rows in comparison.groupby("task", sort=False)]
+    sizes = scored_rows(comparison)
+    cards = [_task_card(task, rows, sizes.get(task), subject) for task, rows in comparison.groupby("task", sort=False)]
     known = [SCORERS[metric] for metric in comparison["metric"].unique() if metric in SCORERS]
     better = {-1: " Lower is better.", 0: "", 1: " Higher is better."}
     remarks = [f"{scorer.title} is {scorer.meaning}.{better[scorer.sign]}" for scorer in known]
+    if "fold" in comparison:
+        remarks.append(f"Values are means over {count(comparison['fold'].nunique(), 'fold')}.")
+    if comparison["model"].nunique() > 1 and ("fold" in comparison or comparison.attrs.get("margins")):
+        remarks.append("Differences are from the best model, with 95% intervals. One whose interval holds 0 is a tie.")
     seconds = comparison.groupby("model", sort=False)["fit_seconds"].mean().dropna()
     if len(seconds):
         remarks.append(f"Seconds to fit and predict: {', '.join(f'{name} {s:.1f}' for name, s in seconds.items())}.")
@@ -223,8 +263,10 @@ def _scores_section(comparison: pd.DataFrame, subject: Hashable) -> list[Markup]
     return [tag("div", cards, kind="grid"), bullets(remarks)]
 
 
-def _task_card(task: Hashable, values: pd.DataFrame, subject: Hashable) -> Markup:
-    """One task's values, model by metric, with bars for the first metric and the `subject` model in bold."""
+def _task_card(task: Hashable, scores: pd.DataFrame, n_rows: int | None, subject: Hashable) -> Markup:
+    """One task's values, model by metric, with bars and differences for the first metric and the `subject` in bold."""
+    values = by_model(scores)
+    standing = standings(scores)
     first = values.iloc[:, 0]
     widths = (first / first[np.isfinite(first)].max()).clip(0, 1).fillna(0) * abs(metric_sign(first.name))
     rows = [
@@ -232,15 +274,16 @@ def _task_card(task: Hashable, values: pd.DataFrame, subject: Hashable) -> Marku
             "tr",
             tag("th", name, scope="row"),
             tag("td", tag("div", kind="bar", style=f"width: {widths[name]:.1%}"), kind="track"),
-            [tag("td", format_number(value)) for value in row],
+            tag("td", format_number(row.iloc[0])),
+            [tag("td", standing.loc[name, column], kind="gap") for column in ("gap", "result")],
+            [tag("td", format_number(value), kind="quiet") for value in row.iloc[1:]],
             kind="subject" if name == subject else "",
         )
         for name, row in values.iterrows()
     ]
-    header = ["Model", "", *(SCORERS[metric].title if metric in SCORERS else metric for metric in values)]
-    return tag(
-        "div", tag("h3", format_task(task)), table(header, rows), kind="card wide" if values.shape[1] > 3 else "card"
-    )
+    first_title, *titles = (SCORERS[metric].title if metric in SCORERS else metric for metric in values)
+    heading = tag("h3", format_task(task), [] if n_rows is None else tag("span", count(n_rows, "row"), kind="quiet"))
+    return tag("div", heading, table(["Model", "", first_title, "Difference", "", *titles], rows), kind="card wide")
 
 
 def _data_section(schema: Schema, train: Views, notes: list[str]) -> list[Markup]:
@@ -261,48 +304,50 @@ def _data_section(schema: Schema, train: Views, notes: list[str]) -> list[Markup
     return [tag("div", card, figure(partial(plot_missing, train), caption), kind="grid")]
 
 
-def _factor_figures(model: Estimator, rows: Views, labels: Any, shapes: Mapping[Name, Shape]) -> list[Markup]:
-    """Plots of the factors, if the model has any."""
-    try:
-        views = list(model.explained_variance(rows).columns)[:MAX_VIEWS]
-    except NotImplementedError:
+def _factors(
+    model: Estimator,
+    train: Views,
+    trials: Sequence[Trial],
+    metadata: pd.DataFrame,
+    colour: Hashable | None,
+    shapes: Mapping[Name, Shape],
+    dependence: dict[str, Any],
+) -> list[Markup]:
+    """The section on the factors, if the model has any."""
+    if not _has_features(model):
         return []
+    heading = tag("h2", "What the model found")
+    try:
+        findings = find_factors(model, train, trials, **dependence)
     except FAILURES as error:
-        return [tag("p", f"There are no factors to show. {error}", kind="card")]
-    plots = [
-        figure(
-            partial(plot_explained_variance, model, rows),
-            "How much of each view a factor explains on its own; one that is dark in several views links them.",
-        ),
-        figure(
-            partial(plot_latents, model, rows, labels=labels),
-            "Each dot is a row, placed by two leading factors; rows that lie close together are alike in those.",
-        ),
-    ]
-    for view in views:
-        if view in shapes:
+        return [heading, tag("p", f"There are no factors to show. {error}", kind="card")]
+    groups = np.asarray(dependence["groups"]) if "groups" in dependence else None
+    section, figures = factor_section(model, findings, metadata, colour, groups)
+    rows = train[sample_rows(model, train)]
+    for view in list(shapes)[:MAX_VIEWS]:
+        if any(view in factor.shares for factor in findings.factors):
             draw = partial(plot_weight_images, model, rows, view, shape=shapes[view])
-            plots.append(figure(draw, f"The pixels of “{view}” that rise (blue) and fall (red) with each factor."))
-        elif len(ColumnLayout.of(model.schema_.views[view]).positions) > 2 or model.schema_.views[view].width > 1:
-            caption = f"The columns of “{view}” that rise (blue) or fall (orange) most surely with its leading factor."
-            plots.append(figure(partial(plot_top_weights, model, rows, view), caption))
-    return plots
+            figures.append(figure(draw, f"The pixels of “{view}” that rise (blue) and fall (red) with each factor."))
+    return [heading, *section, *([tag("div", figures, kind="grid more")] if figures else [])]
 
 
-def _prediction_figures(model: Estimator, rows: Views, shapes: Mapping[Name, Shape]) -> list[Markup]:
-    """Plots of each view, or of the target, as predicted from the others."""
+def _prediction_figures(model: Estimator, trials: Sequence[Trial], shapes: Mapping[Name, Shape]) -> list[Markup]:
+    """Plots of each view, or of the target, as predicted from the others in the held-out rows of all the trials."""
     target = model.schema_.target
+    sources = [trial.model._read(trial.test[sample_rows(model, trial.test)]) for trial in trials]
     plots = []
-    modelled = [name for name in rows if str(name) not in map(str, model.inputs_)]
-    for view in [name for name in modelled if target is None or str(name) == str(target)][:MAX_VIEWS]:
-        layout, source, truth = read_view(model, rows, view)
-        kind = plotted_kind(layout, truth)
-        if kind is None:
-            continue
+    modelled = [name for name in sources[0].tables if name not in model.inputs_]
+    for view in [name for name in modelled if target is None or name == target][:MAX_VIEWS]:
+        layout = ColumnLayout.of(model.schema_.views[view])
         try:
-            mean, _ = layout.predict_from_others(model, source)
+            means = [layout.predict_from_others(t.model, source)[0] for t, source in zip(trials, sources, strict=True)]
         except FAILURES as error:
             plots.append(tag("p", f"There is no prediction of “{view}”. {error}", kind="card"))
+            continue
+        mean = np.vstack(means)
+        truth = np.where(np.isnan(mean), np.nan, np.vstack([layout.read(source.tables[view]) for source in sources]))
+        kind = plotted_kind(layout, truth)
+        if kind is None:
             continue
         draw = partial(draw_predictions, layout, truth, mean)
         plots.append(figure(draw, PREDICTION_CAPTIONS[kind].format(view)))

@@ -1,7 +1,7 @@
 """The metrics of `compare`, named or given as functions, each applied to the columns of a view that it suits."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Outcome:
     Attributes:
         layout: the columns of the target view.
         table: the target view of the test rows, as the caller gave it.
-        train: its values in the training rows.
+        scale: (the layout's columns,), their standard deviations in training, with NaN for a constant one.
         truth: its values in the test rows, with NaN for a missing one.
         mean: the predicted values and class probabilities.
         std: the predicted standard deviations, if there are any.
@@ -33,10 +33,15 @@ class Outcome:
 
     layout: ColumnLayout
     table: Table
-    train: np.ndarray
+    scale: np.ndarray
     truth: np.ndarray
     mean: np.ndarray
     std: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> "Outcome":
+        """The outcome for some of the test rows."""
+        std = None if self.std is None else self.std[rows]
+        return Outcome(self.layout, self.table.take(rows), self.scale, self.truth[rows], self.mean[rows], std)
 
     def numeric_columns(self) -> np.ndarray:
         """A mask of the columns that have a numerical error: the numeric and the binary ones."""
@@ -92,7 +97,10 @@ def _on_numeric_columns(metric: Callable[..., float]) -> Callable[[Outcome], flo
 
 def _scaled_rmse(o: Outcome) -> float:
     columns = o.numeric_columns()
-    return metrics.scaled_rmse(o.truth[:, columns], o.mean[:, columns], train=o.train[:, columns])
+    scale = o.scale[columns]
+    if np.isnan(scale).all():
+        raise UndefinedMetricError("No column varies in the training rows.")
+    return metrics.rmse(o.truth[:, columns] / scale, o.mean[:, columns] / scale)
 
 
 def _accuracy(o: Outcome) -> float:
@@ -141,6 +149,11 @@ SCORERS = {
         _coverage, "Coverage", "the share of true values inside their 90% intervals; 0.9 is ideal", needs_std=True
     ),
 }
+
+
+def metric_sign(metric: Hashable) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if that isn't known."""
+    return SCORERS[metric].sign if isinstance(metric, str) and metric in SCORERS else 0
 
 
 def default_scorers(layout: ColumnLayout) -> dict[str, Scorer]:

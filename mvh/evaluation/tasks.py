@@ -5,7 +5,7 @@ All of it is settled and checked before any model is fitted, so that a mistake i
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,9 @@ from mvh.data.containers import Name, Table
 from mvh.data.views import Views
 from mvh.estimators.base import Estimator
 from mvh.evaluation.columns import ColumnLayout
+from mvh.evaluation.metrics import column_std
 from mvh.evaluation.scorers import Scorer, chosen_scorers, default_scorers
+from mvh.evaluation.uncertainty import independent_units
 from mvh.families import Categorical
 from mvh.schema.named_columns import separate, view_of
 from mvh.schema.requests import requested_columns, requested_families
@@ -38,17 +40,26 @@ class Task:
         given: the views to predict from. If the target is among them, half of its columns predict the other half.
         layout: the columns of the target view.
         table: the target view of the test rows, as the caller gave it.
-        train: (training rows, the layout's columns), its values in training.
+        scale: (the layout's columns,), their standard deviations in training.
+        n_train: the number of training rows that have a value of the target.
         truth: (test rows, the layout's columns), its true values, with NaN for a missing one.
         scorers: name -> the metrics to compute.
+        units: (test rows,), equal for rows that depend on each other.
     """
 
     given: tuple[Name, ...]
     layout: ColumnLayout
     table: Table
-    train: np.ndarray
+    scale: np.ndarray
+    n_train: int
     truth: np.ndarray
     scorers: dict[str, Scorer]
+    units: np.ndarray
+
+    @property
+    def labelled(self) -> np.ndarray:
+        """A mask of the test rows that have a value of the target. Only they are evidence."""
+        return ~np.isnan(self.truth).all(axis=1)
 
     @property
     def target(self) -> Name:
@@ -63,20 +74,50 @@ class Task:
         return f"{given or 'nothing'}{ARROW}{target}"
 
 
-def plan_tasks(models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any) -> list[Task]:
-    """Check the `tasks` and `metrics` that `compare` was given against the data, and turn them into `Task`s."""
+class Question(NamedTuple):
+    """A task apart from any rows: the given views, the target, and the metrics."""
+
+    given: tuple[Name, ...]
+    target: Name
+    scorers: dict[str, Scorer]
+
+
+def plan_questions(
+    models: Collection[Estimator], train: Views, test: Views, tasks: Any, metrics: Any
+) -> list[Question]:
+    """Check the `tasks` and `metrics` that `compare` was given against the data, and fill in their defaults."""
     scorers = None if metrics is None else chosen_scorers(metrics)
     schema, _ = common_encoding(models, train)
     tables, _ = schema.match(without_sequences(test, models))
     layouts = {name: ColumnLayout.of(view) for name, view in schema.views.items()}
-    truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
-    observed = [name for name, truth in truths.items() if not np.isnan(truth).all()]
+    observed = [name for name in layouts if name in tables and not np.isnan(layouts[name].read(tables[name])).all()]
     pairs = _default_pairs(schema, observed) if tasks is None else _checked_pairs(tasks, schema, observed)
-    training = {target: layouts[target].read(train._tables[target]) for target in {target for _, target in pairs}}
-    return [
-        Task(given, layouts[t], tables[t], training[t], truths[t], scorers or default_scorers(layouts[t]))
-        for given, t in pairs
-    ]
+    return [Question(given, target, scorers or default_scorers(layouts[target])) for given, target in pairs]
+
+
+def plan_tasks(
+    models: Collection[Estimator],
+    train: Views,
+    test: Views,
+    questions: list[Question],
+    *,
+    groups: Any = None,
+    time: Any = None,
+) -> list[Task]:
+    """Gather the true values that the questions are scored on. `groups` and `time` are those of the test rows."""
+    schema, _ = common_encoding(models, train)
+    tables, _ = schema.match(without_sequences(test, models))
+    layouts = {name: ColumnLayout.of(view) for name, view in schema.views.items()}
+    truths = {name: layouts[name].read(tables[name]) for name in schema.views if name in tables}
+    is_series = time is None and any(map(is_sequential, models))
+    units = independent_units(truths.values(), read_dependence(test, groups, True if is_series else time))
+    planned = []
+    for given, target, scorers in questions:
+        training = layouts[target].read(train._tables[target])
+        scale, n_train = column_std(training), int((~np.isnan(training)).any(axis=1).sum())
+        truth = np.where(np.isnan(training).all(axis=0), np.nan, truths[target])  # No model can predict those columns.
+        planned.append(Task(given, layouts[target], tables[target], scale, n_train, truth, scorers, units))
+    return planned
 
 
 def common_encoding(models: Collection[Estimator], train: Views) -> tuple[Schema, Data]:

@@ -43,8 +43,10 @@ class Initializer:
     quality: Quality = "random"
     takes_missing_values: bool = True
     """Whether it accepts NaN. If not, missing values are imputed for it."""
+    includes_penalty: bool = False
+    """Whether a "fitted" estimate already allows for the energy's `penalty`, so that this calls for no steps."""
     score: float | None = None
-    """Its cross-validated score in the units of `Estimator.score`, if it has one. A "fitted" one must."""
+    """Its cross-validated score in the units of `Estimator.score`, if it has one."""
     block_scores: Mapping[str, float] = MappingProxyType({})
     """By how much some blocks each beat their marginal in cross-validation, as R squared or in nats."""
 

@@ -7,8 +7,9 @@ import pytest
 import mvh
 from mvh import zoo
 from mvh.evaluation import write_report
+from mvh.evaluation.splits import hold_out
 from mvh.evaluation.tasks import fit_arguments
-from mvh.evaluation.trial import hold_out, refit_without_some
+from mvh.evaluation.trial import run_trials
 
 A, B = np.random.default_rng(0).normal(size=(2, 100, 4))
 VIEWS, GROUPS = mvh.Views({"a": A, "b": B}), np.arange(100) % 20
@@ -52,7 +53,7 @@ def test_the_latest_rows_or_groups_are_held_out():
 
 
 def test_of_two_groups_one_is_fitted_and_the_other_scored():
-    _, train, test = refit_without_some(zoo.MeanBaseline(), VIEWS, groups=GROUPS % 2)
+    ((_, train, test, _),) = run_trials(zoo.MeanBaseline().fit(VIEWS), VIEWS, groups=GROUPS % 2)
     assert train.shape[0] == test.shape[0] == 50
 
 
@@ -66,10 +67,11 @@ def test_compare_hands_groups_and_times_to_each_fit_by_id(fits):
 
 def test_a_report_fits_its_baselines_on_whole_groups(fits, tmp_path):
     write_report(tmp_path / "r.html", model=zoo.MeanBaseline().fit(VIEWS), train=VIEWS, groups=GROUPS)
-    ((train, arguments),) = fits
-    groups = GROUPS[[np.abs(A[:, 0] - value).argmin() for value in train["a"][:, 0]]]
-    assert len(set(groups)) == 16
-    assert (pd.factorize(arguments["groups"])[0] == pd.factorize(groups)[0]).all()
+    assert len(fits) == 5
+    for train, arguments in fits:
+        groups = GROUPS[[np.abs(A[:, 0] - value).argmin() for value in train["a"][:, 0]]]
+        assert len(set(groups)) == 16
+        assert (pd.factorize(arguments["groups"])[0] == pd.factorize(groups)[0]).all()
 
 
 def test_a_model_of_sequences_needs_its_rows_to_follow_the_times():

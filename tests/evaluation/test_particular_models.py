@@ -8,7 +8,8 @@ import mvh
 from mvh import zoo
 from mvh.evaluation import report, write_report
 from mvh.evaluation.comparison import fit_and_compare, title_of
-from mvh.evaluation.trial import beside_baselines, hold_out
+from mvh.evaluation.splits import hold_out
+from mvh.evaluation.trial import Trial, beside_baselines
 from mvh.evaluation.verdict import judge
 from tests.evaluation.helpers import Joint, split, tables
 
@@ -26,8 +27,9 @@ def test_a_conditional_model_is_not_judged_on_its_input():
     verdict = judge(table, "ours")
     assert (verdict.tone, verdict.headline) == ("good", "ours is ahead of every other model.")
     assert "leaves out 1 task" in " ".join(verdict.details)
-    assert set(beside_baselines(fitted["ours"], train, test)["task"]) == {"a -> b"}
-    assert "There is no prediction" not in "".join(report._prediction_figures(fitted["ours"], test, {}))
+    trials = [Trial(fitted["ours"], train, test)]
+    assert set(beside_baselines(trials, train)["task"]) == {"a -> b"}
+    assert "There is no prediction" not in "".join(report._prediction_figures(fitted["ours"], trials, {}))
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,9 @@ import pytest
 
 import mvh
 from mvh import zoo
-from mvh.evaluation import report, write_report
-from mvh.evaluation.trial import beside_baselines, hold_out, refit_without_some
+from mvh.evaluation import report, trial, write_report
+from mvh.evaluation.splits import hold_out
+from mvh.evaluation.trial import beside_baselines, run_trials
 from mvh.evaluation.verdict import judge
 from tests.evaluation.helpers import Joint, split, tables
 
@@ -45,11 +46,12 @@ def test_a_full_page_keeps_text_as_text(tmp_path):
     assert mpl.rcParams.copy() == before and [path.name for path in tmp_path.iterdir()] == ["r.html"]
     assert not page.tags & {"script", "i", "link"} and "<i>&amp;" in page.text and f"tags → {name}" in page.text
     assert f"a score of {model.score(test):.2f}" in page.text and "RidgeBaseline" in page.text
-    assert len(page.plots) == 9
-    assert "</text>&" in page.plots[f"Top weights in {name}"] and name in page.plots["Missing values"]
+    assert {"Rows in the latent space", "Learning curve", "Predicted against true: tags"} <= set(page.plots)
+    assert "</text>&" in page.text and f"Top columns of {name}" in page.text and name in page.plots["Missing values"]
 
 
-def test_without_test_rows_a_copy_is_scored(tmp_path):
+def test_without_test_rows_a_copy_is_scored(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "ENOUGH_ROWS", 100)
     views = {"a": tables()["a"].to_numpy().reshape(-1, 2, 2)}
     write_report(tmp_path / "r.html", model=Joint().fit(views), train=views)
     page = Page(tmp_path / "r.html")
@@ -68,9 +70,11 @@ def test_too_few_rows_to_hold_out(tmp_path):
 def test_rare_classes_stay_in_training_and_a_target_is_the_only_task():
     views = mvh.Views({"a": tables(40)["a"].to_numpy(), "y": np.array(["x", "z"] * 15 + list("abcdefghij"))})
     model = Joint(target="y").fit(views)
-    copy, seen, held = refit_without_some(model, views)
-    assert copy is not model and len(set(seen["y"])) == 12 and seen.shape[0] + held.shape[0] == 40
-    table = beside_baselines(copy, seen, held)
+    trials = run_trials(model, views)
+    for copy, seen, held, _ in trials:
+        assert copy is not model and len(set(seen["y"])) == 12 and seen.shape[0] + held.shape[0] == 40
+    copy, _, held, _ = trials[0]
+    table = beside_baselines(trials[:1], views)
     assert set(table.task) == {"a -> y"} and table.value[0] == np.mean(copy.predict(held) == held["y"])
 
 
@@ -102,11 +106,12 @@ def test_a_comparison_alone_even_after_a_trip_through_csv(tmp_path):
     ("ours", "tone", "words"),
     [
         ([0.4, 0.9], "good", "ahead of every other model on both tasks. Its narrowest lead is on “b → a”"),
-        ([0.501, 0.8], "good", "level with the best other model on both tasks"),
+        ([0.501, 0.8], "mixed", "tied with the best other model on both tasks"),
         ([0.4, 0.7], "mixed", "ahead of the best other model on 1 of 2 tasks, and behind it on 1"),
         ([0.4, np.nan], "mixed", "and behind it on 1"),
         ([0.4, 0.5], "mixed", "On “b → a” it does no better than guessing"),
-        ([1.2, 0.5], "poor", "RMSE 1.200, against 0.500 for ridge. On “a → b” and 1 other task it does no better"),
+        ([1.2, 0.5], "poor", "RMSE 1.200, against 0.500 for ridge."),
+        ([1.2, 0.5], "poor", "On “a → b” and 1 other task it does no better"),
         ([np.nan, np.nan], "poor", "gave no result"),
     ],
 )
