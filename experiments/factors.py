@@ -107,7 +107,7 @@ def recovery(fit: Fit, n_views: int, seed: int) -> dict[str, float]:
 
 
 def studies(args: argparse.Namespace) -> Iterator[tuple[str, Tables, np.ndarray | None]]:
-    """Each study's name and views, and a yes/no trait that no model is shown."""
+    """Each study's name and views, and a yes/no trait: the mice's genotype, or the patients' IGHV status."""
     if args.quick:
         views, factors, _ = planted(3, 0, rows=40)
         yield "generated", views, 1.0 * (factors[:, 0] > 0)
@@ -118,8 +118,10 @@ def studies(args: argparse.Namespace) -> Iterator[tuple[str, Tables, np.ndarray 
     yield "brca_jive", {name: found[name] for name in ("expression", "methylation", "mirna")}, None
     tables = {n: pd.read_csv(common.find_data(args, f"cll/cll_{n}.csv"), index_col=0).T for n in ("drugs", "mutations")}
     status = pd.read_csv(common.find_data(args, "cll/metadata.txt"), sep="\t", index_col=0)["IGHV"]
-    tables["mutations"] = tables["mutations"].drop(columns="IGHV", errors="ignore")
-    yield "CLL", {name: x.to_numpy(float) for name, x in tables.items()}, status[tables["drugs"].index].to_numpy(float)
+    trait = status[tables["drugs"].index].to_numpy(float)
+    yield "CLL", {name: x.to_numpy(float) for name, x in tables.items()}, trait
+    tables["mutations"] = tables["mutations"].drop(columns="IGHV")
+    yield "CLL without its IGHV column", {name: x.to_numpy(float) for name, x in tables.items()}, trait
 
 
 def readability(fit: Fit, views: Tables, trait: np.ndarray | None, seed: int) -> dict[str, float]:
@@ -171,7 +173,7 @@ def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("factors", __doc__), argv, seeds=3)
     results = common.Results(args)
     real = list(studies(args))
-    to_predict = {name: views for name, views, _ in real}
+    to_predict = {name: views for name, views, _ in real[:3]}
     if not args.quick:
         found = np.load(common.find_data(args, "mfeat.npz"))
         to_predict["mfeat"] = {name: found[name] for name in benchmark.MFEAT}

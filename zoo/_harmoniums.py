@@ -69,6 +69,8 @@ class HarmoniumModel(EnergyModel):
     """
 
     _takes_inputs = False
+    _is_one_table = False
+    """Whether several views count as one table."""
 
     @property
     def _takes_levels(self) -> bool:  # type: ignore[override]
@@ -106,7 +108,9 @@ class HarmoniumModel(EnergyModel):
             )
         label = self._label_block()
         most_components = MAX_PROTOTYPES if asked.family is None else 0
-        selection = select(views, data, n_shared, private, most_components, self._target_blocks(), label)
+        # The shared units alone must model what the columns of one table have in common.
+        absorb = n_shared is None and asked.n_private == 0 and (self._is_one_table or len(self.schema_.groups) == 1)
+        selection = select(views, data, n_shared, private, most_components, self._target_blocks(), label, absorb=absorb)
         plan = selection.plan
         sizes = {asked.argument: plan.n_shared, "n_private": plan.n_private, "n_prototypes": plan.n_prototypes}
         self.options_ = self._accepted(sizes | ({"label": label} if label else {}) | {"hidden_family": family})

@@ -58,6 +58,7 @@ class Harmonium(MultiWingHarmonium):
     """
 
     Energy = HarmoniumEnergy
+    _is_one_table = True
     _has_records = False
     """Whether this is a copy that encodes a table for a continuous mixture."""
 

@@ -701,11 +701,15 @@ class EnergyModel(Estimator):
         input_variances = input_variances | (self._adjustment.variances if self._adjustment else {})
         found = queries.predict(self._moments_of, self.schema_, input_variances, data, blocks, variance)
         for name in self._corrections.keys() & set(blocks if variance else ()):
-            whole = np.isnan(data[name]).reshape(len(data[name]), -1).all(axis=1)
-            correction = self._corrections[name][whole.astype(int)]
-            correction = self._adjustment.rescaled(name, correction) if self._adjustment else correction
-            found[name] = found[name][0], np.maximum(found[name][1] + correction, 0)
+            found[name] = found[name][0], self._corrected(name, data[name], found[name][1])
         return found
+
+    def _corrected(self, name: str, values: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """A block's predicted variances with the initialiser's correction, for rows that hold these values."""
+        whole = np.isnan(values).reshape(len(values), -1).all(axis=1)
+        correction = self._corrections[name][whole.astype(int)]
+        correction = self._adjustment.rescaled(name, correction) if self._adjustment else correction
+        return np.maximum(variances + correction, 0)
 
     def _feature_names(self) -> list[str]:
         return self.schema_.feature_names(self._feature_sizes())
@@ -718,7 +722,16 @@ class EnergyModel(Estimator):
         return np.hstack([means[name].reshape(len(means[name]), -1) for name in names])
 
     def _sample(self, n: int, data: Data | None, seed: int) -> Data:
-        return queries.sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
+        drawn = queries.sample(self._posterior(), self.schema_, inputs_of(self.energy_), data, n, seed)
+        if data is None or not self._corrections:
+            return drawn
+        # Conditional draws get the variances that `predict` reports.
+        means, variances, _ = self._moments_of(data, tuple(self._corrections), True)
+        for name in self._corrections:
+            ratio = self._corrected(name, data[name], variances[name]) / np.maximum(variances[name], 1e-30)
+            rescaled = means[name] + (drawn[name] - means[name]) * np.sqrt(ratio)
+            drawn[name] = np.where(np.isnan(data[name]), rescaled, drawn[name])
+        return drawn
 
     def _log_likelihood(self, data: Data) -> np.ndarray:
         values = self._energy_log_likelihood(self._adjusted(data))

@@ -44,7 +44,7 @@ from mvh.schema.limits import check_memory
 from mvh.schema.schema import Schema
 from mvh.training.sharding import portable
 
-FORMAT = 1
+FORMAT = 2
 """The version of the file format that is written, and the newest that can be read."""
 
 Arrays = dict[str, np.ndarray]

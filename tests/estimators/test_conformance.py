@@ -40,6 +40,10 @@ MODELS = {
     "multi-view-harmonium": Case({"n_shared": 2, "n_private": 1}, EVERYTHING),
     "multi-wing-harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
     "harmonium": Case({"n_hidden": 2}, EVERYTHING, X=AMOUNTS),
+    "continuous-mixture": Case(
+        {"n_hidden": 2, "n_points": 64, "epochs": 300, "learning_rate": 0.02}, EVERYTHING, 0.2, LABELLED
+    ),
+    "structure-adapting-harmonium": Case({"n_factors": 3}, EVERYTHING),
     "rbm": Case({"n_hidden": 4, **BRIEFLY}, EVERYTHING, 0.2),
     "rdbn": Case({"n_shared": (2, 2), "n_private": 2, **GREEDY}, NO_LIKELIHOOD, X=AMOUNTS),
     "deep-multi-wing-harmonium": Case({"n_hidden": (3, 2), **GREEDY}, NO_LIKELIHOOD, 0.2, AMOUNTS),
@@ -58,6 +62,8 @@ MODELS = {
     "ridge-baseline": Case({}, ("std",)),
     "neighbors-baseline": Case({}, ("std",)),
     "kernel-ridge-baseline": Case({}, ("std",)),
+    "boosted-trees-baseline": Case({}, ("std",), 0.3),
+    "logistic-baseline": Case({}, ("std",)),
     "random-baseline": Case({}, ("std",), -2),
 }
 
@@ -66,6 +72,8 @@ ENERGIES = {
     "multi-view-harmonium": (VIEWS, {"n_shared": 1, "n_private": {"x": 1}, "n_prototypes": 2}),
     "multi-wing-harmonium": (VIEWS | {"y": mvh.Poisson(1)}, {"n_hidden": 2, "hidden_family": "bernoulli"}),
     "harmonium": ({"x": mvh.Bernoulli(3)}, {"n_hidden": 1, "hidden_family": "truncated_gaussian"}),
+    "continuous-mixture": (VIEWS, {"n_hidden": 1, "n_points": 3, "layers": (2,)}),
+    "structure-adapting-harmonium": (VIEWS, {"n_factors": 1}),
     "rbm": ({"x": mvh.Bernoulli(4)}, {"n_hidden": 3}),
     "conditional-rdbn": ({"u": mvh.Gaussian(2)} | VIEWS, {"n_shared": 2, "n_private": 1, "n_landmarks": 2}),
     "temporal-harmonium": (VIEWS, {"lags": 1, "n_shared": 1, "n_private": {"x": 1}}),
@@ -109,7 +117,7 @@ def test_a_model_keeps_the_contract(name):
         known = test[LABEL]["kind"].notna()
         assert np.mean((trial.labelled.predict(test) == test[LABEL])[known]) > 0.7
     if "transform" in case.answers:
-        stems = ("shared", "hidden", *(f"private_{view}_" for view in test))
+        stems = ("shared", "hidden", "factor", *(f"private_{view}_" for view in test))
         assert all(feature.startswith(stems) for feature in model.get_feature_names_out())
     if "score_samples" in case.answers:
         mismatched = trial.scored(test) | {"shared": scrambled(test["shared"])}

@@ -239,9 +239,9 @@ def test_folders_and_absent_files(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT", 2)
+        patch.setattr(saving, "FORMAT", saving.FORMAT + 1)
         Normal().fit(make_arrays()).save(path)
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=rf"format {saving.FORMAT + 1}.*Upgrade"):
         mvh.load(path, energy=Normal)
 
 

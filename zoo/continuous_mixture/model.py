@@ -47,9 +47,9 @@ class ContinuousMixture(EnergyModel):
     numeric columns are ordinal by default, so that they may have any shape.
 
     Args:
-        n_hidden: the dimension of the latent point. By default it is chosen from the size of the data.
+        n_hidden: the dimension of the latent point. By default 10, or the number of columns if that is less.
         n_points: the number of components, up to 16,384. By default it is chosen from the size of the data.
-        layers: the widths of the network's hidden layers. By default two of 64, or of 128 beyond 32 columns.
+        layers: the widths of the network's hidden layers. By default one of 64, or two of 128 beyond 32 columns.
 
     The other arguments are those of `mvh.EnergyModel`.
 
@@ -121,7 +121,7 @@ def n_columns(views: Mapping[str, Family]) -> int:
 
 def usual_dimension(views: Mapping[str, Family]) -> int:
     """The default dimension of the latent point."""
-    return min(n_columns(views), 8)
+    return min(n_columns(views), 10)
 
 
 def usual_points(views: Mapping[str, Family], n_rows: int) -> int:

@@ -48,7 +48,7 @@ class NetworkMixture(Mixture):
         indicator: the single categorical unit, which has a class for each point.
         private: view -> a block like `shared`, for further coordinates of the point that act linearly on that view
             alone. Several views may name one block.
-        layers: the widths of the network's hidden layers. By default two of 64, or of 128 beyond 32 columns.
+        layers: the widths of the network's hidden layers. By default one of 64, or two of 128 beyond 32 columns.
         n_sampled: the number of points in a training step.
         rngs: the source of the initial weights.
 
@@ -86,7 +86,7 @@ class NetworkMixture(Mixture):
         latent = {name: hidden[name] for name in (shared, *private.values())}
         super().__init__(views, latent | ({indicator: hidden[indicator]} if indicator in hidden else hidden), indicator)
         if layers is None:
-            layers = (64, 64) if sum(math.prod(family.unit_shape) for family in views.values()) <= 32 else (128, 128)
+            layers = (64,) if sum(math.prod(family.unit_shape) for family in views.values()) <= 32 else (128, 128)
         if not isinstance(layers, Sequence):
             raise ValueError(f"layers must list the width of each hidden layer, such as (64, 64); got {layers!r}.")
         widths = [hidden[shared].size, *(positive_integer(width, "A width in layers") for width in layers)]

@@ -51,6 +51,8 @@ class Smoothing:
     """With labels, the number by which the log-likelihoods of the mixture components are divided."""
     label_noise: float = 0.01
     """With labels, the probability that a row's label is independent of its mixture component."""
+    absorbed: tuple[int, ...] = ()
+    """For each of the first views, how many of the shared factors are estimated as if they were private to it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +100,13 @@ def fit_factors(
     Returns:
         The estimate, with exactly the sizes asked for. Factors beyond the rank of the data get zero loadings.
     """
+    if smoothing.absorbed:
+        own = [*smoothing.absorbed, *[0] * (len(tables) - len(smoothing.absorbed))]
+        plain = dataclasses.replace(smoothing, absorbed=())
+        apart = fit_factors(tables, plain, n_shared - sum(own), own, n_prototypes, labels)
+        shared = np.split(apart.joined()[0], np.cumsum([table.shape[1] for table in tables])[:-1])
+        private = [x[:, :0] for x in shared]
+        return dataclasses.replace(apart, shared=shared, private=private, centres=padded(apart.centres, n_shared))
     weights = column_weights(tables)
     tables = [table * w for table, w in zip(tables, weights, strict=True)]
     components = principal_components(tables)

@@ -56,6 +56,8 @@ def select(
     target: tuple[str, ...],
     label: str | None,
     prune: bool = False,
+    *,
+    absorb: bool = False,
 ) -> Selection:
     """Choose the smoothing, and the sizes that are not given.
 
@@ -68,6 +70,7 @@ def select(
         target: the blocks whose error counts most.
         label: the target's block, if it is a class label that is coupled to the mixture indicator alone.
         prune: whether the numbers of factors that are given are only upper limits.
+        absorb: whether the model has no private units, and is to get more shared ones in their place.
     """
     sample = complete_target(views, target_sample(views, data, target) if target else data.sample(), target)
     if label:
@@ -77,6 +80,11 @@ def select(
         )
     else:
         plan = plan_factors(views, sample.data, n_shared, most_components, target, prune)
+        if absorb:
+            room = max(sum(family.size for family in views.values()) - plan.n_shared, 0)
+            own = tuple(min(n, room) for n in plan.n_private.values())
+            smoothing = dataclasses.replace(plan.smoothing, absorbed=own)
+            plan = plan._replace(n_shared=plan.n_shared + sum(own), smoothing=smoothing)
         plan = plan._replace(n_private=_with_given(plan.n_private, n_private, prune))
     if sample.score is not None:  # Imputed targets are a function of the other views, and so too easy to predict.
         plan = plan._replace(score=sample.score)

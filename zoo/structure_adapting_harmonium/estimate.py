@@ -25,7 +25,7 @@ _RIDGE = 0.1
 _STEPS_PER_ROUND = 4
 _MOST_ROUNDS = 30
 _SPARSE_ROUNDS = 3
-_LAST_STEPS = 20
+_LAST_STEPS = 60
 
 
 class Table(NamedTuple):

@@ -11,7 +11,7 @@ from mvh.zoo._linalg import matrix_power
 
 _DEGREES_OF_FREEDOM = 3.0
 _MOST_STEPS = 300
-_COLUMNS_PER_ROW = 0.25
+_COLUMNS_PER_ROW = 0.1
 """The most independent columns that a view counts as. With more, the prior would outweigh the factors' independence."""
 
 

@@ -23,7 +23,7 @@ from mvh.extend import (
 from mvh.zoo._linalg import fill, padded
 from mvh.zoo.structure_adapting_harmonium.estimate import Table, correlations, estimate
 
-MIN_SHARE = 0.02
+MIN_SHARE = 0.03
 _STEPS_BEFORE = 12
 _STEPS_AFTER = 8
 """Views that are not Gaussian get this many steps of dense EM before their loadings are selected, and after."""
@@ -58,7 +58,7 @@ class SwitchedFactors(LinearFactors):
         rngs: nnx.Rngs,
     ) -> None:
         if isinstance(min_share, bool) or not isinstance(min_share, int | float) or not 0 <= min_share < 1:
-            raise ValueError(f"min_share must be a number from 0 up to 1, such as 0.02; got {min_share!r}.")
+            raise ValueError(f"min_share must be a number from 0 up to 1, such as 0.03; got {min_share!r}.")
         super().__init__(views, hidden, shared=shared, size=size, covariates=covariates, rngs=rngs)
         self.min_share = min_share
 
