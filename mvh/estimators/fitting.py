@@ -20,6 +20,7 @@ from mvh.energies.marginals import free_energy
 from mvh.errors import DivergenceError
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.checks import progress_bar
+from mvh.estimators.covariates import design_of
 from mvh.estimators.train_config import TrainConfig
 from mvh.inference import ais, posterior
 from mvh.inference.fixed_totals import multinomial_views
@@ -291,7 +292,7 @@ class Fitting:
         if spans_processes(devices) == multihost.is_single_process():
             raise ValueError("To train across processes, set devices on the outermost model, and on no part of it.")
         batches = BatchLoader(
-            schema.blocks,
+            schema.blocks | design_of(schema),
             self.data,
             config.batch_size,
             self.seed,

@@ -5,7 +5,7 @@ integrals, which quadrature gives. The bound is concave for the built-in familie
 the expected curvature, and Newton steps find its best mean. A step that would move some predictor by b is scaled by
 `log(1 + b) / b`, which ensures progress for logistic, Poisson and negative-binomial likelihoods (Bach 2010).
 
-A categorical unit's likelihood is not a sum over its classes, so it is expanded about the mean of its predictors.
+A categorical unit's likelihood is not a sum over its classes, so its expectations take MacKay's probit approximation.
 """
 
 import functools
@@ -131,7 +131,8 @@ class Likelihood:
             if family.quadratic:
                 return (x - mean) / spreads, jnp.broadcast_to(1 / spreads, x.shape)
             if family.shape != family.unit_shape:
-                return x - jax.nn.softmax(mean), _class_weights(mean)
+                flattening = jax.lax.rsqrt(1 + np.pi / 8 * variance)
+                return x - jax.nn.softmax(flattening * mean), flattening * _class_weights(flattening * mean)
             return _average(
                 lambda predictor: family._derivatives_at_predictor(predictor, x), mean, variance, self.n_nodes
             )

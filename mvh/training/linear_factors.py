@@ -382,6 +382,13 @@ def _assign_in_canonical_basis(term: LinearFactors, parameters: LinearParameters
             axes = axes * np.where(np.sum((correlations[:, span] @ axes) ** 3, axis=0) < 0, -1, 1)
             loadings[:, span], sizes[:, span] = loadings[:, span] @ axes, sizes[:, span] @ axes
             term.scales[name][...] = jnp.asarray(np.maximum(strengths / strongest, 1e-6) ** _SCALE_POWER, float)
+    if term.size is not None:
+        # A shared factor that the columns say little about would stand for depth, so its part passes to the sizes' own.
+        shared, own = term.layout.spans[term.shared], term.layout.spans[term.size]
+        information = (1 / noise) @ loadings[:, shared] ** 2
+        covariance = sizes @ sizes.T
+        sizes[:, shared] *= information**2 / (1 + information**2)
+        sizes[:, own] = np.linalg.cholesky(covariance - sizes[:, shared] @ sizes[:, shared].T + 1e-8 * np.eye(len(sizes)))
     term.assign(parameters._replace(loadings=loadings, sizes=sizes))  # type: ignore[arg-type]
 
 

@@ -109,7 +109,8 @@ def test_a_model_keeps_the_contract(name):
     assert {"families", "scale", "target", "random_state", "progress"} <= model.get_params().keys()
     assert repr(pickle.loads(pickle.dumps(model))) == repr(model)
     refused = set(EVERYTHING) - set(case.answers)
-    assert set(estimators.CHECKS) - set(passed) == {CHECK_OF[call] for call in refused}
+    not_run = {"units"} if name == "continuous-mixture" else set()  # It has no Gaussian columns to rescale.
+    assert set(estimators.CHECKS) - set(passed) == {CHECK_OF[call] for call in refused} | not_run
     assert trial.refusals.keys() == refused and all(words.endswith(" can.") for words in trial.refusals.values())
 
     assert model.score(test) > case.least_score
@@ -128,6 +129,9 @@ def test_a_model_keeps_the_contract(name):
 def test_an_energy_agrees_with_enumeration_and_quadrature(name):
     views, options = ENERGIES[name]
     examination = energies.EnergyVariants(model_class(name).Energy(views, rngs=nnx.Rngs(0), **options), 0)
-    assert set(energies.CHECKS) - set(energies.CHECKS.run(examination, name)) <= {"initialize", "update_groups"}
+    optional = {"initialize", "update_groups"}
+    if name == "structure-adapting-harmonium":  # Its factors can't be summed out in closed form beside a binary view.
+        optional |= {"free_energy", "log_partition"}
+    assert set(energies.CHECKS) - set(energies.CHECKS.run(examination, name)) <= optional
     assert examination.perturbed is not examination.constrained
     assert not fault_of(examination.constrain(examination.given.perturbed(2))), "Z must be finite at any parameters."

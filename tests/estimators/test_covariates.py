@@ -85,7 +85,7 @@ def test_features_are_free_of_the_covariates_and_flags_follow_them(model):
 
 def test_a_covariate_is_needed_and_never_predicted(fitted):
     test = half(study()[0], 1)
-    with pytest.raises(ValueError, match="'site'"):
+    with pytest.raises(ValueError, match="conditional on the view 'about'"):
         fitted.transform({"a": test["a"]})
     with pytest.raises(NotImplementedError, match="is an input"):
         fitted.predict(test, "age")

@@ -41,16 +41,12 @@ class Classes(mvh.Energy):
         return own + sum(term(s[name], s["k"]) for name, term in self.links.items())
 
 
-class TakesLevels(mvh.EnergyModel):
-    _takes_levels = True
-
-
 @pytest.fixture(scope="module", params=["levels", "scores"])
 def model(request):
     options = {"families": {"answers": "ordinal"}, "random_state": 0}
     if request.param == "scores":
         return zoo.LinearGaussian(1, 0, **options).fit(survey(600))
-    return TakesLevels(Classes, trainer=mvh.ExactLikelihood(), epochs=60, learning_rate=0.05, **options).fit(
+    return mvh.EnergyModel(Classes, trainer=mvh.ExactLikelihood(), epochs=60, learning_rate=0.05, **options).fit(
         survey(600)
     )
 
@@ -139,7 +135,7 @@ def test_a_model_chooses_the_families_that_the_user_leaves_open():
         _takes_levels = True
 
         def _default_family(self, column):
-            assert (column.n_rows, column.n_columns, column.n_label_columns) == (600, 5, 1)
+            assert (column.n_rows, column.n_columns) == (600, 5)
             return "ordinal" if column.view == "answers" else None
 
     views = survey(600)

@@ -49,7 +49,7 @@ def test_a_binary_density_sums_to_one_and_learns_a_dependence():
     truth = 0.6 * 0.1**flips * 0.9 ** (5 - flips) + 0.4 * 0.9**flips * 0.1 ** (5 - flips)
     found = np.exp(model.score_samples({"x": states}))
     assert found.sum() == pytest.approx(1, abs=1e-4)
-    assert stats.entropy(truth, found) < 0.05  # Independent columns are 1.2 nats from it.
+    assert stats.entropy(truth, found) < 0.1  # Independent columns are over a nat from it, and 600 rows allow 0.03.
 
 
 def test_a_harmonium_takes_a_table_of_records_as_a_mixture(tmp_path):

@@ -79,6 +79,13 @@ def test_counts_flags_gaps_and_a_batch_together():
     assert np.abs(np.corrcoef(batch, features.T)[0, 1:]).max() < 0.1
 
 
+def test_classes_that_a_factor_separates_cleanly_are_switched_on():
+    views, factors, _ = planted()
+    kind = np.array(["low", "middle", "high"])[np.digitize(factors[:, 0], [-0.5, 0.5])]
+    model = zoo.StructureAdaptingHarmonium(target="kind").fit({n: x[:140] for n, x in views.items()}, kind[:140])
+    assert np.mean(model.predict({n: x[140:] for n, x in views.items()}) == kind[140:]) > 0.7
+
+
 class Declared(mvh.Energy):
     def __init__(self, views, *, rngs):
         self.visible, self.hidden = views, {"z": mvh.Gaussian(8)}

@@ -15,6 +15,7 @@ from mvh.extend import (
     LinearParameters,
     TermInitializer,
     VariationalEM,
+    has_size,
     initializer_for,
     is_whole_energy,
     is_whole_penalty,
@@ -25,8 +26,9 @@ from mvh.zoo.structure_adapting_harmonium.estimate import Table, correlations, e
 
 MIN_SHARE = 0.03
 _STEPS_BEFORE = 12
-_STEPS_AFTER = 8
-"""Views that are not Gaussian get this many steps of dense EM before their loadings are selected, and after."""
+"""Counts get this many steps of dense EM before their loadings are selected."""
+_STEPS_AFTER = 12
+"""Unless all views are Gaussian, the loadings that are selected get this many more."""
 
 
 class SwitchedFactors(LinearFactors):
@@ -117,18 +119,12 @@ def select(term: SwitchedFactors, data: Encoded) -> Selected:
     stats = summary(values)
     offset, scale = np.where(is_gaussian, stats.mean, 0), np.where(is_gaussian & (stats.std > 0), stats.std, 1)
 
-    dense = None if is_gaussian.all() else VariationalEM(term, data).iterate(_STEPS_BEFORE)
-    sites, precisions = dense.gaussian_sites() if dense else (values, values)
-    tables = [
-        Table((values[:, part] - offset[part]) / scale[part])
-        if term.views[name].quadratic
-        else Table(
-            np.where(np.isnan(values[:, part]), np.nan, sites[:, part]), precisions[:, part], name in layout.sized
-        )
-        for name, part in layout.columns.items()
-    ]
+    dense = None if is_gaussian.all() else VariationalEM(term, data)
+    tables = {name: Table((values[:, part] - offset[part]) / scale[part]) for name, part in layout.columns.items()}
+    if dense:
+        tables |= _gaussian_stand_ins(term, dense, values)
     row_weight = 1.0 if data.grouping.labels is None else data.grouping.n_units / n
-    found = estimate(tables, covariates, most, term.min_share, row_weight)
+    found = estimate(list(tables.values()), covariates, most, term.min_share, row_weight)
 
     k = found.loadings.shape[1]
     effects = found.effects * scale[:, None]
@@ -144,6 +140,25 @@ def select(term: SwitchedFactors, data: Encoded) -> Selected:
         parameters = new._replace(loadings=new.loadings[:, :k], sizes=new.sizes[:, most:])
     priors = np.repeat(found.slabs, widths, axis=0) * scale[:, None] ** 2
     return Selected(parameters, 1 / (row_weight * n * priors), noise)
+
+
+def _gaussian_stand_ins(term: SwitchedFactors, dense: VariationalEM, values: np.ndarray) -> dict[str, Table]:
+    """Gaussian observations of the predictors, for the views that are not Gaussian. `dense` may take steps.
+
+    Bounded units are expanded about their means, as in a score test: about a fit that separates their classes they
+    would seem to hold no evidence. Counts vary too much for that, and are expanded about a fit with dense loadings.
+    """
+    layout, stats = term.layout, summary(values)
+    variances = np.where(stats.std > 0, stats.std**2, 1e-6)
+    sites = dense.parameters.effects[:, 0] + (values - stats.mean) / variances
+    precisions = np.tile(variances, (len(values), 1))
+    is_count = np.repeat([has_size(f) for f in term.views.values()], [f.size for f in term.views.values()])
+    if is_count.any():
+        fitted_sites, fitted_precisions = dense.iterate(_STEPS_BEFORE).gaussian_sites()
+        sites = np.where(is_count & ~np.isnan(values), fitted_sites, sites)
+        precisions = np.where(is_count, fitted_precisions, precisions)
+    parts = {name: part for name, part in layout.columns.items() if not term.views[name].quadratic}
+    return {name: Table(sites[:, part], precisions[:, part], name in layout.sized) for name, part in parts.items()}
 
 
 def _padded(parameters: Any, n_factors: int) -> Any:
