@@ -28,6 +28,8 @@ def models() -> dict[str, Any]:
         "MultiViewHarmonium, PCD": zoo.MultiViewHarmonium(8, 4, hidden_family="gaussian", trainer=mvh.PCD(), epochs=20),
         "MultiWingHarmonium": zoo.MultiWingHarmonium(),
         "Harmonium": zoo.Harmonium(),
+        "ContinuousMixture": zoo.ContinuousMixture(4, n_points=256, epochs=20),
+        "StructureAdaptingHarmonium": zoo.StructureAdaptingHarmonium(),
         "RBM": zoo.RBM(12, trainer=mvh.PCD(), **TRAINED),
         "RDBN": zoo.RDBN(fine_tune=5),
         "DeepMultiWingHarmonium": zoo.DeepMultiWingHarmonium(fine_tune=5),
@@ -98,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     results = common.Results(args)
     common.say(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     chosen = {"Harmonium": zoo.Harmonium(2)} if args.quick else models()
-    for name, model in chosen.items():
+    for name, model in (chosen | common.user_models(args, args.seed)).items():
         results.run(functools.partial(check, model, 60 if args.quick else 500, args.seed), model=name)
     print(results.table.pivot(index="model", columns="metric", values="value").to_string(float_format="{:.3g}".format))
 

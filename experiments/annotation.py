@@ -93,7 +93,7 @@ def draw(results: common.Results, seed: int) -> None:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     panels = {
         "The paper's recipe and rivals": ("(paper)", "(rival)", "random", "mean"),
-        "Defaults and baselines": ("(default)", "(baseline)"),
+        "Defaults and baselines": ("(default)", "(baseline)", "(yours)"),
     }
     for ax, (title, marks) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
         for label, curve in curves.items():
@@ -113,6 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     weighted = mvh.Views({"image": train["image"], "tags": train["tags"] * weights})
     for seed in args.seeds:
         runs = rivals.Runs(results, train, test, measure, seed, args.quick)
+        runs.own(common.user_models(args, seed))
         runs.baselines()
         on_tfidf = dataclasses.replace(runs, train=weighted, measure=functools.partial(measure, weights=weights))
         on_tfidf.paper(*paper_models(train["image"].shape[1], args.quick))

@@ -1,7 +1,8 @@
-"""One default MultiViewHarmonium against regressions tuned for each task, and against other people's tools.
+"""One default fit against learners tuned for each task, and against other people's tools, as data sets by methods.
 
-The parts are mfeat (five tasks, gaps, intervals, samples, time), each view from the others on six more data sets, pure
-noise, and an RBM's exact likelihood. Choose among them with --only. docs/explanation/results.md has the figures.
+The parts are mfeat (five tasks, gaps, intervals, samples, time), each view from the others on more numeric sets, pure
+noise, mixed tables, raw counts, and binary density. Choose among them with --only, which matches "DATA MODEL SEED".
+docs/explanation/results.md has the figures.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import benchmark_untidy
 import common
 import likelihood
 import numpy as np
@@ -161,6 +163,8 @@ def run_mfeat(args: argparse.Namespace, results: common.Results) -> None:
     run = functools.partial(results.run, data="mfeat")
     for seed in args.seeds:
         run(functools.partial(ours_on_mfeat, train, test, labels, seed), model="MultiViewHarmonium", seed=seed)
+        for label, model in common.user_models(args, seed).items():
+            run(lambda model=model: task_errors(model.fit(train).predict, test), model=label, seed=seed)
     for name, peer in PEERS.items():
         try:
             run(functools.partial(peer_on_mfeat, peer, train, test, labels, args.seed), model=name, seed=args.seed)
@@ -189,6 +193,18 @@ def other_data(args: argparse.Namespace, seed: int) -> Iterator[tuple[str, Table
     found = np.load(common.find_data(args, "pose.npz", how=HOW))
     train, test = ({name: found[f"{part}_{name}"] for name in ("silhouette", "pose")} for part in ("train", "test"))
     yield "pose", train, test, None
+    found = np.load(common.find_data(args, "mfeat.npz", how=HOW))
+    yield "mfeat, all views", *quarter({name: found[name] for name in MFEAT}, 3 + seed), None
+    found = np.load(common.find_data(args, "brca_jive.npz", how=HOW))
+    yield "brca_jive", *quarter({name: found[name] for name in ("expression", "methylation", "mirna")}, 3 + seed), None
+    found = np.load(common.find_data(args, "nutrimouse.npz", how=HOW))
+    yield "nutrimouse", *quarter({name: found[name] for name in ("gene", "lipid")}, 3 + seed), None
+    found = np.load(common.find_data(args, "emotions.npz", how=HOW))
+    train, test = ({name: found[f"{part}_{name}"] for name in "xy"} for part in ("train", "test"))
+    yield "emotions", train, test, None
+    found = np.load(common.find_data(args, "multi_target.npz", how=HOW))
+    for name in ("enb", "wq", "atp1d", "oes10", "jura"):
+        yield name, *quarter({view: found[f"{name}_{view}"] for view in "xy"}, 3 + seed), None
     found = np.load(common.find_data(args, "citeseq.npz", how=HOW))
     yield "citeseq", *quarter({name: found[name] for name in ("rna", "adt", "hto")}, 3 + seed), "poisson"
     for name, strengths in (("few factors", np.ones(6)), ("many factors", np.arange(1, 101) ** -0.6)):
@@ -218,10 +234,10 @@ def run_others(args: argparse.Namespace, results: common.Results) -> None:
         for name, train, test, family in other_data(args, seed):
             models = {
                 "MultiViewHarmonium": zoo.MultiViewHarmonium(families=family, random_state=seed),
-                "RidgeBaseline": zoo.RidgeBaseline(families=family),
+                "kernel ridge": zoo.KernelRidgeBaseline(families=family),
                 "scikit-learn RidgeCV": None,
                 "mean": zoo.MeanBaseline(),
-            }
+            } | common.user_models(args, seed, families=family)
             for label, model in models.items():
                 measure = functools.partial(one_out, model, train, test, series=name == "pose")
                 results.run(measure, data=name, model=label, seed=seed)
@@ -229,9 +245,8 @@ def run_others(args: argparse.Namespace, results: common.Results) -> None:
 
 
 def run_likelihood(args: argparse.Namespace, results: common.Results) -> None:
-    folder = None if args.quick else common.find_data(args, likelihood.FILE, how=HOW).parent
-    for name, (train, test) in likelihood.splits(folder, args.quick).items():
-        for seed in args.seeds:
+    for name, train, test in benchmark_untidy.binary_sets(args):
+        for seed in args.seeds if name not in ("plants", "jester") else ():
             measure = functools.partial(likelihood.measure, train, test, seed, args.quick)
             results.run(measure, data=name, model="RBM", seed=seed)
 
@@ -241,10 +256,14 @@ def main(argv: list[str] | None = None) -> None:
     if args.quick:
         common.say("The quick run uses generated stand-ins for every data set.")
     results = common.Results(args)
-    for part in (run_mfeat, run_others, run_likelihood):
+    untidy = benchmark_untidy.run_mixed, benchmark_untidy.run_counts, benchmark_untidy.run_density
+    for part in (run_mfeat, run_others, *untidy, run_likelihood):
         part(args, results)
-    table = results.table.groupby(["data", "model", "metric"], sort=False)["value"] if len(results.table) else None
-    print("No rows have been run." if table is None else table.agg(["mean", "min", "max"]).round(4).to_string())
+    if len(results.table):
+        table = results.table.pivot_table("value", ["data", "metric"], "model", aggfunc="mean", sort=False)
+        print(table.to_string(float_format="{:.4f}".format, na_rep=""))
+    else:
+        print("No rows have been run.")
 
 
 if __name__ == "__main__":

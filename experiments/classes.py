@@ -58,7 +58,7 @@ def measure(numbers: pd.DataFrame, classes: pd.DataFrame, seed: int) -> dict[str
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = common.parse(common.parser("classes", __doc__), argv, seeds=3)
+    args = common.parse(common.parser("classes", __doc__, models=False), argv, seeds=3)
     results = common.Results(args)
     for name, numbers, classes in tables(args):
         for seed in args.seeds:

@@ -28,8 +28,11 @@ Outcome = Mapping[str, Any]
 """Name -> a number, which goes into the table, or an array, which is kept for the figures."""
 
 
-def parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """The arguments of every experiment. A script may add its own before calling `parse`."""
+def parser(name: str, description: str | None, *, models: bool = True) -> argparse.ArgumentParser:
+    """The arguments of every experiment. A script may add its own before calling `parse`.
+
+    A script that measures particular models, and so has no place for a user's, passes `models=False`.
+    """
     found = argparse.ArgumentParser(
         f"{name}.py", description=description, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -39,13 +42,10 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
     found.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run")
     found.add_argument("--only", default="", metavar="REGEX", help="run only the rows whose label matches")
-    found.add_argument(
-        "--model",
-        action="append",
-        default=[],
-        metavar="FILE.py:NAME",
-        help="add your own Energy subclass, estimator class or instance to the table; may be repeated",
-    )
+    found.set_defaults(model=[])
+    if models:
+        about = "add your own Energy subclass, estimator class or instance to the table; may be repeated"
+        found.add_argument("--model", action="append", metavar="FILE.py:NAME", help=about)
     return found
 
 

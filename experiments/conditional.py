@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     results = common.Results(args, *(x for pair in data.values() for views in pair for x in views.values()))
     for seed in args.seeds:
         for task, (script, given) in TASKS.items():
-            for name, model in models(given, args.quick).items():
+            for name, model in (models(given, args.quick) | common.user_models(args, seed)).items():
                 fresh = clone(model).set_params(random_state=seed)
                 if isinstance(fresh, mvh.Stack):
                     fresh.set_params(checkpoint=results.file(".checkpoint", data=task, model=name, seed=seed))

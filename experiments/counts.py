@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     path = None if args.quick else common.find_data(args, FILE, how="It holds the counts of Mimitou et al. (2019).")
     results = common.Results(args, *cells(path, 0)[0].values())
     for seed in args.seeds:
-        for name, model in models(seed).items():
+        for name, model in (models(seed) | common.user_models(args, seed, families="multinomial")).items():
             if args.quick and isinstance(model, zoo.RBM):
                 model.set_params(n_hidden=4, epochs=50)
             results.run(functools.partial(measure, model, *cells(path, seed), seed), model=name, seed=seed)

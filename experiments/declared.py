@@ -144,7 +144,7 @@ def against_enumeration(model: Any, train: Tables, test: Tables) -> dict[str, fl
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = common.parse(common.parser("declared", __doc__), argv, seeds=3)
+    args = common.parse(common.parser("declared", __doc__, models=False), argv, seeds=3)
     train, test = mfeat(args, VIEWS)
     all_views = mfeat(args, benchmark.MFEAT)
     pair = [{name: part[name] for name in ("mor", "zer")} for part in (train, test)]

@@ -77,7 +77,7 @@ def judged(chances: np.ndarray, classes: np.ndarray, truth: np.ndarray) -> commo
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = common.parse(common.parser("labels", __doc__), argv, seeds=5)
+    args = common.parse(common.parser("labels", __doc__, models=False), argv, seeds=5)
     if args.quick:
         common.say("The data is generated: three clusters. The figures say nothing about tumours or digits.")
     breast, (train, test) = tumours(args), digits(args)

@@ -98,6 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     results = common.Results(args, *train.values(), *test.values())
     for seed in args.seeds:
         runs = rivals.Runs(results, train, test, measure, seed, args.quick)
+        runs.own(common.user_models(args, seed))
         runs.baselines()
         runs.paper(*paper_models(train["car"].shape[1], args.quick))
         runs.gplvms()

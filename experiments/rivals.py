@@ -55,6 +55,11 @@ class Runs:
         for name, model in models.items():
             self._row("baseline", name, self._fitter("baseline", name, model))
 
+    def own(self, models: Mapping[str, Any]) -> None:
+        """The user's models, from --model."""
+        for name, model in models.items():
+            self._row("yours", name, self._fitter("yours", name, model))
+
     def gplvms(self) -> None:
         """The paper's 200 iterations are their default, so one run serves both recipes."""
         shared, fols = zoo.SharedGPLVM(), zoo.FOLSGPLVM()

@@ -129,7 +129,7 @@ def set_cache(folder: Path | None) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = common.parser("size", __doc__)
+    options = common.parser("size", __doc__, models=False)
     options.add_argument("--all", action="store_true", help="give the harmonium both kinds of data at every size")
     args = common.parse(options, argv)
     if not STATUS.exists():

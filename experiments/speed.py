@@ -136,7 +136,7 @@ def commands(quick: bool) -> dict[str, float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = common.parser("speed", __doc__)
+    options = common.parser("speed", __doc__, models=False)
     options.add_argument("--rounds", type=int, default=7, metavar="N", help="turns for each contender (default: 7)")
     args = common.parse(options, argv)
     results, rows = common.Results(args), 200 if args.quick else 6000

@@ -78,7 +78,8 @@ def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("synthetic", __doc__), argv, seeds=5)
     results = common.Results(args)
     for seed in args.seeds:
-        for (recipe, name), model in models(args.quick).items():
+        own = {("yours", name): model for name, model in common.user_models(args, seed).items()}
+        for (recipe, name), model in (own | models(args.quick)).items():
             results.run(functools.partial(measure, model, seed, args.quick), recipe=recipe, model=name, seed=seed)
     draw(results, list(models(args.quick)), args.seed)
     print(results.summary("recipe", "model"))

@@ -127,7 +127,7 @@ MODELS: dict[str, Callable[[Frames, Frames, int], common.Outcome]] = {
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = common.parser("temporal", __doc__)
+    options = common.parser("temporal", __doc__, models=False)
     options.add_argument("--folds", action="store_true", help="also score each third of the training sequences")
     args = common.parse(options, argv)
     train, test = stand_in(args.seed) if args.quick else load(common.find_data(args, "pose.npz", how=HOW))

@@ -102,7 +102,7 @@ def outcome(model: Any, task: Task, seed: int, quick: bool, checkpoint: Path) ->
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = common.parse(common.parser("variants", __doc__), argv)
+    args = common.parse(common.parser("variants", __doc__, models=False), argv)
     tasks = {make: make(args) for make in MODELS}
     results = common.Results(args, *tasks[tags].train.values(), tasks[digits].train["picture"])
     for seed in args.seeds:

@@ -388,7 +388,9 @@ def _assign_in_canonical_basis(term: LinearFactors, parameters: LinearParameters
         information = (1 / noise) @ loadings[:, shared] ** 2
         covariance = sizes @ sizes.T
         sizes[:, shared] *= information**2 / (1 + information**2)
-        sizes[:, own] = np.linalg.cholesky(covariance - sizes[:, shared] @ sizes[:, shared].T + 1e-8 * np.eye(len(sizes)))
+        sizes[:, own] = np.linalg.cholesky(
+            covariance - sizes[:, shared] @ sizes[:, shared].T + 1e-8 * np.eye(len(sizes))
+        )
     term.assign(parameters._replace(loadings=loadings, sizes=sizes))  # type: ignore[arg-type]
 
 
