@@ -95,6 +95,10 @@ def task_errors(predict: Callable[[Tables, str], np.ndarray], test: Tables) -> d
     return out | {"mean of five": float(np.mean(list(out.values())))}
 
 
+def five_tasks(model: Any, train: Tables, test: Tables) -> dict[str, float]:
+    return task_errors(model.fit(train).predict, test)
+
+
 def gap_errors(filled: Tables, test: Tables, mask: Tables) -> np.ndarray:
     return np.concatenate([(filled[name] - x)[mask[name]] for name, x in test.items()])
 
@@ -164,14 +168,14 @@ def run_mfeat(args: argparse.Namespace, results: common.Results) -> None:
     for seed in args.seeds:
         run(functools.partial(ours_on_mfeat, train, test, labels, seed), model="MultiViewHarmonium", seed=seed)
         for label, model in common.user_models(args, seed).items():
-            run(lambda model=model: task_errors(model.fit(train).predict, test), model=label, seed=seed)
+            run(functools.partial(five_tasks, model, train, test), model=label, seed=seed)
     for name, peer in PEERS.items():
         try:
             run(functools.partial(peer_on_mfeat, peer, train, test, labels, args.seed), model=name, seed=args.seed)
         except ImportError as error:
             common.say(f"Leaving out {name}: {error}. Install the benchmark extra to include it.")
     run(lambda: task_errors(sklearn_ridge(train), test), model="scikit-learn RidgeCV", seed=args.seed)
-    run(lambda: task_errors(zoo.KernelRidgeBaseline().fit(train).predict, test), model="kernel ridge", seed=args.seed)
+    run(functools.partial(five_tasks, zoo.KernelRidgeBaseline(), train, test), model="kernel ridge", seed=args.seed)
 
 
 # Each view from the others

@@ -111,10 +111,6 @@ def fitted(model: Any, train: Tables, test: Tables) -> dict[str, float]:
     return each_from_the_others(model.fit(train).predict, test)
 
 
-def five_tasks(model: Any, train: Tables, test: Tables) -> dict[str, float]:
-    return benchmark.task_errors(model.fit(train).predict, test)
-
-
 def harmonium_on_mfeat(model: Any, train: Tables, test: Tables) -> dict[str, float]:
     start = time.process_time()
     model.fit(train)
@@ -164,8 +160,8 @@ def main(argv: list[str] | None = None) -> None:
         run("harmonium, nonlinear", "declared", seed, fitted, declared(Harmonium), *curved)
         run("harmonium, nonlinear", "ridge", seed, each_from_the_others, ridge(curved[0]), curved[1])
         run("network", "declared", seed, fitted, declared(Networks), *pair)
-        run("terms", "zoo", seed, five_tasks, mvh.zoo.MultiViewHarmonium(random_state=seed), *all_views)
-        run("terms", "declared", seed, five_tasks, mvh.EnergyModel(Factors, random_state=seed), *all_views)
+        run("terms", "zoo", seed, benchmark.five_tasks, mvh.zoo.MultiViewHarmonium(random_state=seed), *all_views)
+        run("terms", "declared", seed, benchmark.five_tasks, mvh.EnergyModel(Factors, random_state=seed), *all_views)
         for name, trainer in trainers.items():
             small = declared(Harmonium, options={"n_shared": 12, "n_private": 0}, trainer=trainer)
             run("enumeration", name, seed, against_enumeration, small, *pair)

@@ -126,7 +126,7 @@ class HarmoniumModel(EnergyModel):
         return needs_linear_factors(self.schema_.blocks) and self._hidden_family() == "gaussian"
 
     def _self_conditioned(self) -> Collection[str]:
-        """A `LinearFactors` term has effects of its own. It is spared the Gaussian views, whose effect is subtracted."""
+        """A `LinearFactors` term has effects of its own, except on Gaussian views, whose effect is subtracted."""
         if not (self._has_linear_factors() and self._accepted({"covariates": None})):
             return ()
         return [name for name, family in self.schema_.blocks.items() if not family.quadratic]

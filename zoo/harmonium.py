@@ -90,7 +90,7 @@ class Harmonium(MultiWingHarmonium):
 
 
 def _suits_mixture(schema: Schema, data: Encoded) -> bool:
-    """Whether a table, with its numbers encoded as Gaussian, is one of records that a continuous mixture can resolve."""
+    """Whether a table, with its numbers encoded as Gaussian, holds records that a continuous mixture can resolve."""
     blocks = schema.blocks
     numeric = [name for name, family in blocks.items() if type(family) is Gaussian]
     discrete = [name for name, family in blocks.items() if isinstance(family, Bernoulli | Categorical)]

@@ -48,7 +48,7 @@ class MultiViewEnergy(Energy):
         if hidden_family == "gaussian" and needs_linear_factors(views) and not (n_prototypes or label):
             self._normalisable = True
             self.hidden = {**self.hidden, SIZE: Gaussian(sum(map(has_size, views.values())))}
-            self.inputs = Blocks(covariates or {})
+            self.inputs: Mapping[str, Family] = Blocks(covariates or {})
             roles: dict[str, Any] = {"shared": self._shared, "private": own_blocks, "size": SIZE}
             self.factors: Any = LinearFactors(views, self.hidden, **roles, covariates=covariates, rngs=rngs)
         elif hidden_family in FACTOR_FAMILIES:

@@ -89,7 +89,9 @@ def compare(args: Namespace) -> None:
         about = about_rows(args, metadata, views, ~held)
         of_test = dependence_arguments(views, held, **dependence)
         dependence = dependence_arguments(views, ~held, **dependence)
-        comparison, fitted = run_comparison(models, *rows.values(), target, test_dependence=of_test, **dependence)
+        comparison, fitted = run_comparison(
+            models, rows["train"], rows["test"], target, test_dependence=of_test, **dependence
+        )
     else:
         rows = {"train": views}
         about = about_rows(args, metadata, views)

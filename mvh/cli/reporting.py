@@ -73,7 +73,8 @@ def read_metadata(args: Namespace, paths: dict[str, str]) -> pd.DataFrame | None
         table = read_cell_table(file)
         table = table.set_index(table.pop(options["id"]).astype(str)) if options.get("id") in table else table
     else:
-        table = read_views({"metadata": args.metadata}, **options | ({"id": False} if args.no_id else {}))["metadata"]
+        options |= {"id": False} if args.no_id else {}
+        table = read_views({"metadata": args.metadata}, **options)["metadata"]
     if args.color and args.color not in table:
         raise ValueError(
             f"{args.metadata} has no column {args.color!r}.{suggest(args.color, table)} It has {listing(table, 20)}."

@@ -116,11 +116,11 @@ def _symbolic(step: Step, operands: list[Any]) -> _Masked | _Table | None:
 
     moved = _moved_axis(step, array.shape, axis)
     if moved is not None:
-        return _Masked(*_apply(step, *arrays), moved, is_unit)
+        return _Masked(_apply(step, *arrays)[0], moved, is_unit)
     if name == "reduce_sum":
-        return _Masked(*_apply(step, *arrays), axis - sum(other < axis for other in params["axes"]))
+        return _Masked(_apply(step, *arrays)[0], axis - sum(other < axis for other in params["axes"]))
     keeps_zeros = name in ("mul", "div") or power(step) or (name in ELEMENTWISE and len(masked) == len(operands))
-    return _Masked(*_apply(step, *arrays), axis) if keeps_zeros else None
+    return _Masked(_apply(step, *arrays)[0], axis) if keeps_zeros else None
 
 
 def _moved_axis(step: Step, shape: tuple[int, ...], axis: int) -> int | None:
@@ -157,4 +157,4 @@ def _dot(step: Step, arrays: list[Array], side: int, axis: int) -> _Masked | _Ta
     # The result's axes are the batch axes, then the other axes of each operand in turn.
     layout = [(side, other) for other in batch[side]]
     layout += [(i, a) for i in (0, 1) for a in range(jnp.ndim(arrays[i])) if a not in (*summed[i], *batch[i])]
-    return _Masked(*_apply(step, *arrays), layout.index((side, axis)))
+    return _Masked(_apply(step, *arrays)[0], layout.index((side, axis)))

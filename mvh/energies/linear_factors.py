@@ -82,8 +82,8 @@ class LinearFactors(nnx.Module):
     """Views of any mix of families, whose columns are generalised linear models of shared and private factors.
 
     It is the whole energy of the blocks that it names, so they need no `Unary` terms, and it is normalisable whatever
-    its parameters. Its initialiser is a variational estimate. An energy that returns this term and nothing else takes no
-    gradient steps, and its posterior is a Gaussian one for each row, which is exact if the views are Gaussian.
+    its parameters. Its initialiser is a variational estimate. An energy that returns this term and nothing else takes
+    no gradient steps, and its posterior is a Gaussian one for each row, which is exact if the views are Gaussian.
 
     Args:
         views: name -> family, for the visible blocks that it models: Gaussian units, counts, or units of finitely
@@ -197,7 +197,7 @@ class LinearFactors(nnx.Module):
         loadings, effects, spreads = [], [], []
         for name in self.views:
             own = self.own[name]
-            own_part = {private[name]: self.to_private[name][...]} if name in private else {}
+            own_part: dict[str | None, Array] = {private[name]: self.to_private[name][...]} if name in private else {}
             loadings.append(padded({self.shared: self.shared_loadings(name), **own_part}))
             bias = _bias(own)[...].reshape(-1, 1)
             effects.append(jnp.hstack([bias, self.effects[name][...]]) if self.covariates else bias)

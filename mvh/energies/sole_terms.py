@@ -46,7 +46,7 @@ def _is_whole(path: tuple, tree: jax.tree_util.PyTreeDef, types: tuple[jax.Shape
     jax.eval_shape(record, types)
     if announced != [set(blocks)]:
         return False
-    return program(lambda energy, s: energy.energy(s)) == program(lambda energy, s: _at(path, energy)(s))
+    return program(lambda energy, s: energy.energy(dict(s))) == program(lambda energy, s: _at(path, energy)(s))
 
 
 def is_whole_penalty(term: Any, energy: Energy) -> bool:

@@ -14,6 +14,7 @@ from mvh.data.containers import Name, Table
 from mvh.data.messages import listing
 from mvh.data.views import Views, is_one_view, named
 from mvh.errors import FitWarning
+from mvh.estimators.checks import warn
 from mvh.families import Categorical
 from mvh.families.ordinal import Ordinal
 from mvh.schema.named_columns import column_names, resolve, separate
@@ -64,7 +65,7 @@ def read(schema: Schema, X: Any, y: Any, ignore: Ignored) -> Input:
         raise ValueError("The views have no rows.")
     tables, notes = schema.match(views, ignore)
     for note in notes:
-        warnings.warn(f"{note} Check the column names.", FitWarning, stacklevel=4)
+        warn(f"{note} Check the column names.")
     return Input(tables, views.shape[0], views.index)
 
 

@@ -106,6 +106,9 @@ class Estimator(TransformerMixin, BaseEstimator):
     _previous: Mapping[str, Any] | None = None
     """During a fit, the attributes that the model had before it."""
 
+    _loadings_: Data | None = None
+    """Each block's loadings, once they have been measured."""
+
     _loading_rows_: Data | None = None
     """Some training rows, which are kept until `loadings` has been measured on them."""
 
@@ -656,11 +659,9 @@ class Estimator(TransformerMixin, BaseEstimator):
             )
         source = read(self.schema_, X, None, [encoding.name])
         if not source.tables:
-            warnings.warn(
+            checks.warn(
                 f"X holds only {encoding.name!r}, the view to predict, whose own values are ignored: every row gets the"
-                " same answer. Pass the other views by name or, to fill this view's missing values, use impute.",
-                FitWarning,
-                stacklevel=3,
+                " same answer. Pass the other views by name or, to fill this view's missing values, use impute."
             )
         return encoding, source
 

@@ -123,7 +123,8 @@ class Adjustment:
         if state is None:
             return None
         effects = {name: Effect(*effect) for name, effect in state["effects"].items()}
-        return cls(**state | {"design": Design(*state["design"]), "effects": effects})
+        fields: dict[str, Any] = state | {"design": Design(*state["design"]), "effects": effects}
+        return cls(**fields)
 
 
 def kept_if_small(streams: Data) -> Data:

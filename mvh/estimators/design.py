@@ -50,20 +50,21 @@ class Design(NamedTuple):
             gaps = unseen = False
             for block, positions in view.positions.items():
                 x = data[block].reshape(len(data[block]), len(positions), -1)
-                gaps |= np.isnan(x[:, view.modelled[positions]]).any()
+                gaps |= bool(np.isnan(x[:, view.modelled[positions]]).any())
                 if x.shape[2] > 1:
-                    unseen |= np.any((x == 1) & (schema.means[block].reshape(x.shape[1:]) == 0))
+                    unseen |= bool(np.any((x == 1) & (schema.means[block].reshape(x.shape[1:]) == 0)))
                 for column, values in _by_column(self.levels[block]):
                     known = x[:, column, 0][~np.isnan(x[:, column, 0])]
                     unseen |= not np.isclose(known[:, None], values).any(axis=1).all()
+            label = view.columns[0] if view.columns is not None and len(view.columns) == 1 else name
             if gaps:
                 checks.warn(
-                    f"The covariate {name!r} has missing values. Those rows get its average effect, so their features"
+                    f"The covariate {label!r} has missing values. Those rows get its average effect, so their features"
                     " are not free of it. Fill them in, or give them a class of their own."
                 )
             if unseen:
                 checks.warn(
-                    f"The covariate {name!r} has a level that no training row had. Its own effect is unknown, so the"
+                    f"The covariate {label!r} has a level that no training row had. Its own effect is unknown, so the"
                     " features of those rows are not free of it. Fit again with some of them."
                 )
 

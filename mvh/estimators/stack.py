@@ -123,7 +123,7 @@ class Stack(Estimator):
         self.covariates = covariates
 
     @property
-    def _takes_levels(self) -> bool:
+    def _takes_levels(self) -> bool:  # type: ignore[override]
         """Whether the bottom layer takes ordinal columns as levels. The zoo's stacks are made of layers that do."""
         layers = vars(self).get("layers")
         return getattr(layers[0], "_takes_levels", True) if isinstance(layers, list | tuple) and layers else True

@@ -35,6 +35,7 @@ class NegativeBinomial(Family):
     discrete = True
     field_bounds = (-math.inf, _LOG_2)
     learned_option = "concentration"
+    concentration: float
 
     def __init__(self, n: int | Sequence[int], *, concentration: float = 2.0) -> None:
         super().__init__(n)

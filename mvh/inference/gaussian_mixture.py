@@ -192,7 +192,8 @@ class GaussianMixtureBlock:
             return energy.naturals(self.plan.emissions, {**self.zero, indicator: value}), family.log_base(value).sum()
 
         if is_one_class(family):
-            return None, *at_each_class(component, family.shape)
+            naturals, log_base = at_each_class(component, family.shape)
+            return None, naturals, log_base
         # The barrier stops the compiler from working out every state ahead of time, which it does very slowly.
         values = states(family, jax.lax.optimization_barrier(jnp.arange(n_states(family) or 0)))
         return values, *jax.vmap(component)(values)

@@ -203,8 +203,8 @@ def _can_be_indicator(model: ModelGraph | BoundEnergy, name: str) -> bool:
 def _plan_around(model: ModelGraph | BoundEnergy, indicator: str | None, *, untie: bool) -> InferencePlan | None:
     """The plan with this mixture indicator, or with none. None if its core would be useless or too large.
 
-    With `untie`, the core must have Gaussian blocks whose precision or coupling depends on the indicator. Otherwise such
-    blocks are left out.
+    With `untie`, the core must have Gaussian blocks whose precision or coupling depends on the indicator. Otherwise
+    such blocks are left out.
     """
     structure = model.structure
     blocks = model.blocks

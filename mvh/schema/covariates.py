@@ -17,12 +17,12 @@ def covariate_names(covariates: Any) -> list[Name]:
     if covariates is None:
         return []
     is_list = isinstance(covariates, Iterable) and not isinstance(covariates, str | Mapping)
-    names = [plain(name) for name in (covariates if is_list else [covariates])]
+    names: list[Any] = [plain(name) for name in (covariates if is_list else [covariates])]
     is_data = np.ndim(covariates) > 1 or hasattr(covariates, "iloc")
     if is_data or not all(isinstance(name, str | int) for name in names):
         raise ValueError(
-            "covariates takes the names of views or columns, such as ['batch', 'age'], and not their values. Pass those in X,"
-            " beside the other views."
+            "covariates takes the names of views or columns, such as ['batch', 'age'], and not their values. Pass those"
+            " in X, beside the other views."
         )
     return names
 

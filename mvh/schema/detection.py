@@ -259,7 +259,8 @@ def _apply_choices(
     """Let the model choose the family of each varying column of the mask `is_open`. `kinds` is changed in place."""
     for i in np.flatnonzero(is_open & ~stats.constant & ~stats.empty):
         moments = {name: getattr(stats, name)[i].item() for name in ("low", "high", "mean", "std", "whole")}
-        column = {"view": table.name, "name": table.column(i), "view_shape": table.shape, "count": int(stats.count[i])}
+        column = {"view": table.name, "name": table.column(i), "view_shape": table.shape}
+        moments["n_observed"] = int(stats.count[i])
         choice = check_request(choose(family=kinds[i], is_ordered=bool(is_ordered[i]), **column, **moments))
         if choice is None or choice == kinds[i]:
             continue
@@ -353,9 +354,9 @@ def _group_columns(
     varying = ~stats.constant & ~stats.empty
     # A column's kind is a family's name, a number of classes, a range of levels, or "" if it belongs to no block.
     kinds = names.copy()
-    for position in np.flatnonzero(names == "categorical"):
+    for position in np.flatnonzero(names == "categorical").tolist():
         kinds[position] = len(stats.classes[position]) if len(stats.classes[position]) > 1 else ""
-    for position in np.flatnonzero(names == "ordinal"):
+    for position in np.flatnonzero(names == "ordinal").tolist():
         group = np.searchsorted(_LEVELS_IN_A_BLOCK, len(levels.get(position, ()))) if len(table.shape) <= 1 else 0
         kinds[position] = f"ordinal {group}" if varying[position] else ""
 

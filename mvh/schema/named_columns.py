@@ -134,10 +134,10 @@ def _split(table: Table, position: int) -> tuple[Table, Table]:
         index = pd.RangeIndex(table.values.shape[0])
         rest = SparseFrame(table.values[:, others], index, table.columns[others], table.attrs or {})
         column = pd.Series(dataclasses.replace(table, rows=range(len(index))).numbers(np.array([position]))[:, 0])
-    placed = {"rows": table.rows, "ids": table.ids}
+    placed: dict[str, Any] = {"rows": table.rows, "ids": table.ids}
     earlier = dict(table.separated) if isinstance(table, Remainder) else {}
     in_whole = np.delete(np.arange(table.width + len(earlier)), list(earlier.values()))[position]
-    fields = vars(as_table(table.name, rest)) | placed | {"attrs": table.attrs}
+    fields: dict[str, Any] = vars(as_table(table.name, rest)) | placed | {"attrs": table.attrs}
     remainder = Remainder(**fields, separated=earlier | {name: int(in_whole)})
     return remainder, Table(**vars(as_table(name, column.rename(label))) | placed)
 

@@ -27,7 +27,7 @@ class Column(NamedTuple):
         is_target: whether it is in the target view.
         is_ordered: whether it is an ordered pandas categorical.
         view_shape: the shape of one row of its view.
-        count: the number of its observed values. This and the next five are meaningful only for numbers.
+        n_observed: the number of its observed values. This and the next five are meaningful only for numbers.
         low: its minimum.
         high: its maximum.
         mean: its mean.
@@ -43,7 +43,7 @@ class Column(NamedTuple):
     is_target: bool
     is_ordered: bool
     view_shape: tuple[int, ...]
-    count: int
+    n_observed: int
     low: float
     high: float
     mean: float
@@ -85,7 +85,7 @@ def _requests(families: Any, views: Views | Mapping[Name, Table]) -> dict[tuple[
     tables = views._tables if isinstance(views, Views) else views
     if not isinstance(families, Mapping):
         return {(name, None): check_request(families) for name in tables}
-    requests = {}
+    requests: dict[Any, Any] = {}
     for key, value in families.items():
         name, position = locate(key, tables, " in families")
         if isinstance(value, Mapping) and position is None:

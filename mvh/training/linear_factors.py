@@ -104,7 +104,7 @@ class VariationalEM:
         """Each predictor's natural variance, in which priors are measured."""
         priors = 0.1 * self.units[:, None] * np.ones(self.free.shape)
         arrays = jax.tree.map(lambda x: np.asarray(x, np.float32), (parameters, np.zeros_like(priors), priors))
-        self.estimate = _Estimate(*arrays, self._chunked(factors), self._chunked(np.zeros_like(values)))
+        self.estimate = _Estimate._make([*arrays, self._chunked(factors), self._chunked(np.zeros_like(values))])
 
     @one_blas_thread()
     def iterate(self, steps: int, held_out: np.ndarray | None = None) -> "VariationalEM":
@@ -278,7 +278,8 @@ def _step(
 
     n = len(free)
     zeros = _Sums(jnp.zeros((n, len(first))), jnp.zeros((n, k + width)), jnp.zeros(len(first)), jnp.zeros((3, n)))
-    sums, (factors, variances) = jax.lax.scan(add_chunk, zeros, (rows, weights, old.factors, old.variances))
+    sums, of_rows = jax.lax.scan(add_chunk, zeros, (rows, weights, old.factors, old.variances))
+    factors, variances = of_rows
     new = _updated_columns(likelihood, old._replace(factors=factors, variances=variances), sums, rows, free, units)
     return _standardised(layout, new, symmetric(sums.moments[None])[0] / weights.sum(), rows, free, mixing, units)
 

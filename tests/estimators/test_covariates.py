@@ -11,7 +11,7 @@ from mvh import zoo
 
 
 def study(n=600, seed=0):
-    """Two factors, a site that is sorted and unequal, and an age. The covariates' effects are larger than the factors'."""
+    """Two factors, a site that is sorted and unequal, and an age. The covariates have the larger effects."""
     rng = np.random.default_rng(seed)
     factors, age = rng.normal(size=(n, 2)), rng.uniform(20, 80, n)
     site = np.repeat(["north", "south", "west"], [n // 2, n // 3, n - n // 2 - n // 3])

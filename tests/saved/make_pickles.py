@@ -1,6 +1,6 @@
 """Store pickles of the installed mvh's models in a new folder: `python -m tests.saved.make_pickles FOLDER`.
 
-Run it with a release, for a folder that the release has none of yet. Never regenerate an existing folder.
+It stores the cases that no folder beside it has. Never regenerate an existing folder.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from sklearn.base import clone
 
 import mvh
 from mvh import zoo
-from tests.saved.answers import N_ROWS, answer, raw_views, training_views
+from tests.saved.answers import N_ROWS, answer, training_views
 from tests.saved.own_energy import Wings
 
 BRIEFLY = {"epochs": 150, "learning_rate": 0.02}
@@ -39,7 +39,23 @@ def cases():
     image = np.hstack([a, b, a, b, a, b, a])[:, :16].reshape(N_ROWS, 4, 4)
     layer = mvh.EnergyModel(zoo.MultiViewHarmonium.Energy, options={"n_shared": 1, "n_private": 1}, epochs=0)
     filters = {"n_filters": 1, "filter_size": 2, "stride": 2, "n_shared": 2}
+    records = {"a": a, "b": b.assign(s=b["s"].round(), kind=kinds)}
     return {
+        "continuous-mixture": (zoo.ContinuousMixture(2, n_points=16, layers=[4], **BRIEFLY), records, EXACT),
+        "structure-adapting-harmonium": (zoo.StructureAdaptingHarmonium(3), plain, EXACT),
+        "boosted-trees-baseline": (zoo.BoostedTreesBaseline(), plain, WITH_STD),
+        "logistic-baseline": (zoo.LogisticBaseline(), records, WITH_STD),
+        "named-columns": (
+            zoo.MultiViewHarmonium(**FACTORS, families={"s": "ordinal", "t": "lognormal"}),
+            records,
+            ("mean", "std", "features"),
+        ),
+        "negative-binomial": (
+            zoo.MultiViewHarmonium(**FACTORS, families={"b": "negative_binomial"}),
+            {"a": a, "b": counts**2},
+            MEANS,
+        ),
+        "covariates": (zoo.MultiViewHarmonium(**FACTORS, covariates=["r"]), plain, EXACT),
         "multi-view-harmonium": (zoo.MultiViewHarmonium(**FACTORS), plain, EXACT),
         "multi-wing-harmonium": (zoo.MultiWingHarmonium(2, hidden_family="gaussian"), plain, EXACT),
         "harmonium": (zoo.Harmonium(2, hidden_family="gaussian"), plain, EXACT),
@@ -118,22 +134,12 @@ def store_model(folder, name, model, views, questions):
 
 
 def main(folder):
+    stored = {name for path in folder.parent.glob("pickles-*/expected.json") for name in json.loads(path.read_text())}
+    new = {name: case for name, case in cases().items() if name not in stored}
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        records = [f"{json.dumps(name)}: {json.dumps(store_model(folder, name, *c))}" for name, c in cases().items()]
-        views = {name: mvh.Views(raw) for name, raw in raw_views().items()}
-        views["chosen rows"] = views["frames"][[2, 0]]
-        raw_views()["frames"]["partial"].rename_axis("id").to_csv("partial.csv")
-        views["file"] = mvh.read_views({"partial": "partial.csv"})
+        records = [f"{json.dumps(name)}: {json.dumps(store_model(folder, name, *c))}" for name, c in new.items()]
     (folder / "expected.json").write_text("{\n" + ",\n".join(records) + "\n}\n")
-    (folder / "views.pickle").write_bytes(pickle.dumps(views))
-    trainers = [
-        mvh.CD(2),
-        mvh.PCD(3, chains=7),
-        mvh.ParallelTempering(temperatures=4),
-        mvh.MultiPrediction(sweeps=5, likelihood=mvh.PCD()),
-    ]
-    (folder / "trainers.pickle").write_bytes(pickle.dumps(trainers))
 
 
 if __name__ == "__main__":

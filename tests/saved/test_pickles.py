@@ -17,19 +17,20 @@ from mvh.estimators.settings import NotSaved
 from tests.saved.answers import answer, raw_views, training_views
 from tests.saved.own_energy import Wings
 
-FOLDER = Path(__file__).parent / "pickles-1"
-RECORDS = json.loads((FOLDER / "expected.json").read_text())
+FOLDERS = sorted(Path(__file__).parent.glob("pickles-*"))
+PATHS = {path.stem: path for folder in FOLDERS for path in folder.glob("*.pickle")}
+RECORDS = {name: x for folder in FOLDERS for name, x in json.loads((folder / "expected.json").read_text()).items()}
 NEVER_READ = {"temporal-harmonium": {"_log_z"}}
 """Attributes that loading a file sets, and that a fit has never set because the model has no use for them."""
 
 
 def opened(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    return pickle.loads(PATHS[name].read_bytes())
 
 
 def fitted_states(name):
     """The model as its fit left it, and after use if that added to its state."""
-    return [opened(f"{name}.{stage}") for stage in ("fitted", "used") if (FOLDER / f"{name}.{stage}.pickle").exists()]
+    return [opened(f"{name}.{stage}") for stage in ("fitted", "used") if f"{name}.{stage}" in PATHS]
 
 
 def assert_answers(model, expected):

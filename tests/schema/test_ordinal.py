@@ -57,8 +57,8 @@ def test_ordinal_columns_are_predicted_in_the_callers_terms(model):
     truth = new["answers"]
     assert model.families_["answers"] == "ordinal" and mean["grade"].dtype == truth["grade"].dtype
     assert np.mean(mean["grade"] == truth["grade"]) > 0.55 and std["grade"].isna().all()
-    for name in "rating", "debt":
-        assert np.sqrt(np.mean((mean[name] - truth[name]) ** 2)) < 0.8 * truth[name].std()
+    for name, share in ("rating", 0.8), ("debt", 0.9):  # Six classes can't reach into the debts' long tail.
+        assert np.sqrt(np.mean((mean[name] - truth[name]) ** 2)) < share * truth[name].std()
     assert mean["rating"].between(1, 5).all() and mean["debt"].min() >= 0
     p = model.predict_proba({"x": new["x"]}, "answers")
     np.testing.assert_allclose(p["rating"] @ p["rating"].columns.to_numpy(float), mean["rating"], atol=1e-6)
@@ -94,7 +94,7 @@ def test_new_values_are_accepted_and_levels_are_stored(model, tmp_path):
     new["answers"] = new["answers"].assign(rating=[2.5, 0, 9], debt=[-1, 1e-3, 1e6])
     assert np.isfinite(model.score_samples(new)).all() and model.score_samples(new).idxmin() == 2
     model.save(tmp_path / "m.mvh")
-    for copy in mvh.load(tmp_path / "m.mvh", energy=[Classes, TakesLevels]), pickle.loads(pickle.dumps(model)):
+    for copy in mvh.load(tmp_path / "m.mvh", energy=Classes), pickle.loads(pickle.dumps(model)):
         pd.testing.assert_series_equal(copy.score_samples(new), model.score_samples(new))
 
 

@@ -13,7 +13,7 @@ CONCENTRATIONS = np.geomspace(1, 12, 40)
 
 
 def cells(n=500, seed=0):
-    """Two assays with three factors in common, very unequal depths, and a batch that is sorted and changes each gene."""
+    """Two assays with three factors in common, very unequal depths, and a sorted batch that changes each gene."""
     rng = np.random.default_rng(seed)
     factors, depth, batch = rng.normal(size=(n, 3)), rng.normal(size=(n, 1)), np.arange(n) >= 0.7 * n
     views, rates = {"batch": np.where(batch, "late", "early")}, {}

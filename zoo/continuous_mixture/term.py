@@ -84,7 +84,9 @@ class NetworkMixture(Mixture):
         private = {} if private is None else private
         _check_roles(views, hidden, shared, private)
         latent = {name: hidden[name] for name in (shared, *private.values())}
-        super().__init__(views, latent | ({indicator: hidden[indicator]} if indicator in hidden else hidden), indicator)
+        super().__init__(
+            views, latent | dict({indicator: hidden[indicator]} if indicator in hidden else hidden), indicator
+        )
         if layers is None:
             layers = (64,) if sum(math.prod(family.unit_shape) for family in views.values()) <= 32 else (128, 128)
         if not isinstance(layers, Sequence):
@@ -102,7 +104,8 @@ class NetworkMixture(Mixture):
         n_private = {name: hidden[block].size for name, block in private.items()}
         heads = [(widths[-1] + n_private.get(name, 0), _n_outputs(family)) for name, family in views.items()]
         draws = iter(_normal_draws(rngs.params(), (*shapes, *heads)))
-        self.weights, self.biases = nnx.List(), nnx.List()
+        self.weights: nnx.List[nnx.Param] = nnx.List()
+        self.biases: nnx.List[nnx.Param] = nnx.List()
         for draw in itertools.islice(draws, len(shapes)):
             self.weights.append(nnx.Param(draw[1:] / math.sqrt(len(draw) - 1)))
             self.biases.append(nnx.Param(0.3 * draw[0]))

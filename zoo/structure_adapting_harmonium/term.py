@@ -132,7 +132,7 @@ def select(term: SwitchedFactors, data: Encoded) -> Selected:
     noise = found.noise * scale**2
     spreads = np.where(is_gaussian, noise, dense.parameters.spreads if dense else 1)
     root = np.linalg.cholesky(found.size_covariance)
-    parameters: Any = LinearParameters(found.loadings * scale[:, None], root, effects, spreads)
+    parameters: Any = LinearParameters._make([found.loadings * scale[:, None], root, effects, spreads])
     if dense:  # The Gaussian observations were only stand-ins, so the loadings that were kept are estimated again.
         factors = np.hstack([padded(found.factors, most), np.linalg.solve(root, found.sizes.T).T])
         refit = VariationalEM(term, data, (_padded(parameters, most), factors)).iterate(_STEPS_AFTER)
