@@ -49,6 +49,8 @@ nav:
       - tutorials/leukaemia.md
       - tutorials/defining-a-model.md
   - How-to:
+      - how-to/factors.md
+      - how-to/columns.md
       - how-to/labels.md
       - how-to/time-series.md
       - how-to/evaluation.md
