@@ -119,7 +119,7 @@ def test_the_zoo_imports_only_mvh_and_its_extension_interface():
 
 def test_the_engine_names_no_model():
     """Docstrings may give examples. Code may not, but for the tables of names and the command line's defaults."""
-    models = {*mvh.zoo.__all__, "factors", "windows", "prototype", "PROTOTYPE", "FactorMixture"}
+    models = {*mvh.zoo.__all__, "windows", "prototype", "PROTOTYPE", "FactorMixture"}
     for path in (path for package in ORDER[: ORDER.index("datasets")] for path in sources(f"mvh/{package}")):
         words = {
             node.attr for node in nodes(path) if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
@@ -127,6 +127,7 @@ def test_the_engine_names_no_model():
         words |= {node.value for node in nodes(path) if isinstance(node, ast.Constant)}
         words |= {name.rpartition(".")[2] for name in reached(path)}
         assert path.name == "registry.py" or not words & models, path
+        assert not re.search(r"energy_?\.factors|attr\(.*\"factors\"", path.read_text("utf-8")), path
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from flax import nnx
 
 from mvh import Family
-from mvh.extend import LinearFactors
 from mvh.zoo.continuous_mixture import NetworkMixture
 from mvh.zoo.factor_mixture import FactorMixture
 from mvh.zoo.structure_adapting_harmonium import SwitchedFactors
 
-__all__ = ["FactorMixture", "GaussianCoupling", "LinearFactors", "NetworkMixture", "SwitchedFactors"]
+__all__ = ["FactorMixture", "GaussianCoupling", "NetworkMixture", "SwitchedFactors"]
 
 
 class GaussianCoupling(FactorMixture):

@@ -16,6 +16,8 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 import mvh
+from mvh.estimators.devices import on_devices
+from mvh.inference.placement import row_sharding
 from mvh.training import loop
 from mvh.training.loop import take_steps
 from tests.training.helpers import KEY, DataEnergy, Squares, Wings
@@ -90,8 +92,18 @@ def check_a_model(folder):
     (folder / "pickle").write_bytes(pickle.dumps(model))
 
 
+def check_prediction():
+    rows = RNG.normal(size=(300, 2)) @ RNG.normal(size=(2, 6)) + RNG.normal(size=(300, 6))
+    gaps = {"x": np.where(RNG.random(rows.shape) < 0.2, np.nan, rows)}
+    model = mvh.zoo.Harmonium(2, hidden_family="gaussian").fit({"x": rows})
+    one = model.impute(gaps)["x"]
+    assert_allclose(model.set_params(devices=4).impute(gaps)["x"], one, atol=1e-4)
+    assert len(row_sharding(on_devices(model.energy_, model.devices)).device_set) == 4
+
+
 def main(folder):
     check_chains_and_batches()
     check_fewer_rows_than_devices_sharded_data_and_divergence()
     check_gibbs()
+    check_prediction()
     check_a_model(Path(folder))

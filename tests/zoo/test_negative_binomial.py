@@ -62,7 +62,7 @@ def test_one_assay_is_predicted_from_the_other_with_honest_intervals(fitted, tmp
 class Declared(mvh.Energy):
     def __init__(self, views, *, rngs):
         self.visible, self.hidden = views, {"z": mvh.Gaussian(4), "depth": mvh.Gaussian(2)}
-        self.term = zoo.terms.LinearFactors(views, self.hidden, shared="z", size="depth", rngs=rngs)
+        self.term = mvh.extend.LinearFactors(views, self.hidden, shared="z", size="depth", rngs=rngs)
 
     def energy(self, s):
         return self.term(s)
