@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import mvh
 from mvh import datasets, evaluation, zoo
 
-HOW = "Prepare corel5k.npz; or put your own pictures in a folder named photos, and their tags beside it in tags.txt."
+HOW = "For your own pictures, give --data a folder that holds a folder named photos, and their tags in tags.txt."
 TRAINING_SHARE = 2000 / 3044
 """The paper's."""
 

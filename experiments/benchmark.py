@@ -25,7 +25,6 @@ from sklearn.metrics import normalized_mutual_info_score
 
 from mvh import zoo
 
-HOW = "docs/reference/datasets.md lists the files and their sources."
 MFEAT = ("fou", "fac", "kar", "pix", "zer", "mor")
 TASKS = ((["pix"], "fou"), (["fou"], "pix"), (["zer"], "pix"), (["mor"], "pix"), (["fou", "zer", "mor"], "pix"))
 FACTORS = 20
@@ -161,7 +160,7 @@ def run_mfeat(args: argparse.Namespace, results: common.Results) -> None:
     if args.quick:
         views, labels = factor_data(80, dict.fromkeys(MFEAT, 3), np.ones(2), 0), np.arange(80) % 3
     else:
-        found = np.load(common.find_data(args, "mfeat.npz", how=HOW))
+        found = np.load(common.find_data(args, "mfeat.npz"))
         views, labels = {name: found[name] for name in MFEAT}, found["label"]
     (train, test), labels = standardised(*quarter(views, 3)), labels[3::4]
     run = functools.partial(results.run, data="mfeat")
@@ -186,30 +185,30 @@ def other_data(args: argparse.Namespace, seed: int) -> Iterator[tuple[str, Table
     if args.quick:
         yield "generated", *quarter(factor_data(60, {"a": 30, "b": 8}, np.ones(2), seed), 3), None
         return
-    found = np.load(common.find_data(args, "breast_tcga.npz", how=HOW))
+    found = np.load(common.find_data(args, "breast_tcga.npz"))
     yield (
         "breast_tcga",
         *quarter({name: found[f"train_{name}"] for name in ("mirna", "mrna", "protein")}, 3 + seed),
         None,
     )
-    paths = {name: common.find_data(args, f"cll/cll_{name}.csv", how=HOW) for name in ("drugs", "mutations")}
+    paths = {name: common.find_data(args, f"cll/cll_{name}.csv") for name in ("drugs", "mutations")}
     yield "CLL", *quarter({n: pd.read_csv(path, index_col=0).T.to_numpy() for n, path in paths.items()}, 3 + seed), None
-    found = np.load(common.find_data(args, "pose.npz", how=HOW))
+    found = np.load(common.find_data(args, "pose.npz"))
     train, test = ({name: found[f"{part}_{name}"] for name in ("silhouette", "pose")} for part in ("train", "test"))
     yield "pose", train, test, None
-    found = np.load(common.find_data(args, "mfeat.npz", how=HOW))
+    found = np.load(common.find_data(args, "mfeat.npz"))
     yield "mfeat, all views", *quarter({name: found[name] for name in MFEAT}, 3 + seed), None
-    found = np.load(common.find_data(args, "brca_jive.npz", how=HOW))
+    found = np.load(common.find_data(args, "brca_jive.npz"))
     yield "brca_jive", *quarter({name: found[name] for name in ("expression", "methylation", "mirna")}, 3 + seed), None
-    found = np.load(common.find_data(args, "nutrimouse.npz", how=HOW))
+    found = np.load(common.find_data(args, "nutrimouse.npz"))
     yield "nutrimouse", *quarter({name: found[name] for name in ("gene", "lipid")}, 3 + seed), None
-    found = np.load(common.find_data(args, "emotions.npz", how=HOW))
+    found = np.load(common.find_data(args, "emotions.npz"))
     train, test = ({name: found[f"{part}_{name}"] for name in "xy"} for part in ("train", "test"))
     yield "emotions", train, test, None
-    found = np.load(common.find_data(args, "multi_target.npz", how=HOW))
+    found = np.load(common.find_data(args, "multi_target.npz"))
     for name in ("enb", "wq", "atp1d", "oes10", "jura"):
         yield name, *quarter({view: found[f"{name}_{view}"] for view in "xy"}, 3 + seed), None
-    found = np.load(common.find_data(args, "citeseq.npz", how=HOW))
+    found = np.load(common.find_data(args, "citeseq.npz"))
     yield "citeseq", *quarter({name: found[name] for name in ("rna", "adt", "hto")}, 3 + seed), "poisson"
     for name, strengths in (("few factors", np.ones(6)), ("many factors", np.arange(1, 101) ** -0.6)):
         views = factor_data(650, {"a": 1000, "b": 400, "c": 100}, strengths, 100 + seed)

@@ -15,8 +15,6 @@ from sklearn.metrics import log_loss
 
 from mvh import zoo
 
-HOW = "docs/reference/datasets.md lists the files and their sources."
-
 
 def tables(args: argparse.Namespace) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
     """Name, complete numeric columns, and class columns."""
@@ -24,16 +22,16 @@ def tables(args: argparse.Namespace) -> Iterator[tuple[str, pd.DataFrame, pd.Dat
         numbers = np.random.default_rng(0).normal(size=(120, 4))
         yield "generated", pd.DataFrame(numbers[:, 1:]), pd.DataFrame(numbers[:, :3].argmax(axis=1))
         return
-    credit = pd.read_csv(common.find_data(args, "credit.csv", how=HOW), index_col=0).dropna()
+    credit = pd.read_csv(common.find_data(args, "credit.csv"), index_col=0).dropna()
     yield "credit", credit.select_dtypes("number"), credit.select_dtypes(exclude="number")
-    bfi = pd.read_csv(common.find_data(args, "bfi.csv", how=HOW), index_col=0).dropna()
+    bfi = pd.read_csv(common.find_data(args, "bfi.csv"), index_col=0).dropna()
     yield "bfi", bfi.drop(columns=["gender", "education"]), bfi[["gender", "education"]]
-    found = np.load(common.find_data(args, "emotions.npz", how=HOW))
+    found = np.load(common.find_data(args, "emotions.npz"))
     x, y = (pd.DataFrame(np.r_[found[f"train_{part}"], found[f"test_{part}"]]) for part in "xy")
     yield "emotions", x, y
-    found = np.load(common.find_data(args, "mfeat.npz", how=HOW))
+    found = np.load(common.find_data(args, "mfeat.npz"))
     yield "mfeat", pd.DataFrame(np.c_[found["zer"], found["mor"]]), pd.DataFrame(found["label"])
-    found = np.load(common.find_data(args, "breast_tcga.npz", how=HOW))
+    found = np.load(common.find_data(args, "breast_tcga.npz"))
     x, y = (pd.DataFrame(np.r_[found[f"train_{part}"], found[f"test_{part}"]]) for part in ("mrna", "subtype"))
     yield "breast_tcga", x, y
 

@@ -37,7 +37,7 @@ def parser(name: str, description: str | None, *, models: bool = True) -> argpar
         f"{name}.py", description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     found.add_argument("--quick", action="store_true", help="tiny models on generated data, to check that it runs")
-    found.add_argument("--data", type=Path, metavar="DIR", help="the folder of data sets (default: $MVH_DATA)")
+    found.add_argument("--data", type=Path, metavar="DIR", help="read the data from this folder, and download nothing")
     found.add_argument("--out", type=Path, metavar="DIR", help=f"where to write (default: results/{name})")
     found.add_argument("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
     found.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run")
@@ -60,7 +60,6 @@ def parse(options: argparse.ArgumentParser, argv: list[str] | None = None, *, se
         options.error(f"--only must be a regular expression: {error}")
     args.seeds = range(args.seed, args.seed + (args.seeds or (1 if args.quick else seeds)))
     args.out = args.out or Path("results", Path(options.prog).stem + "-quick" * args.quick)
-    args.data = args.data or (Path(folder) if (folder := os.environ.get("MVH_DATA")) else None)
     try:
         user_models(args, args.seed)
     except UnusableModel as error:
@@ -134,12 +133,22 @@ def stop(message: str) -> NoReturn:
 
 
 def find_data(args: argparse.Namespace, *patterns: str, how: str = "") -> Path:
-    """The first path in the data folder that matches a pattern. If there is none, say `how` to get one, and exit."""
-    for pattern in patterns if args.data else ():
-        for path in sorted(args.data.expanduser().glob(pattern)):
+    """The first path that matches a pattern, in --data or else in $MVH_DATA.
+
+    The first pattern is a file of `mvh.datasets.fetch`, such as "mfeat.npz" or "cll/metadata.txt". Without --data, it
+    is downloaded if nothing matches. `how` tells the user of other ways to supply the data.
+    """
+    folder = args.data or os.environ.get("MVH_DATA")
+    for pattern in patterns if folder else ():
+        for path in sorted(Path(folder or "").expanduser().glob(pattern)):
             return path
-    where = f"{str(args.data)!r} has no {' or '.join(patterns)}" if args.data else "No data folder was given"
-    stop(f"{where}. {how} Name the folder with --data or MVH_DATA; see docs/reference/datasets.md. --quick needs none.")
+    if args.data:
+        stop(f"{str(args.data)!r} has no {' or '.join(patterns)}. Leave out --data to download it. {how}".rstrip())
+    name, *inside = Path(patterns[0]).parts
+    try:
+        return mvh.datasets.fetch(Path(name).stem).joinpath(*inside)
+    except (OSError, ValueError, ImportError) as error:
+        stop(f"{error}\n--quick needs no data. {how}".rstrip())
 
 
 def commit() -> str:

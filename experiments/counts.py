@@ -63,7 +63,7 @@ def measure(model: Any, train: Counts, test: Counts, seed: int) -> dict[str, flo
 
 def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("counts", __doc__), argv, seeds=3)
-    path = None if args.quick else common.find_data(args, FILE, how="It holds the counts of Mimitou et al. (2019).")
+    path = None if args.quick else common.find_data(args, FILE)
     results = common.Results(args, *cells(path, 0)[0].values())
     for seed in args.seeds:
         for name, model in (models(seed) | common.user_models(args, seed, families="multinomial")).items():

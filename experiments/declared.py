@@ -86,7 +86,7 @@ def mfeat(args: argparse.Namespace, names: tuple[str, ...]) -> tuple[Tables, Tab
     if args.quick:
         views = benchmark.factor_data(80, dict.fromkeys(names, 3), np.ones(2), 0)
     else:
-        found = np.load(common.find_data(args, "mfeat.npz", how=benchmark.HOW))
+        found = np.load(common.find_data(args, "mfeat.npz"))
         views = {name: found[name] for name in names}
     return benchmark.standardised(*benchmark.quarter(views, 3))
 

@@ -20,7 +20,6 @@ from mvh import zoo
 
 Labelled = tuple[mvh.Views, np.ndarray]
 
-HOW = "docs/reference/datasets.md lists the files and their sources."
 LABELS_OF_EACH_CLASS = 5
 
 
@@ -35,7 +34,7 @@ def tumours(args: argparse.Namespace) -> tuple[Labelled, Labelled]:
     if args.quick:
         views, labels = clusters(90, ("mirna", "mrna", "protein"))
         return (views[:60], labels[:60]), (mvh.Views({n: views[n][60:] for n in ("mirna", "mrna")}), labels[60:])
-    with np.load(common.find_data(args, "breast_tcga.npz", how=HOW)) as file:
+    with np.load(common.find_data(args, "breast_tcga.npz")) as file:
         train = mvh.Views({name: file[f"train_{name}"] for name in ("mirna", "mrna", "protein")})
         test = mvh.Views({name: file[f"test_{name}"] for name in ("mirna", "mrna")})
         return (train, file["train_subtype"]), (test, file["test_subtype"])
@@ -46,7 +45,7 @@ def digits(args: argparse.Namespace) -> tuple[Labelled, Labelled]:
     if args.quick:
         views, labels = clusters(120, ("fou", "pix"))
     else:
-        with np.load(common.find_data(args, "mfeat.npz", how=HOW)) as file:
+        with np.load(common.find_data(args, "mfeat.npz")) as file:
             views = mvh.Views({name: file[name] for name in ("fou", "fac", "kar", "pix", "zer", "mor")})
             labels = file["label"].astype(int)
     test = np.arange(len(labels)) % 4 == 3

@@ -49,8 +49,7 @@ def measure(train: np.ndarray, test: np.ndarray, seed: int, quick: bool) -> dict
 
 def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("likelihood", __doc__, models=False), argv, seeds=3)
-    how = "It holds the binary density-estimation sets of Larochelle and Murray (2011)."
-    data = splits(None if args.quick else common.find_data(args, FILE, how=how).parent, args.quick)
+    data = splits(None if args.quick else common.find_data(args, FILE).parent, args.quick)
     results = common.Results(args, *(x for pair in data.values() for x in pair))
     for seed in args.seeds:
         for name, (train, test) in data.items():

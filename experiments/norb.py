@@ -18,7 +18,7 @@ from mvh import datasets, evaluation, zoo
 
 PICTURES = 10
 HOW = (
-    "Download the dat, cat and info files of smallNORB's training split from"
+    "For the paper's own toys, give --data the dat, cat and info files of smallNORB's training split from"
     " https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/ and keep their names."
 )
 

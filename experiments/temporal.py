@@ -16,7 +16,6 @@ from sklearn.preprocessing import StandardScaler
 
 from mvh import zoo
 
-HOW = "It holds the silhouettes and poses of Agarwal and Triggs (2004)."
 VIEWS = ("silhouette", "pose")
 HORIZONS = (1, 5, 10, 20)
 LAGS, LONG_LAGS = 2, 15
@@ -130,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     options = common.parser("temporal", __doc__, models=False)
     options.add_argument("--folds", action="store_true", help="also score each third of the training sequences")
     args = common.parse(options, argv)
-    train, test = stand_in(args.seed) if args.quick else load(common.find_data(args, "pose.npz", how=HOW))
+    train, test = stand_in(args.seed) if args.quick else load(common.find_data(args, "pose.npz"))
     results, splits = common.Results(args, train["pose"], test["pose"]), {"test": (train, test)}
     for fold in range(3 * args.folds):
         held = train["sequence"] % 3 == fold

@@ -79,7 +79,7 @@ def digits(args: argparse.Namespace) -> Task:
     if args.quick:
         pictures, labels = (part[:200] for part in load_digits(return_X_y=True))
     else:
-        with np.load(common.find_data(args, "mfeat.npz", how=benchmark.HOW)) as file:
+        with np.load(common.find_data(args, "mfeat.npz")) as file:
             pictures, labels = file["pix"].astype(float), file["label"]
     views = {"picture": pictures.reshape(-1, *(8, 8) if args.quick else (16, 15)), "digit": labels.astype(str)}
     return Task(*benchmark.quarter(views, 3), accuracy, "digit")

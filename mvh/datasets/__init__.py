@@ -1,8 +1,9 @@
-"""Example data sets, and features of photos and tags."""
+"""Example data sets, public ones to download, and features of photos and tags."""
 
 from mvh._lazy import lazy_getattr
 
 _HOMES = {
+    "fetch": "download",
     "make_synthetic": "synthetic",
     "load_digit_halves": "digits",
     "load_smallnorb": "smallnorb",

@@ -71,7 +71,11 @@ def test_results_resume_and_record_divergence(script, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("name", "advice"), [("norb", "cs.nyu.edu"), ("annotation", "tags.txt")])
-def test_without_data_it_says_what_to_get(script, tmp_path, capsys, name, advice):
+def test_without_data_it_says_what_to_get(script, tmp_path, capsys, monkeypatch, name, advice):
+    def offline(name):
+        raise OSError("The download failed.")
+
+    monkeypatch.setattr(mvh.datasets, "fetch", offline)
     for arguments in [], ["--data", str(tmp_path)]:
         with pytest.raises(SystemExit, match="2"):
             script(name).main([*arguments, "--out", str(tmp_path / "out")])
@@ -116,3 +120,11 @@ def test_a_signal_counts_only_in_its_own_unit(script):
     match, swapped = script("synthetic").match, -signals[:, [1, 0, 2]]
     assert np.allclose(match(swapped, ["shared_0", "shared_1", "shared_2"], signals)[1], -1)
     assert (np.abs(match(swapped, ["shared_0", "private_x_0", "private_y_0"], signals)[1][:2]) < 0.2).all()
+
+
+def test_the_paper_page_has_a_users_model_and_the_published_figures(script, tmp_path):
+    (tmp_path / "mine.py").write_text("from mvh import zoo\nmine = zoo.CCA(3)\n")
+    only = r"mine|baseline random"
+    script("paper").main(["--quick", "--out", str(tmp_path), "--only", only, "--model", f"{tmp_path}/mine.py:mine"])
+    page = (tmp_path / "paper.html").read_text()
+    assert page.count("<th>mine [") == page.count("data:image/png") == 3 and "<td>.5205</td>" in page
