@@ -51,8 +51,8 @@ EXPERIMENTS = (
     Experiment(
         annotation,
         "Image annotation",
-        "Tags from colours. The paper's measure is curve_area. Its photos were not available, and had 59 tags, where Corel5k"
-        " has 260, so only the order of the models compares.",
+        "Tags from colours. The paper's measure is curve_area. Its photos were not available, and had 59 tags, where"
+        " Corel5k has 260, so only the order of the models compares.",
         "precision_recall.png",
         _by_depth("RDBN", ".0565", ".0598", ".0620")
         | _by_depth("MWH", ".0251")
