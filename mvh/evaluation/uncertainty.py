@@ -58,7 +58,7 @@ def jackknife_margin(pseudo_values: np.ndarray) -> float:
     """The half-width of a t interval for a difference, from its jackknife pseudo-values.
 
     Two classifiers may disagree on only a few rows, and the spread of so few understates the uncertainty. So the
-    variance counts one more typical disagreement in each direction. Five rows to none is then a tie and six is not,
+    variance counts three more typical disagreements. Five rows to none is then a tie and six is not,
     as in the exact sign test. The margin is infinite if a single part decides whether the metric is defined.
     """
     n = len(pseudo_values)
@@ -66,7 +66,7 @@ def jackknife_margin(pseudo_values: np.ndarray) -> float:
         return np.inf
     sizes = np.abs(pseudo_values)
     typical = np.median(sizes[sizes >= 0.2 * sizes.max()])
-    return _t_margin(pseudo_values.var(ddof=1) / n + 2 * (typical / n) ** 2, n - 1)
+    return _t_margin(pseudo_values.var(ddof=1) / n + 3 * (typical / n) ** 2, n - 1)
 
 
 def fold_margin(differences: np.ndarray, test_to_train: float) -> float:

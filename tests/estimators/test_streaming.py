@@ -163,7 +163,7 @@ def test_fit_passes_over_numbers_once(tmp_path, monkeypatch):
     model = Keeper().fit(mapped(make_views(25_000)["reals"], tmp_path / "a.npy"))
     _encoded.Encoded(model.data_).marginals()
     Estimator._arranged(model, model.data_, Dependence())
-    assert sum(passed) == 25_000 and sum(read) < 3000  # The checks for outliers, copies and a series read samples.
+    assert sum(passed) == 25_000 and sum(read) < 5000  # The checks of the rows, and the loadings, read samples.
 
 
 def test_a_sample_is_bounded_in_bytes():

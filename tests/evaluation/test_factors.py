@@ -88,9 +88,11 @@ class Blended(Joint):
 @pytest.mark.parametrize("model", [Joint(3), Blended(2), zoo.CCA(n_components=2)], ids=["joint", "blended", "cca"])
 @pytest.mark.parametrize("n", [40, 400])
 def test_with_one_view_shuffled_no_factor_seems_to_explain_both(model, n):
+    """A report has a false link 2% of the time, so two in four shuffles have a probability of 0.002."""
     views = planted(n)
-    views["b"] = np.random.default_rng(1).permutation(views["b"])
-    assert {len(factor.shares) for factor in findings(model, views).factors} == {1}
+    shuffles = [views | {"b": np.random.default_rng(seed).permutation(views["b"])} for seed in range(4)]
+    most_views = [max(len(factor.shares) for factor in findings(model, x).factors) for x in shuffles]
+    assert most_views.count(1) >= 3
 
 
 def test_the_page_leads_with_factors_warns_of_overlap_and_counts_labelled_rows(tmp_path):

@@ -9,7 +9,7 @@ from jax import Array
 
 from mvh import Categorical, Energy, EnergyModel, Family, Gaussian
 from mvh.extend import Column, Encoded, ModelSpec, State, positive_integer
-from mvh.zoo.continuous_mixture.term import NetworkMixture
+from mvh.zoo.continuous_mixture.term import FEW_COLUMNS, NetworkMixture
 from mvh.zoo.factor_mixture.energy import PROTOTYPE
 
 MOST_POINTS = 2**14
@@ -125,6 +125,7 @@ def usual_dimension(views: Mapping[str, Family]) -> int:
 
 
 def usual_points(views: Mapping[str, Family], n_rows: int) -> int:
-    """The default number of points: a power of two, about four for each row, while their parameters fit in 64 MiB."""
+    """The default number of points: a power of two, several for each row, while their parameters fit in 64 MiB."""
     affordable = 2**24 / sum(family.size for family in views.values())
-    return 2 ** int(math.log2(min(max(min(4 * n_rows, affordable), 256), MOST_POINTS)))
+    per_row = 16 if n_columns(views) > FEW_COLUMNS else 4
+    return 2 ** int(math.log2(min(max(min(per_row * n_rows, affordable), 256), MOST_POINTS)))

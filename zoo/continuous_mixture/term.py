@@ -24,6 +24,8 @@ from scipy.stats import qmc
 from mvh import Family, Gaussian, Ordinal
 from mvh.extend import Mixture, positive_integer
 
+FEW_COLUMNS = 32
+"""A table with more columns than this gets a larger network and more points."""
 _EDGE = 1e-4
 """How near a point's quantile may come to 0 or 1."""
 _PADDING = -30.0
@@ -49,7 +51,7 @@ class NetworkMixture(Mixture):
         private: view -> a block like `shared`, for further coordinates of the point that act linearly on that view
             alone. Several views may name one block.
         layers: the widths of the network's hidden layers. By default one of 64, or two of 128 beyond 32 columns.
-        n_sampled: the number of points in a training step.
+        n_sampled: the number of points in a training step. By default 512, or 1,024 beyond 32 columns.
         rngs: the source of the initial weights.
 
     Raises:
@@ -78,7 +80,7 @@ class NetworkMixture(Mixture):
         indicator: str,
         private: Mapping[str, str] | None = None,
         layers: Sequence[int] | None = None,
-        n_sampled: int = 512,
+        n_sampled: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         private = {} if private is None else private
@@ -87,8 +89,11 @@ class NetworkMixture(Mixture):
         super().__init__(
             views, latent | dict({indicator: hidden[indicator]} if indicator in hidden else hidden), indicator
         )
+        is_wide = sum(math.prod(family.unit_shape) for family in views.values()) > FEW_COLUMNS
         if layers is None:
-            layers = (64,) if sum(math.prod(family.unit_shape) for family in views.values()) <= 32 else (128, 128)
+            layers = (128, 128) if is_wide else (64,)
+        if n_sampled is None:
+            n_sampled = 1024 if is_wide else 512
         if not isinstance(layers, Sequence):
             raise ValueError(f"layers must list the width of each hidden layer, such as (64, 64); got {layers!r}.")
         widths = [hidden[shared].size, *(positive_integer(width, "A width in layers") for width in layers)]
