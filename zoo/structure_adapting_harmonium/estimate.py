@@ -67,7 +67,7 @@ def estimate(
         tables: the views.
         covariates: (rows, covariates), centred, with no missing values.
         most: the largest number of factors.
-        min_share: the share of some view's variance that a factor must explain.
+        min_share: the least sum of a factor's shares of the views' variances.
         row_weight: how many independent rows each row counts as.
     """
     fit = _Fit(tables, covariates, row_weight)
@@ -215,7 +215,7 @@ class _Fit:
         spread = rows @ np.log(np.einsum("pkk->pk", np.linalg.inv(self.covariances))[:, :k])
         costs = self.row_weight * (spread + self.n * (np.diag(self.moments)[:k] - 1)) / 2
         is_supported = (self.gains > costs) & shares.any(axis=0)
-        strengths = np.where(is_supported, shares.max(axis=0), shares.max(axis=0) - 1)
+        strengths = np.where(is_supported, shares.sum(axis=0), shares.sum(axis=0) - len(shares))
         surplus = max(np.sum(strengths < min_share), k - most)
         if not surplus:
             return False

@@ -55,7 +55,7 @@ class StructureAdaptingHarmonium(EnergyModel):
 
     Args:
         n_factors: the most factors to keep. By default 15.
-        min_share: the share of some view's variance that a factor must explain to be kept.
+        min_share: a factor is kept if its shares of the views' variances add up to this.
 
     The other arguments are those of `mvh.EnergyModel`.
 

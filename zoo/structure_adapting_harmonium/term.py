@@ -44,7 +44,7 @@ class SwitchedFactors(LinearFactors):
         shared: the vector of Gaussian units that are the factors.
         size: a block of one Gaussian unit for each view of counts, for the rows' size factors.
         covariates: name -> family, for inputs of the energy that have a linear effect on every predictor.
-        min_share: the share of some view's variance that a factor must explain to be kept.
+        min_share: a factor is kept if its shares of the views' variances add up to this.
         rngs: the source of the small random initial loadings.
     """
 
