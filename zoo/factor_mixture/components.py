@@ -52,17 +52,18 @@ class Components:
         return shrunk
 
 
-def principal_components(tables: Sequence[np.ndarray]) -> Components:
+def principal_components(tables: Sequence[np.ndarray], most: int = MAX_COMPONENTS_IN_ALL) -> Components:
     """Run a principal component analysis of each view.
 
     Args:
         tables: for each view, (rows, columns), centred and with no missing values.
+        most: the most components of all the views together.
 
     Returns:
-        As many components of each as `MAX_COMPONENTS` and `MAX_COMPONENTS_IN_ALL` allow.
+        As many components of each as `MAX_COMPONENTS` and `most` allow.
     """
     limit = MAX_COMPONENTS
-    while limit > 1 and sum(min(*table.shape, limit) for table in tables) > MAX_COMPONENTS_IN_ALL:
+    while limit > 1 and sum(min(*table.shape, limit) for table in tables) > most:
         limit -= 1
     axes = [_leading_axes(table, min(*table.shape, limit)) for table in tables]
     scores = np.hstack([table @ own for table, own in zip(tables, axes, strict=True)])

@@ -38,6 +38,8 @@ NEIGHBOURS = (4, 8, 16, 32, 64)
 DIMENSIONS = (4, 10, 64)
 RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
+MAX_SEARCHED_COMPONENTS = 450
+"""The search sees only this many principal components of all the views, since its cost is their number cubed."""
 MAX_VIEWS_TO_WEIGHT = 12
 """With more views than this, their cross-view weights are not tuned."""
 TOLERANCE = 0.0005
@@ -113,7 +115,8 @@ class Fold:
         train = [np.nan_to_num(table[~held]) for table in tables]
         means = [table.mean(axis=0) for table in train]
         test = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
-        self.components = principal_components([table - mean for table, mean in zip(train, means, strict=True)])
+        centred = [table - mean for table, mean in zip(train, means, strict=True)]
+        self.components = principal_components(centred, MAX_SEARCHED_COMPONENTS)
         self.scores = self.components.project(test).astype(np.float32)
         self.observed_fraction = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
         self.outside_squares = [
