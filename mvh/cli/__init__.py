@@ -18,6 +18,8 @@ from mvh.errors import DivergenceError
 
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
 """Exceptions that mean a mistake in the command or its files, as opposed to a failure of mvh."""
+_CACHE_BYTES = 64 * 2**20
+"""The size limit of the compilation cache. JAX scans the whole folder to add an entry, so entries must be few."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -98,5 +100,7 @@ def _cache_compilations() -> None:
     except (OSError, RuntimeError):  # There is no home folder, or it is read-only.
         return
     if os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        # Not "jax", where 0.1.0 wrote: JAX can't evict entries that were written without a size limit.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
