@@ -1,24 +1,28 @@
 """Check every model of the zoo on JAX's default device against the CPU. It needs no data.
 
 Each model is fitted on both. The device's model is then loaded on the CPU, so that the two backends also answer from
-the same parameters. On a machine without an accelerator both are the CPU. docs/how-to/devices.md has the results.
+the same parameters. On a machine without an accelerator both are the CPU. Last, training steps and Gibbs sweeps are
+timed as in speed.py, beside the rivals that run on the same device. docs/how-to/devices.md has the results.
 """
 
 import functools
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 import common
 import jax
 import numpy as np
+import speed
 
 import mvh
 from mvh import zoo
 
 TRAINED = {"epochs": 40, "learning_rate": 0.01}
 DRAWS, ROWS_TO_SCORE = 400, 4
+ON_THE_DEVICE = ("mvh, CD", "mvh", "five products in JAX", "JAX", "PyTorch")
 
 
 def models() -> dict[str, Any]:
@@ -95,14 +99,27 @@ def check(model: Any, rows: int, seed: int) -> dict[str, float]:
     return figures
 
 
+def milliseconds(gibbs: bool, rows: int, columns: int, hidden: int, duration: float) -> dict[str, float]:
+    """The time of an RBM's Gibbs sweep or training step, by each contender that runs on the default device."""
+    entrants = speed.sweeps(columns, hidden, slow=False) if gibbs else speed.rbm(rows, columns, hidden)
+    chosen = {name: entrant for name, entrant in entrants.items() if name in ON_THE_DEVICE}
+    with warnings.catch_warnings(action="ignore", category=mvh.FitWarning):  # The data is noise.
+        return speed.race(chosen, 1 if gibbs else rows // speed.BATCH, rounds=3, duration=duration)
+
+
 def main(argv: list[str] | None = None) -> None:
     args = common.parse(common.parser("accelerator", __doc__), argv)
     results = common.Results(args)
     common.say(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     chosen = {"Harmonium": zoo.Harmonium(2)} if args.quick else models()
     for name, model in (chosen | common.user_models(args, args.seed)).items():
-        results.run(functools.partial(check, model, 60 if args.quick else 500, args.seed), model=name)
-    print(results.table.pivot(index="model", columns="metric", values="value").to_string(float_format="{:.3g}".format))
+        results.run(functools.partial(check, model, 60 if args.quick else 500, args.seed), part="check", model=name)
+    size, duration = ((200, 8, 4), 0.01) if args.quick else ((6000, 784, 500), 0.4)
+    for name, gibbs in (("training step", False), ("Gibbs sweep", True)):
+        results.run(functools.partial(milliseconds, gibbs, *size, duration), part="milliseconds", model=name)
+    for part, rows in results.table.groupby("part") if len(results.table) else ():
+        table = rows.pivot(index="model", columns="metric", values="value").rename_axis(index=None, columns=part)
+        print(table.to_string(float_format="{:.3g}".format, na_rep=""), end="\n\n")
 
 
 if __name__ == "__main__":

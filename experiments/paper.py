@@ -87,9 +87,7 @@ def main(argv: list[str] | None = None) -> None:
         experiment.script.main([*shared, f"--out={folder}"])
         sections.append(section(experiment, folder))
     title = "Kang and Choi (2011), repeated"
-    style = (
-        "body{font-family:sans-serif;max-width:60em;margin:auto} img{width:100%} td,th{padding:0 .6em}"
-    )
+    style = "body{font-family:sans-serif;max-width:60em;margin:auto} img{width:100%} td,th{padding:0 .6em}"
     caution = "<p><b>This is a quick run on generated data. It says nothing about the paper.</b></p>" * args.quick
     page = args.out.expanduser() / "paper.html"
     head = f'<!doctype html><meta charset="utf-8"><title>{title}</title><style>{style}</style>'

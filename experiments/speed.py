@@ -74,6 +74,7 @@ def rbm(rows: int, columns: int, hidden: int) -> Entrants:
         "mvh, CD": lambda: fitting(mvh.zoo.RBM(hidden), {"x": x}, mvh.CD()),
         "mvh, PCD": lambda: fitting(mvh.zoo.RBM(hidden), {"x": x}, mvh.PCD()),
         "five products": lambda: rivals.numpy_products(x, hidden),
+        "five products in JAX": lambda: rivals.jax_products(x, hidden),
         "PyTorch": lambda: rivals.pytorch(x, hidden),
         "JAX": lambda: plain("threefry2x32"),
         "JAX, Philox": lambda: plain("philox4x32"),
@@ -107,7 +108,7 @@ def sweeps(columns: int, hidden: int, slow: bool) -> Entrants:
         return lambda steps: jax.block_until_ready(mvh.gibbs(key, energy, state, steps=steps))
 
     entrants = {"mvh": lambda: ours("threefry2x32"), "mvh, Philox key": lambda: ours("philox4x32")}
-    entrants["THRML"] = lambda: rivals.thrml(w, BATCH)
+    entrants |= {"PyTorch": lambda: rivals.pytorch_gibbs(w, BATCH), "THRML": lambda: rivals.thrml(w, BATCH)}
     return entrants | ({"NumPyro": lambda: rivals.numpyro_gibbs(w, BATCH)} if slow else {})
 
 

@@ -36,6 +36,32 @@ def numpy_products(x: np.ndarray, hidden: int) -> Job:
     return run
 
 
+def jax_products(x: np.ndarray, hidden: int) -> Job:
+    """The same five products on JAX's default device. Each step feeds the next, so that the compiler drops none."""
+
+    def step(_: jax.Array, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        w, v = carried
+        h = v @ w
+        v2 = h @ w.T
+        return jnp.clip(v.T @ h - v2.T @ (v2 @ w), -0.01, 0.01), v
+
+    loop = jax.jit(lambda steps, start: jax.lax.fori_loop(0, steps, step, start))
+    start = jax.device_put((_weights(x.shape[1], hidden), x[:BATCH]))
+    return lambda epochs: jax.block_until_ready(loop(epochs * len(x) // BATCH, start))
+
+
+def _in_torch(*arrays: np.ndarray) -> list[Any]:
+    """Float32 tensors, which are on the GPU if JAX is, and multiply at JAX's default precision there."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return [torch.tensor(x, device="cuda" if jax.default_backend() == "gpu" else "cpu").float() for x in arrays]
+
+
+def _torch_draw(p: Any) -> Any:
+    return p.new_empty(p.shape).uniform_().lt_(p)
+
+
 def scikit_learn(x: np.ndarray, hidden: int) -> Job:
     return lambda epochs: BernoulliRBM(hidden, learning_rate=RATE, batch_size=BATCH, n_iter=epochs).fit(x)
 
@@ -44,16 +70,13 @@ def pytorch(x: np.ndarray, hidden: int) -> Job:
     """CD-1 with no autograd, fused products and updates in place."""
     import torch
 
-    data, w = torch.from_numpy(x), torch.from_numpy(_weights(x.shape[1], hidden))
-    a, b, rate = torch.zeros(x.shape[1]), torch.zeros(hidden), RATE / BATCH
-
-    def draw(p: Any) -> Any:
-        return torch.rand_like(p).lt_(p)
+    data, w, a, b = _in_torch(x, _weights(x.shape[1], hidden), np.zeros(x.shape[1]), np.zeros(hidden))
+    rate, draw = RATE / BATCH, _torch_draw
 
     def run(epochs: int) -> None:
         with torch.no_grad():
             for _ in range(epochs):
-                for rows in torch.randperm(len(data)).split(BATCH):
+                for rows in torch.randperm(len(data), device=data.device).split(BATCH):
                     v = data[rows]
                     h = torch.addmm(b, v, w).sigmoid_()
                     v2 = draw(torch.addmm(a, draw(h), w.T).sigmoid_())
@@ -61,6 +84,20 @@ def pytorch(x: np.ndarray, hidden: int) -> Job:
                     w.addmm_(v.T, h, alpha=rate).addmm_(v2.T, h2, alpha=-rate)
                     a.add_((v - v2).sum(0), alpha=rate)
                     b.add_((h - h2).sum(0), alpha=rate)
+        b.sum().item()  # This waits for the device.
+
+    return run
+
+
+def pytorch_gibbs(couplings: np.ndarray, chains: int) -> Job:
+    """Block-Gibbs sweeps of an RBM with these couplings."""
+    w, start = _in_torch(couplings, np.zeros((chains, len(couplings))))
+
+    def run(sweeps: int) -> float:
+        v = start
+        for _ in range(sweeps):
+            v = _torch_draw((_torch_draw((v @ w).sigmoid_()) @ w.T).sigmoid_())
+        return v.sum().item()
 
     return run
 

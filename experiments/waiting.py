@@ -46,9 +46,9 @@ def first_answer(seed: int, model: str = "default", **shape: int) -> dict[str, f
     jax.config.update("jax_enable_compilation_cache", False)
     spans: list[tuple[float, float]] = []
 
-    def record(event: str, start: float, end: float, **_: Any) -> None:
+    def record(event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):
-            spans.append((start, end))
+            spans.append((start_time, end_time))
 
     jax.monitoring.register_event_time_span_listener(record)
     views, start = generated(**shape), time.perf_counter()
