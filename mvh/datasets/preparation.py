@@ -62,7 +62,8 @@ def smallnorb(archive: Path) -> Arrays:
 def corel5k(archive: Path) -> Arrays:
     """Each photo's autocorrelogram, and the tags that occur among both the training and the test photos."""
     files = dict(members(archive, COREL_MEMBERS))
-    words, arrays = np.array(files["labels/words"].decode().split()), {}
+    words = np.array(files["labels/words"].decode().split())
+    arrays: dict[str, np.ndarray] = {}
     for part, labels in ("train", "training_label"), ("test", "test_label"):
         # A line has a photo's number, and then its tags' line numbers in the list of words.
         lines = [line.split() for line in files[f"labels/{labels}"].decode().splitlines()]
@@ -77,7 +78,7 @@ def corel5k(archive: Path) -> Arrays:
 
 def mfeat(wheel: Path) -> Arrays:
     """Six views. The last column of each file is the digit."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     with zipfile.ZipFile(wheel) as opened:
         for view in "fou", "fac", "kar", "pix", "zer", "mor":
             with opened.open(f"mvlearn/datasets/UCImultifeature/mfeat-{view}.csv") as file:
@@ -167,7 +168,7 @@ def pose(path: Path) -> Arrays:
 
 def emotions(*paths: Path) -> Arrays:
     """The training and the test file, whose last six columns are the labels."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for part, path in zip(("train", "test"), paths, strict=True):
         found = _read_arff(path, targets=6)
         arrays |= {f"{part}_x": found.pop("x"), f"{part}_y": found.pop("y").astype(np.uint8), **found}

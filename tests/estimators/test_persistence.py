@@ -180,7 +180,7 @@ def test_the_file_is_ordinary_and_alone(saved):
     assert stat.S_IMODE(saved.stat().st_mode) == stat.S_IMODE(reference.stat().st_mode)
     assert sorted(os.listdir(saved.parent)) == ["model.mvh", "reference"]
     with safetensors.safe_open(saved, "numpy") as file:
-        assert json.loads(file.metadata()["mvh"])["format"] == 1
+        assert json.loads(file.metadata()["mvh"])["format"] == 2
 
 
 def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):

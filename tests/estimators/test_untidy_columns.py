@@ -78,7 +78,7 @@ def test_raw_counts_get_a_note_unless_their_family_was_chosen():
     rng = np.random.default_rng(0)
     counts = rng.poisson(rng.lognormal(size=(200, 1)) * rng.gamma(1, 5, 30))
     (note,) = zoo.MeanBaseline().fit({"rna": counts}).notes_
-    assert "sequencing depth" in note and "families={'rna': 'multinomial'}" in note
+    assert "sequencing depth" in note and "families={'rna': 'negative_binomial'}" in note
     assert zoo.MeanBaseline(families="gaussian").fit({"rna": counts}).notes_ == []
 
 

@@ -36,3 +36,11 @@ def test_the_shrunk_gaussian_is_a_regression(benchmark_script):
     a = rng.normal(size=(5000, 2))
     model = benchmark_script.peers.ShrunkGaussian({"a": a, "b": a @ [[1.0], [-2.0]] + rng.normal(size=(5000, 1))}, 0, 0)
     assert_allclose(model.predict({"a": np.eye(2), "b": np.full((2, 1), np.nan)})["b"], [[1], [-2]], atol=0.06)
+
+
+def test_the_untidy_parts_beat_chance(benchmark_script, tmp_path):
+    only = "^(generated table boosted|reap_pbmc|cite_mosaic PCA|cite_mosaic, absent antibodies ridge)"
+    benchmark_script.main(["--quick", "--out", str(tmp_path), "--only", only])
+    values = pd.read_csv(tmp_path / "results.csv").set_index("metric")["value"]
+    assert values["correlation"].min() > 0.3 and values["cell type accuracy"] > 0.9
+    assert values["classes, error rate"] < 0.5

@@ -1,4 +1,4 @@
-"""The experiments on class columns, on declared energies and on devices, at the size of --quick."""
+"""The experiments on class columns, declared energies, factors, waiting and devices, at the size of --quick."""
 
 import importlib
 from pathlib import Path
@@ -24,3 +24,14 @@ def test_the_default_device_agrees_with_the_cpu(monkeypatch, tmp_path):
 
 def test_a_declared_energy_predicts_what_enumeration_gives(monkeypatch, tmp_path):
     assert quick_run("declared", monkeypatch, tmp_path, "--only", "enumeration")["largest gap"] < 1e-3
+
+
+def test_planted_factors_are_counted_and_matched(monkeypatch, tmp_path):
+    found = quick_run("factors", monkeypatch, tmp_path, "--only", "^StructureAdaptingHarmonium 0 planted")
+    assert found["surplus factors"] == found["shared factors when shuffled"] == 0
+    assert found["worst correlation"] > 0.9
+
+
+def test_compilation_is_part_of_the_wait(monkeypatch, tmp_path):
+    found = quick_run("waiting", monkeypatch, tmp_path)
+    assert 0 < found["compiling"] < found["wall seconds"]

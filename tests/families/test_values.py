@@ -24,7 +24,7 @@ from tests.families.helpers import TABLE, every_family
 
 
 def test_the_table_covers_every_family():
-    with_own_files = {DoubleReLU, Multinomial, FAMILIES["ordinal"], Spin}
+    with_own_files = {DoubleReLU, Multinomial, FAMILIES["negative_binomial"], FAMILIES["ordinal"], Spin}
     assert {type(row[0]) for row in TABLE} | with_own_files == set(FAMILIES.values())
 
 
