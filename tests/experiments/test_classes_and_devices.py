@@ -35,3 +35,8 @@ def test_planted_factors_are_counted_and_matched(monkeypatch, tmp_path):
 def test_compilation_is_part_of_the_wait(monkeypatch, tmp_path):
     found = quick_run("waiting", monkeypatch, tmp_path)
     assert 0 < found["compiling"] < found["wall seconds"]
+
+
+def test_depth_is_measured_as_shares_of_variance(monkeypatch, tmp_path):
+    found = quick_run("depth", monkeypatch, tmp_path, "--only", "smallNORB")
+    assert len(found) == 4 and found.max() <= 1 and found["view, by kernel ridge"] > 0
