@@ -9,6 +9,7 @@ from typing import Any
 
 import common
 import numpy as np
+import optax
 import rivals
 from matplotlib.figure import Figure
 from sklearn.base import clone
@@ -63,17 +64,23 @@ def blobs(n: int) -> mvh.Views:
     return mvh.Views({name: image + rng.normal(0, 0.02, image.shape) for name, image in clean.items()})
 
 
+def warmed_up(rate: float) -> optax.GradientTransformation:
+    """SGD whose rate rises from 0 over 120 steps. At the full rate from the start, about half of all seeds diverge."""
+    return optax.sgd(optax.linear_schedule(0, rate, 120))
+
+
 def paper_models(pixels: int, quick: bool) -> tuple[zoo.RDBN, dict[str, zoo.DeepMultiWingHarmonium]]:
     """The paper's deepest RDBN, and its MWH for each number of layers, counting the visible one."""
     shared, private = (8, 2) if quick else (800, 200)
     families = ("noisy_relu", "bernoulli", "bernoulli")[: 2 if quick else 3]
     recipe = rivals.paper_recipe(0.001, 2 if quick else 200, mvh.Gaussian(pixels, learn_variance=False))
+    recipe |= {"optimizer": warmed_up(0.001), "learning_rate": None}
     wings = {
         f"{depth + 1}-layer MWH": zoo.DeepMultiWingHarmonium(shared + private, hidden_family=families[:depth], **recipe)
         for depth in range(1, len(families) + 1)
     }
     # At the paper's rate this one diverges.
-    wings["2-layer MWH at half rate"] = clone(wings["2-layer MWH"]).set_params(learning_rate=0.0005)
+    wings["2-layer MWH at half rate"] = clone(wings["2-layer MWH"]).set_params(optimizer=warmed_up(0.0005))
     return zoo.RDBN(shared, private, hidden_family=families, **recipe), wings
 
 
