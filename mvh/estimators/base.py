@@ -49,7 +49,7 @@ from mvh.schema import limits, results
 from mvh.schema.covariates import covariate_names, with_covariates
 from mvh.schema.encoding import Encoding
 from mvh.schema.named_columns import locate, rejoin
-from mvh.schema.outliers import out_of_range_warning, outlier_warnings
+from mvh.schema.outliers import out_of_range_warning, outlier_warnings, runaway_warning
 from mvh.schema.requests import Column
 from mvh.schema.row_order import Dependence, arrange_rows, read_dependence
 from mvh.schema.schema import Ignored, Schema, in_memory, learn_schema
@@ -730,6 +730,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         """
         variance = variance or any(view.needs_variances for view in views)
         blocks = tuple(block for view in views for block in view.blocks)
+        first_row, runaway = 0, None
         for data in self._parts(source):
             inferred = self._infer(data, blocks, bool(variance))
             if variance and any(inferred[block][1] is None for block in blocks):
@@ -741,6 +742,9 @@ class Estimator(TransformerMixin, BaseEstimator):
                 means[block] = self._finite(np.where(missing, inferred[block][0], 0))
                 if variance:
                     variances[block] = self._finite(np.where(missing, inferred[block][1], 0))
+            if not runaway and (runaway := runaway_warning(self.schema_, data, means, first_row)):
+                checks.warn(runaway)
+            first_row += n_rows(data)
             yield means, variances
 
     def _expected(

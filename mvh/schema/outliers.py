@@ -1,4 +1,4 @@
-"""Warnings about extreme values, in the training rows and in new rows.
+"""Warnings about extreme values, in the training rows, in new rows and in predictions.
 
 Only continuous columns are checked. The usual cause is a row in other units, or a code such as 99999 for "missing".
 """
@@ -53,12 +53,7 @@ def out_of_range_warning(view: Encoding, table: Table, data: Data, first_row: in
         data: a chunk of those rows, encoded.
         first_row: the index in `table` at which the chunk starts.
     """
-    if view.limits is None:
-        return None
-    for block in (block for block, family in view.blocks.items() if not family.discrete):
-        values = data[block].reshape(len(data[block]), -1)
-        low, high = view.limits[:, view.positions[block]]
-        far = (values < low) | (values > high)
+    for block, values, far in _beyond_limits(view, data):
         if far.any():
             row, unit = np.argwhere(far)[0]
             position = view.positions[block][unit]
@@ -72,6 +67,40 @@ def out_of_range_warning(view: Encoding, table: Table, data: Data, first_row: in
                 " row are extrapolated. Check its units, or use NaN if it is missing."
             )
     return None
+
+
+def runaway_warning(schema: Schema, data: Data, means: Data, first_row: int) -> str | None:
+    """Return a warning about the first row whose values are ordinary and whose prediction is far out of range, or None.
+
+    Args:
+        schema: the model's schema.
+        data: a chunk of new rows, encoded.
+        means: the predictions of some blocks for those rows. Only entries that are missing from `data` count.
+        first_row: the index among all the new rows at which the chunk starts.
+    """
+    views = schema.views.values()
+    predicted = {block: np.where(np.isnan(data[block]), mean, np.nan) for block, mean in means.items()}
+    for view in views:
+        for block, _, far in _beyond_limits(view, predicted):
+            if not (far := far & view.modelled[view.positions[block]]).any():
+                continue
+            extrapolated = np.any([out.any(axis=1) for one in views for *_, out in _beyond_limits(one, data)], axis=0)
+            if len(rows := np.flatnonzero(far.any(axis=1) & ~extrapolated)):
+                return (
+                    f"The prediction of view {view.name!r} for row {first_row + rows[0]} is far outside the range of"
+                    " the training rows. If the model samples or iterates, its chains may have run away: use fewer"
+                    " sweeps, or fit it again with bounded hidden units, such as 'bernoulli'. Otherwise check that row."
+                )
+    return None
+
+
+def _beyond_limits(view: Encoding, data: Data) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield each continuous block of the view in `data`, its values as (rows, units), and which are out of range."""
+    for block, family in view.blocks.items():
+        if view.limits is not None and block in data and not family.discrete:
+            values = data[block].reshape(len(data[block]), -1)
+            low, high = view.limits[:, view.positions[block]]
+            yield block, values, (values < low) | (values > high)
 
 
 def _outlying_rows(block: np.ndarray) -> tuple[np.ndarray, int, float]:

@@ -119,3 +119,19 @@ def test_a_target_of_whole_amounts_still_gets_plain_folds():
     assert is_classifier(zoo.RidgeBaseline(target="y")) and not is_classifier(zoo.RidgeBaseline())
     assert not is_classifier(zoo.RidgeBaseline(target="y", families={"y": "gaussian"}))
     assert not is_classifier(zoo.RidgeBaseline(target="y").fit(a, prices))
+
+
+def test_a_runaway_prediction_for_an_ordinary_row_is_reported():
+    class Runaway(zoo.MeanBaseline):
+        def _infer(self, data, blocks, variance):
+            return {"b": (np.where(data["a"][:, :1] > 1, 100.0, 0.0) * np.ones_like(data["b"]), None)}
+
+    a, b = linked(200)
+    model, new = Runaway().fit({"a": a, "b": b}), np.zeros((4, a.shape[1]))
+    model.predict({"a": new}, "b")
+    new[2, 0] = a[:, 0].max()
+    with pytest.warns(mvh.FitWarning, match="prediction of view 'b' for row 2 is far outside"):
+        model.predict({"a": new}, "b")
+    new[2, 0] = 1e4
+    with pytest.warns(mvh.FitWarning, match="Check its units"):  # This names the cause, so it is the only warning.
+        model.predict({"a": new}, "b")
