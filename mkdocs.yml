@@ -2,7 +2,7 @@ site_name: mvh
 site_description: Multi-view learning with energy-based models, in JAX
 site_dir: build/site
 use_directory_urls: false
-exclude_docs: "*.py\n__pycache__/"
+exclude_docs: "*.py\n*.toml\n__pycache__/"
 hooks: [docs/generate.py]
 watch: [README.md, mvh, zoo]
 

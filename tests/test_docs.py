@@ -70,6 +70,13 @@ def test_the_readme_agrees_with_the_results_page():
     assert re.findall(r"\d*\.\d+", headlines) == [result(*source) for source in sources]
 
 
+def test_the_result_tables_are_those_of_the_recorded_runs():
+    page = RESULTS.read_text("utf-8")
+    blanked = re.sub(r"(<!-- table: \S+ -->\n\n)(?:\|.*\n)+", r"\1", page)
+    assert blanked != page
+    assert runpy.run_path(str(ROOT / "docs" / "tables.py"))["filled"](blanked) == page
+
+
 def test_no_other_page_quotes_a_score():
     """Scores are written without a leading zero, and settings with one."""
     quoted = {page.name: re.findall(r"(?<![\w.])\.\d{2,}", prose(page)) for page in PAGES[1:] if page != RESULTS}
