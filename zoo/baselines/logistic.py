@@ -15,7 +15,7 @@ from mvh.zoo.baselines.per_column import PerColumnBaseline, class_probabilities
 from mvh.zoo.baselines.ridge import RidgeBaseline
 
 _PRIOR_VARIANCES = np.logspace(-4, 3, 15)
-"""Of a weight, for standardised inputs. This is scikit-learn's `C`."""
+"""Of a weight, for standardised inputs. This is the inverse of the L2 penalty."""
 _HELD_OUT_UNITS = 2000
 _PATIENCE = 2
 
@@ -66,7 +66,7 @@ class _Logistic:
         # The penalty keeps the weights finite, so an iterate that stops short is only penalised a little more.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             self.prior_variance = _cross_validated(x, labels, units)
-            self.regression = LogisticRegression(C=self.prior_variance, max_iter=300).fit(x, labels)
+            self.regression = _fit(LogisticRegression(max_iter=300), x, labels, self.prior_variance)
         self.classes_ = self.regression.classes_
 
     def predict_proba(self, x: np.ndarray) -> np.ndarray:
@@ -74,6 +74,11 @@ class _Logistic:
 
     def _standardised(self, x: np.ndarray) -> np.ndarray:
         return fill((x - self.mean) / self.scale, 0.0)
+
+
+def _fit(regression: LogisticRegression, x: np.ndarray, labels: np.ndarray, prior_variance: float) -> Any:
+    """Weighting every row divides the penalty, whose own argument has different names in scikit-learn's versions."""
+    return regression.fit(x, labels, sample_weight=np.full(len(x), prior_variance))
 
 
 def _cross_validated(x: np.ndarray, labels: np.ndarray, units: np.ndarray) -> float:
@@ -84,7 +89,7 @@ def _cross_validated(x: np.ndarray, labels: np.ndarray, units: np.ndarray) -> fl
     for prior_variance in _PRIOR_VARIANCES:
         loss = 0.0
         for held, regression in zip(folds, regressions, strict=True):
-            regression.set_params(C=prior_variance).fit(x[~held], labels[~held])
+            _fit(regression, x[~held], labels[~held], prior_variance)
             probabilities = class_probabilities(regression, x[held], labels.max() + 1, np.sum(~held))
             loss -= np.log(probabilities[np.arange(held.sum()), labels[held]]).sum()
         losses.append(loss)

@@ -37,6 +37,11 @@ class PerColumnBaseline(PerTaskBaseline):
     _affordable_work: ClassVar[float]
     """The most rows times input columns times predicted columns for which the model is a default in comparisons."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out scikit-learn's models, whose pickles are tied to its version. They are refitted on demand."""
+        state = super().__getstate__()
+        return state | {"_cache": {}} if "_cache" in state else state
+
     @abc.abstractmethod
     def _classifier(self, x: np.ndarray, labels: np.ndarray, units: np.ndarray) -> Any:
         """Fit a classifier with scikit-learn's `classes_` and `predict_proba`, which takes missing values.

@@ -61,7 +61,8 @@ def _restore_categories(frame: pd.DataFrame, from_pandas: dict[str, Any]) -> pd.
         name = column["name"]
         if column["pandas_type"] == "categorical" and name in frame.columns and frame[name].dtype.kind in "iuf":
             ordered = bool((column["metadata"] or {}).get("ordered"))
-            frame[name] = pd.Categorical(frame[name].convert_dtypes().astype(object), ordered=ordered)
+            labels = pd.Categorical(frame[name].convert_dtypes().astype(object), ordered=ordered)
+            frame[name] = labels.rename_categories(labels.categories.infer_objects())
     return frame
 
 

@@ -125,4 +125,4 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
         raise
     archive = io.BytesIO()
     book.save(archive)
-    path.write_bytes(archive.getbuffer())
+    path.write_bytes(archive.getvalue())

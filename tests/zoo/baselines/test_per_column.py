@@ -2,6 +2,8 @@
 
 import pickle
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,11 +33,21 @@ def test_trees_are_those_of_scikit_learn():
     np.testing.assert_allclose(model.predict({"a": test[:, :2]}, "b")[:, 0], peer.predict(test[:, :2]), atol=1e-4)
 
 
+@pytest.mark.parametrize("cls", [zoo.BoostedTreesBaseline, zoo.LogisticBaseline])
+def test_a_used_model_pickles_without_scikit_learns_models(cls):
+    train = table(100)
+    model = cls(target="kind", random_state=0).fit(train[["x", "y"]], train["kind"])
+    probabilities = model.predict_proba(train[["x", "y"]])
+    stored = pickle.dumps(model)
+    assert b"sklearn" not in stored
+    np.testing.assert_array_equal(pickle.loads(stored).predict_proba(train[["x", "y"]]), probabilities)
+
+
 def test_logistic_regression_is_near_the_best_penalty():
     train, test = table(300), table(1000, 1)
     x, new = (part[["x", "y"]].to_numpy() for part in (train, test))
     model = zoo.LogisticBaseline(target="kind", random_state=0).fit(x, train["kind"].to_numpy())
-    peers = [LogisticRegression(C=c).fit(x, train["kind"]) for c in (0.01, 0.1, 1, 10, 100)]
+    peers = [LogisticRegression().fit(x, train["kind"], np.full(300, weight)) for weight in (0.01, 0.1, 1, 10, 100)]
     best = min(log_loss(test["kind"], peer.predict_proba(new)) for peer in peers)
     assert log_loss(test["kind"], model.predict_proba(new)) < best + 0.02
 
