@@ -20,6 +20,7 @@ def results(folder):
     """Each process's, from the run that is killed and from the run that resumes."""
     command = [sys.executable, "-m", "tests.estimators.launcher", folder]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    env["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # With it, the second run can hang in its first collective.
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, check=True)
     assert done.stdout.endswith(f", {-signal.SIGKILL}], [0, 0]]\n"), done.stderr
     return [[pickle.loads((folder / f"{part} {i}").read_bytes()) for i in (0, 1)] for part in ("first", "second")]

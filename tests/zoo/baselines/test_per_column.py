@@ -26,7 +26,7 @@ def table(n, seed=0):
 
 
 def test_trees_are_those_of_scikit_learn():
-    train, test = (table(300, seed).iloc[:, :3].to_numpy(np.float32) for seed in (0, 1))
+    train, test = (table(300, seed).iloc[:, :3].to_numpy(np.float32, copy=True) for seed in (0, 1))
     train[::5, 0] = test[::5, 0] = np.nan
     model = zoo.BoostedTreesBaseline(scale=False, random_state=0).fit({"a": train[:, :2], "b": train[:, 2:]})
     peer = HistGradientBoostingRegressor(max_depth=4, learning_rate=0.05).fit(train[:, :2], train[:, 2])
