@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/mvh demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
