@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LOWEST = .venv-lowest
 
-.PHONY: demo test lint docs lowest
+.PHONY: demo test test-all lint docs lowest
 
 demo: $(VENV)/installed
 	$(BIN)/mvh demo
 
 test: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/installed-dev
@@ -35,5 +38,5 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[dev]"
 	touch $@

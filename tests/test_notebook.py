@@ -20,6 +20,7 @@ def test_its_outputs_are_cleared_and_its_links_lead_somewhere():
 
 
 @pytest.mark.filterwarnings("ignore::mvh.FitWarning")
+@pytest.mark.slow
 def test_it_runs_and_its_model_beats_the_mean(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")

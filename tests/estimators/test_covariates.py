@@ -67,7 +67,7 @@ def test_it_is_stored_with_its_effects(fitted, tmp_path):
         zoo.MultiViewHarmonium(2, 1),
         zoo.RBM(8, trainer=mvh.CD(), epochs=200, learning_rate=0.02),
         zoo.RDBN((2, 1), 1, fine_tune=False),
-        zoo.ContinuousMixture(2, n_points=16, epochs=80, learning_rate=0.04),
+        pytest.param(zoo.ContinuousMixture(2, n_points=16, epochs=80, learning_rate=0.04), marks=pytest.mark.slow),
     ],
     ids=lambda model: type(model).__name__,
 )

@@ -15,6 +15,7 @@ def benchmark_script(monkeypatch):
     return importlib.import_module("benchmark")
 
 
+@pytest.mark.slow
 def test_quick(benchmark_script, tmp_path):
     benchmark_script.main(
         ["--quick", "--out", str(tmp_path), "--only", "^(mfeat (Multi|scikit)|generated (Multi|mean))"]

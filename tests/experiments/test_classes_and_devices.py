@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 
 def quick_run(name, monkeypatch, folder, *more):
@@ -17,6 +18,7 @@ def test_class_columns_are_scored_beside_their_peers(monkeypatch, tmp_path):
     assert max(found["ours"], found["logistic"]) < found["shares"]
 
 
+@pytest.mark.slow
 def test_the_default_device_agrees_with_the_cpu(monkeypatch, tmp_path):
     found = quick_run("accelerator", monkeypatch, tmp_path)
     assert found["score, device"] > 0.1 and found["likelihood, nats apart"] < 0.01
@@ -32,6 +34,7 @@ def test_planted_factors_are_counted_and_matched(monkeypatch, tmp_path):
     assert found["worst correlation"] > 0.9
 
 
+@pytest.mark.slow
 def test_compilation_is_part_of_the_wait(monkeypatch, tmp_path):
     found = quick_run("waiting", monkeypatch, tmp_path)
     assert 0 < found["compiling"] < found["wall seconds"]

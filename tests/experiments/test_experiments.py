@@ -28,6 +28,7 @@ def script(monkeypatch):
         ("synthetic", "default|CCA|FOLS", "latents.png", "private_x", "multi-view harmonium", "CCA"),
     ],
 )
+@pytest.mark.slow
 def test_quick(script, tmp_path, capsys, name, only, picture, metric, better, worse):
     arguments = ["--quick", "--out", str(tmp_path), "--only", only]
     script(name).main(arguments)

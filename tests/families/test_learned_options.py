@@ -159,6 +159,7 @@ def test_a_default_fit_of_large_counts_finds_their_distribution():
     assert_allclose(model.energy_.own["x"].learned, r, rtol=0.3)
 
 
+@pytest.mark.slow
 def test_a_default_fit_of_student_t_units_finds_their_tails():
     law, mixing = stats.t([3, 6]), np.array([[1, 0.5], [0.8, 1]])
     x = law.rvs((4000, 2), random_state=0) @ mixing.T

@@ -102,6 +102,7 @@ def test_equation_31(rdbn):
         rdbn.score_candidates({"y": Y}, "y")
 
 
+@pytest.mark.slow
 def test_the_three_steps_average_the_right_chains(rdbn):
     model = copy.copy(rdbn).set_params(inference="gibbs", sweeps=4000)
     bottom, top = model.layers_

@@ -21,7 +21,8 @@ BY_GRADIENT = {"rbm", "multimodal-dbm", "gated-harmonium", "spike-slab-harmonium
 BY_GRADIENT |= {"conditional-rdbn", "group-nmf", "shared-gplvm", "fols-gplvm"}
 """These start from random weights, so another order of the columns acts as another seed. A few binary units
 cut the data into regions, whose borders move with the seed although the error doesn't."""
-NAMES = [name for name in MODELS if name != "random-baseline"]
+SLOW = (BY_GRADIENT - {"rbm"}) | {"deep-multi-wing-harmonium", "continuous-mixture"}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS if name != "random-baseline"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::mvh.FitWarning")  # The fits are brief.
 few = settings(derandomize=True, deadline=None, database=None, max_examples=2, phases=[Phase.generate])
