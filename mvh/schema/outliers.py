@@ -79,10 +79,10 @@ def runaway_warning(schema: Schema, data: Data, means: Data, first_row: int) -> 
         first_row: the index among all the new rows at which the chunk starts.
     """
     views = schema.views.values()
-    predicted = {block: np.where(np.isnan(data[block]), mean, np.nan) for block, mean in means.items()}
     for view in views:
-        for block, _, far in _beyond_limits(view, predicted):
-            if not (far := far & view.modelled[view.positions[block]]).any():
+        for block, _, far in _beyond_limits(view, means):
+            far &= np.isnan(data[block]).reshape(far.shape) & view.modelled[view.positions[block]]
+            if not far.any():
                 continue
             extrapolated = np.any([out.any(axis=1) for one in views for *_, out in _beyond_limits(one, data)], axis=0)
             if len(rows := np.flatnonzero(far.any(axis=1) & ~extrapolated)):
