@@ -4,6 +4,7 @@ An energy needs none of this. These names are for a model with its own defaults,
 """
 
 from mvh._arrays import group_by_mask, one_blas_thread
+from mvh._compiling import quick_jit
 from mvh._encoded import Encoded
 from mvh._folds import Grouping
 from mvh._streams import Stream, summary
@@ -79,4 +80,5 @@ __all__ = [  # noqa: RUF022  (in the order of the manual)
     "warn",
     "progress_bar",
     "one_blas_thread",
+    "quick_jit",
 ]

@@ -11,12 +11,16 @@ from flax import nnx
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from mvh._compiling import quick_jit
 from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.families.base import Family, Natural
 from mvh.families.ordinal import Ordinal
 
 listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("listener", default=None)
 """While it is set, `announce` calls it. Initialisation sets it to learn which blocks each term is applied to."""
+
+
+_normal = quick_jit(jax.random.normal, static_argnums=1)
 
 
 def announce(term: nnx.Module, *values: Array) -> None:
@@ -157,7 +161,7 @@ class Coupling(nnx.Module):
     def __init__(self, first: Family, second: Family, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
         self.first = first
         self.second = second
-        self.weight = nnx.Param(scale * jax.random.normal(rngs.params(), (_width(first), _width(second))))
+        self.weight = nnx.Param(scale * _normal(rngs.params(), (_width(first), _width(second))))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
         if first._has_field_bounds:
@@ -242,7 +246,7 @@ class Filters(nnx.Module):
     def __init__(self, views: Mapping[str, Family], n: int, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
         self.views = Blocks(views)
         self.n = n
-        draws = {name: jax.random.normal(rngs.params(), (family.size, n)) for name, family in views.items()}
+        draws = {name: _normal(rngs.params(), (family.size, n)) for name, family in views.items()}
         self.loadings = nnx.Dict({name: nnx.Param(scale * draw) for name, draw in draws.items()})
 
     def __call__(self, s: State, own: nnx.Dict) -> Array:

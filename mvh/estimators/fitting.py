@@ -301,7 +301,9 @@ class Fitting:
             target=() if schema.target is None else schema.groups[schema.target],
         )
         key = jax.random.key(self.seed)
-        return TrainLoop(key, batches, config.trainer, config.optimizer, config.rate, config.average, devices=devices)
+        quick_steps = config.quick_steps if config.epochs is None else 0
+        settings = config.trainer, config.optimizer, config.rate, config.average
+        return TrainLoop(key, batches, *settings, devices=devices, quick_steps=quick_steps)
 
     @contextlib.contextmanager
     def _saving_on_interrupt(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from mvh.estimators.arguments import as_seed
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.covariates import design_of
 from mvh.estimators.energy_model import EnergyModel
-from mvh.estimators.train_config import TrainConfig
+from mvh.estimators.train_config import TrainConfig, quick_steps_from_estimate
 from mvh.families import Family, Gaussian
 from mvh.inference import stacked as tower_rows
 from mvh.inference.stacked import Link, StackedEnergy, StackLayer
@@ -310,4 +310,5 @@ def fine_tuning_config(stacked: StackedEnergy, quality: Quality, sweeps: int, ep
         epochs=epochs,
         least_steps=least_steps,
         most_steps=int(np.clip(work / n_parameters(stacked), 300, 20_000)),
+        quick_steps=0 if quality == "random" else quick_steps_from_estimate(stacked),
     )

@@ -66,6 +66,8 @@ class TrainConfig:
     """After early stopping, a run of up to this many steps is repeated on all rows. A longer one goes on with them."""
     patience: float = 1.0
     """Early stopping ignores small gains in the held-out score. This divides the size of those that it ignores."""
+    quick_steps: int = 0
+    """Under early stopping, this many steps are taken before it is worth compiling a faster program for the rest."""
 
     def by_prediction(self, n_views: int) -> "TrainConfig":
         """These settings with the default trainer of multi-prediction, which has some likelihood mixed in."""
@@ -125,6 +127,7 @@ def default_config(
         rate /= 4
     if warm:  # Longer steps would lose much of what the initialiser found before they gained anything.
         rate = 2e-4 if quality == "fitted" else 1e-3 if exact else 3e-3
+    is_near_optimum = quality == "fitted" or (warm and exact)
     affordable = max(_WORK / (4000 * n_parameters(energy)), 1000)
     config = TrainConfig(
         ExactLikelihood() if not naive and is_cheap(energy, incomplete) else _likelihood_trainer(energy),
@@ -133,10 +136,11 @@ def default_config(
         average=True,
         batch_size=100,
         epochs=None,
-        least_steps=50 if quality == "fitted" or (warm and exact) else 300,
+        least_steps=50 if is_near_optimum else 300,
         most_steps=int(min(affordable, 3000 if _has_generic_block(energy) else 20_000)),
         prior=0.0 if warm else 0.2 * columns,
         naive=naive,
+        quick_steps=quick_steps_from_estimate(energy) if is_near_optimum else 0,
     )
     if mixtures_in(energy) and not warm and not obstacle(energy, incomplete):
         # Its steps share the work on the components among the rows, and can't leave the set of distributions.
@@ -159,6 +163,15 @@ def default_config(
         return dataclasses.replace(config, trainer=MultiPrediction(likelihood=PCD()), prior=100.0)
     predicts = trainer is None or isinstance(trainer, MultiPrediction)
     return dataclasses.replace(config.by_prediction(n_views), rate=0.6 * rate if predicts else rate)
+
+
+def quick_steps_from_estimate(model: Any) -> int:
+    """`TrainConfig.quick_steps` for a model that begins near its optimum, and so will probably stop after 50 steps.
+
+    Unoptimised code loses about 30 ns for each parameter and step, and these steps may lose a few seconds in all.
+    """
+    steps = min(int(1.5e8 / n_parameters(model)), 500)
+    return steps if steps >= 100 else 0
 
 
 def _suits_prediction(energy: Energy, naive: bool) -> bool:

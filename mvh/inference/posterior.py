@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from mvh._arrays import group_by_mask
+from mvh._compiling import with_effort
 from mvh._encoded import n_rows
 from mvh.energies.base import Energy, State, inputs_of
 from mvh.energies.binding import bind
@@ -226,7 +227,12 @@ class EnergyPosterior:
         def job(held: frozenset[str]) -> _Job:
             method = self._method(held)
             settings = (self.sweeps, names if variance else ())
-            return _Job(_MOMENTS[method], settings if method == "exact" else (*settings, self._naive))
+            if method != "exact":
+                is_brief = self.few_rows and method == "mean_field" and not variance
+                return _Job(_MOMENTS[method], (*settings, self._naive), quick=is_brief)
+            # An indicator's means may be thousands of numbers a row, which take as long to write as the rest to find.
+            indicator = posterior_plan(graph_of(self.energy), held).indicator
+            return _Job(_exact_moments, (*settings, None if indicator in names else indicator), quick=True)
 
         groups, others = self._enumerated(data, self.few_rows)
         if len(others):
@@ -306,7 +312,7 @@ class EnergyPosterior:
         rows = self._with_blank_rows(data)
         if self._solves_exactly(()):
             # Complete rows take the program of the others: one that holds a view fixed leaves out its base measure.
-            (evidence,) = self._map(lambda _: _Job(_log_evidence, ()), rows, (), one_program=True)
+            (evidence,) = self._map(lambda _: _Job(_log_evidence, (), quick=True), rows, (), one_program=True)
         else:
             groups, others = self._enumerated(rows)
             if len(others):
@@ -412,9 +418,9 @@ class EnergyPosterior:
         """Run `job(the complete views)` on every row. Of each dict in its results, keep the blocks in `names`."""
 
         def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: np.ndarray | None) -> tuple:
-            found = _run(
-                job(chunk.context), chunk.context, self.energy, values, free, extra, self.seed, len(chunk.rows)
-            )
+            own = job(chunk.context)
+            run = with_effort(_run, _STATIC_ARGUMENTS, quick=own.quick)
+            found = run(own, chunk.context, self.energy, values, free, extra, self.seed, len(chunk.rows))
             return tuple({k: x[k] for k in names if k in x} if isinstance(x, dict) else x for x in found)
 
         views = self.energy.visible
@@ -511,9 +517,14 @@ class _Job(NamedTuple):
 
     function: Callable[..., tuple]
     settings: tuple
+    quick: bool = False
+    """Whether to compile it with little optimisation, which suits a closed form: that is mostly linear algebra."""
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+_STATIC_ARGUMENTS = (0, 1)
+
+
+@functools.partial(jax.jit, static_argnums=_STATIC_ARGUMENTS)
 def _run(
     job: _Job,
     held: frozenset[str],
@@ -535,10 +546,17 @@ def _run(
 
 
 def _exact_moments(
-    solver: Solver, state: State, free: Masks, _: Array, sweeps: int, with_variance: tuple[str, ...]
+    solver: Solver,
+    state: State,
+    free: Masks,
+    _: Array,
+    sweeps: int,
+    with_variance: tuple[str, ...],
+    omitted: str | None = None,
 ) -> tuple[State, State, Array]:
     found = solver.infer(cap_totals(solver.energy, state, free), free, sweeps, with_variance)
     means, variances = restore_totals(solver.energy, state, free, found.means, found.variances)
+    means = {name: x for name, x in means.items() if name != omitted}
     # A block that is held has no variance.
     return means, {name: variances.get(name, jnp.zeros_like(means[name])) for name in with_variance}, found.change
 
@@ -574,7 +592,6 @@ def _gibbs_moments(
 
 
 _MOMENTS: dict[Method, Callable[..., tuple]] = {
-    "exact": _exact_moments,
     "mean_field": _mean_field_moments,
     "gibbs": _gibbs_moments,
 }

@@ -19,6 +19,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from mvh._compiling import quick_jit, with_effort
 from mvh._encoded import n_rows
 from mvh.energies.base import Blocks, Energy, State, inputs_of
 from mvh.energies.binding import BoundEnergy, bind
@@ -388,9 +389,12 @@ def _map(
     samples: bool = True,
 ) -> Any:
     """Run `job(stack, all_or_nothing, *settings)` on every row. Only a job that `samples` is told `all_or_nothing`."""
+    # In closed form, a layer's work is mostly linear algebra, which gains little from the compiler's optimisation.
+    is_closed_form = not any(posterior_plan(graph_of(layer.energy)).rest for layer in stack.parts)
+    run = with_effort(_run, _STATIC_ARGUMENTS, quick=is_closed_form and job in (_mean_field_means, _upper_draw))
 
     def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: Any) -> Any:
-        return _run(job, chunk.context, settings, stack, values, free, extra)
+        return run(job, chunk.context, settings, stack, values, free, extra)
 
     # Each layer fills its own views, so the value that stands in for their NaN here is never read as data.
     fill = {name: np.zeros((), np.float32) for name in stack.visible}
@@ -420,7 +424,10 @@ def _groups(stack: StackedEnergy, data: Rows, samples: bool) -> Iterator[RowGrou
             )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+_STATIC_ARGUMENTS = (0, 1, 2)
+
+
+@functools.partial(jax.jit, static_argnums=_STATIC_ARGUMENTS)
 def _run(
     job: Callable[..., _OneExample],
     all_or_nothing: bool,
@@ -502,6 +509,6 @@ def _row_keys(key: Array, n: int, first: int = 0) -> np.ndarray:
     return np.concatenate([_batch_of_keys(key, start) for start in range(first, first + n, MAX_CHUNK_ROWS)])[:n]
 
 
-@jax.jit
+@quick_jit
 def _batch_of_keys(key: Array, first: int) -> Array:
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(MAX_CHUNK_ROWS)))

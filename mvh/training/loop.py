@@ -16,6 +16,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from mvh._compiling import quick_jit, with_effort
 from mvh._snapshot import Snapshot
 from mvh.energies.base import Energy, inputs_of, total_penalty
 from mvh.energies.family_parameters import keep_fields_in_range
@@ -140,6 +141,8 @@ class TrainLoop:
     average: bool = False
     """Whether to keep `TrainState.average`."""
     devices: Devices = ()
+    quick_steps: int = 0
+    """The chunks that begin before this step take a program that compiles quickly, and runs slower."""
 
     @property
     def chunk(self) -> int:
@@ -167,11 +170,13 @@ class TrainLoop:
         parallel = DataParallel(self.devices, loader.batch_size) if self.devices else None
         if parallel:
             state = parallel.place_state(state)
-        program = parallel.synchronised(take_steps) if parallel else take_steps
         read = functools.partial(parallel.load_batches, loader) if parallel else loader.batches
 
         batches = read(start, chunk)
         for first in range(start, stop, chunk):
+            program = with_effort(take_steps, _STATIC_ARGUMENTS, quick=first < self.quick_steps)
+            if parallel:
+                program = parallel.synchronised(program)
             run = functools.partial(
                 program, self.key, state, batches, first, self.rate, self._snapshot, self.optimizer, parallel
             )
@@ -197,7 +202,7 @@ class TrainLoop:
         return Snapshot(self.trainer)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(quick_jit, static_argnums=(3, 4, 5))
 @precise_if_factorising
 def init_train_state(
     key: Array, model: Model, batch: Batch, snapshot: Snapshot, optimizer: optax.GradientTransformation, average: bool
@@ -210,7 +215,10 @@ def init_train_state(
     return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), state)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+_STATIC_ARGUMENTS = (5, 6, 7)
+
+
+@functools.partial(jax.jit, static_argnums=_STATIC_ARGUMENTS)
 @precise_if_factorising
 def take_steps(
     key: Array,

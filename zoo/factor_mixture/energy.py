@@ -28,7 +28,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from mvh import Bernoulli, Categorical, Family, Gaussian, Multinomial, Poisson
-from mvh.extend import Blocks, State, announce
+from mvh.extend import Blocks, State, announce, quick_jit
 
 PROTOTYPE = "prototype"
 """The zoo's name for the hidden block that holds the one-hot mixture indicator."""
@@ -339,7 +339,7 @@ def _whiten(matrix: Array, lower: Array) -> Array:
     return matrix @ solve_triangular(lower, jnp.eye(len(lower)), lower=True).T if matrix.size else matrix
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(quick_jit, static_argnums=1)
 def _small_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:
     """Small uniform matrices of these shapes. They are cut from one draw, since every draw is slow to compile."""
     ends = list(itertools.accumulate(rows * columns for rows, columns in shapes))
