@@ -39,7 +39,7 @@ def chunks(n_rows: int, numbers_per_row: int, budget: int = 2**22) -> Iterator[s
 
 def inverse(matrix: np.ndarray) -> np.ndarray:
     """Invert a positive definite matrix through its Cholesky factor."""
-    upper = scipy.linalg.lapack.dtrtri(np.linalg.cholesky(matrix).T, overwrite_c=True)[0]
+    upper = whitener(matrix)
     return upper @ upper.T
 
 
@@ -53,6 +53,20 @@ def matrix_power(matrix: np.ndarray, power: float, floor: float = 1e-12) -> np.n
     """Raise a symmetric matrix to a real power, after clipping its eigenvalues from below at `floor`."""
     values, vectors = np.linalg.eigh(matrix)
     return vectors * np.maximum(values, floor) ** power @ vectors.T
+
+
+def floored(matrix: np.ndarray, floor: float) -> np.ndarray:
+    """Clip a symmetric matrix's eigenvalues from below. A Cholesky factor shows cheaply if none needs it."""
+    try:
+        np.linalg.cholesky(matrix - floor * np.eye(len(matrix)))
+    except np.linalg.LinAlgError:
+        return matrix_power(matrix, 1.0, floor)
+    return matrix
+
+
+def whitener(matrix: np.ndarray) -> np.ndarray:
+    """Return the upper-triangular U with `U.T @ matrix @ U` the identity, for a positive definite matrix."""
+    return scipy.linalg.lapack.dtrtri(np.linalg.cholesky(matrix).T, overwrite_c=True)[0]
 
 
 def thin_svd(x: np.ndarray, at_most: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,11 +1,18 @@
-"""Where a fitted model answers questions."""
+"""Where a model is initialised, and where it answers questions once it is fitted."""
 
+import contextlib
 from typing import Any
 
 import jax
 
 from mvh.inference.placement import Model, replicated
 from mvh.training.sharding import chosen_devices
+
+
+def on_first_device(devices: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make this process's first of `devices` the default one, for work that isn't sharded, such as an initialiser's."""
+    local = [device for device in chosen_devices(devices) if device.process_index == jax.process_index()]
+    return jax.default_device(local[0]) if local else contextlib.nullcontext()
 
 
 def on_devices(model: Model, devices: Any) -> Model:

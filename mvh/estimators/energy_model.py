@@ -25,7 +25,7 @@ from mvh.estimators import checks, covariates, queries, scoring, trained
 from mvh.estimators.base import Estimator
 from mvh.estimators.checkpoints import Checkpoint
 from mvh.estimators.covariates import Adjustment, design_of
-from mvh.estimators.devices import on_devices
+from mvh.estimators.devices import on_devices, on_first_device
 from mvh.estimators.field_shifts import FieldShifts, conditional_on_design
 from mvh.estimators.fitting import NO_SPLIT, Fitting, has_cheap_likelihood, likelihood_per_entry, validation_split
 from mvh.estimators.saving import check_model_size, is_built_with, named_arrays, set_arrays
@@ -304,7 +304,7 @@ class EnergyModel(Estimator):
         if self._earlier_fit() or self._instance() is not None:
             return self._train_further(data, checkpoint, is_layer=is_layer)
         self._corrections = {}
-        with checks.progress_bar(2, "Fitting", self.progress) as shown:
+        with on_first_device(self.devices), checks.progress_bar(2, "Fitting", self.progress) as shown:
             self._own_blocks = tuple(self._self_conditioned()) if design_of(self.schema_) else ()
             shifts = FieldShifts(self.schema_, data, self._own_blocks, self.seed_)
             rows = shifts.initial_rows()
@@ -338,7 +338,8 @@ class EnergyModel(Estimator):
             initialization.sparse = config.trains_mean_field(whole)
 
             def initial(held_out: np.ndarray | None) -> BaseEnergy:
-                return shifts.attach(initialization.energy(held_out), posterior_of)
+                with on_first_device(self.devices):
+                    return shifts.attach(initialization.energy(held_out), posterior_of)
 
             self._take_steps(whole, initial, config, data, checkpoint, self.seed_)
         self._record_fit(initializer.quality)

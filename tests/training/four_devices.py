@@ -20,6 +20,7 @@ from mvh.estimators.devices import on_devices
 from mvh.inference.placement import row_sharding
 from mvh.training import loop
 from mvh.training.loop import take_steps
+from mvh.zoo.factor_mixture import components
 from tests.training.helpers import KEY, DataEnergy, Squares, Wings
 
 RNG = np.random.default_rng(0)
@@ -31,7 +32,8 @@ SGD = optax.sgd(0.02)
 
 def trained(energy, data, **settings):
     """The parameters and losses; and the last call of the compiled steps, with its results."""
-    with mock.patch.object(loop, "take_steps", wraps=take_steps) as spy:
+    spy = mock.Mock(wraps=take_steps)
+    with mock.patch.object(loop, "with_effort", return_value=spy):
         energy, history = mvh.train(KEY, energy, data, **{"optimizer": SGD, "steps": 12} | settings)
     assert not any(x.committed for x in jax.tree.leaves(energy))
     return np.concatenate([*map(np.ravel, jax.tree.leaves(energy)), history["loss"]]), spy.call_args.args
@@ -101,9 +103,28 @@ def check_prediction():
     assert len(row_sharding(on_devices(model.energy_, model.devices)).device_set) == 4
 
 
+def check_the_initialiser_uses_the_chosen_device():
+    used = []
+
+    def analyse(table, count, analyse=components._analyse_on_device):
+        found = analyse(table, count)
+        used.extend(found[0].devices())
+        return found
+
+    rows = RNG.normal(size=(60, 2)) @ RNG.normal(size=(2, 6)) + RNG.normal(size=(60, 6))
+    views = {"x": rows[:, :3], "y": rows[:, 3:]}
+    on_host = mvh.zoo.MultiViewHarmonium(1, 1, random_state=0).fit(views)
+    with mock.patch.multiple(components, _LEAST_DEVICE_WORK=0, _analyse_on_device=analyse):
+        model = clone(on_host).set_params(devices=jax.devices()[2:]).fit(views)
+    assert set(used) == {jax.devices()[2]}
+    assert not any(x.committed for x in jax.tree.leaves(model.energy_))
+    assert_allclose(model.predict(views, "y"), on_host.predict(views, "y"), atol=1e-3)
+
+
 def main(folder):
     check_chains_and_batches()
     check_fewer_rows_than_devices_sharded_data_and_divergence()
     check_gibbs()
     check_prediction()
+    check_the_initialiser_uses_the_chosen_device()
     check_a_model(Path(folder))

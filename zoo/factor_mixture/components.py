@@ -1,18 +1,31 @@
-"""Reduce each view to its leading principal components, the basis in which the factor mixture is estimated."""
+"""Reduce each view to its leading principal components, the basis in which the factor mixture is estimated.
+
+This is the part of the estimate whose cost grows fastest with the data, so for a large view it runs on JAX's default
+device, in float32. All that follows works on at most `MAX_COMPONENTS_IN_ALL` dimensions.
+"""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from mvh.zoo._linalg import leading_eigenpairs
+from mvh.extend import quick_jit
+from mvh.zoo._linalg import fill
 
 MAX_COMPONENTS = 256
 """The most principal components that are kept of one view."""
 MAX_COMPONENTS_IN_ALL = 1280
 """The most that are kept of all views together."""
+_LEAST_DEVICE_WORK = 2e9
+"""From this many multiplications, an analysis repays the time to compile it for JAX's device."""
+_POWER_ITERATIONS = 3
+_OVERSAMPLING = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +37,7 @@ class Components:
         scores: (rows, all components), the coordinates of the rows along those axes.
         covariance: (all components, all components), of the scores. Each view's own block is diagonal.
         spans: for each view, the slice of all components that belongs to it.
-        leftover: for each view, the variance that its components don't capture, summed over its columns.
+        residual_variance: for each view, the variance that its components don't capture, summed over its columns.
     """
 
     axes: list[np.ndarray]
@@ -65,12 +78,13 @@ def principal_components(tables: Sequence[np.ndarray], most: int = MAX_COMPONENT
     limit = MAX_COMPONENTS
     while limit > 1 and sum(min(*table.shape, limit) for table in tables) > most:
         limit -= 1
-    axes = [_leading_axes(table, min(*table.shape, limit)) for table in tables]
-    scores = np.hstack([table @ own for table, own in zip(tables, axes, strict=True)])
+    analyses = [_axes_and_scores(table, min(*table.shape, limit)) for table in tables]
+    axes = [own for own, _ in analyses]
+    scores = np.hstack([own for _, own in analyses])
     edges = np.cumsum([0, *(own.shape[1] for own in axes)]).tolist()
     spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
     residual_variances = [
-        max(np.sum(table**2) - np.sum(scores[:, span] ** 2), 0) / len(table)
+        max(np.einsum("ij,ij->", table, table) - np.sum(scores[:, span] ** 2), 0) / len(table)
         for table, span in zip(tables, spans, strict=True)
     ]
     return Components(axes, scores, scores.T @ scores / len(scores), spans, residual_variances)
@@ -88,7 +102,7 @@ def column_weights(tables: Sequence[np.ndarray]) -> list[np.ndarray]:
     Returns:
         For each view, (columns,), with a mean square of 1.
     """
-    joined = np.nan_to_num(np.hstack(tables, dtype=np.float32))
+    joined = fill(np.hstack(tables, dtype=np.float32), 0)
     count = min(10, len(joined) // 8, joined.shape[1] // 4)
     explained = np.sum((randomized_svd(joined, count, random_state=0)[0].T @ joined) ** 2, axis=0) if count else 0
     noise = np.maximum(1 - explained / np.maximum(np.sum(joined**2, axis=0), 1e-12), 0.1).astype(float)
@@ -96,11 +110,33 @@ def column_weights(tables: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [np.sqrt(precision / precision.mean()) for precision in precisions]
 
 
-def _leading_axes(table: np.ndarray, count: int) -> np.ndarray:
-    """Find `count` principal axes, (columns, count), by the method that is cheapest for the table's shape."""
+def _axes_and_scores(table: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Find `count` principal axes, (columns, count), and the rows' scores on them, (rows, count)."""
+    if table.size * min(table.shape) < _LEAST_DEVICE_WORK:
+        axes = _leading_axes(np, table, count)
+        return axes, table @ axes
+    axes, scores = _analyse_on_device(table.astype(np.float32), count)
+    return np.asarray(axes, float), np.asarray(scores, float)
+
+
+@functools.partial(quick_jit, static_argnums=1)
+@jax.default_matmul_precision("highest")
+def _analyse_on_device(table: Any, count: int) -> tuple[Any, Any]:
+    if min(table.shape) <= 6 * MAX_COMPONENTS:
+        axes = _leading_axes(jnp, table, count)
+        return axes, table @ axes
+    # Randomised subspace iteration (Halko, Martinsson and Tropp 2011) costs less than either Gram matrix.
+    basis = jax.random.normal(jax.random.key(0), (table.shape[1], count + _OVERSAMPLING), table.dtype)
+    for _ in range(1 + _POWER_ITERATIONS):
+        basis = jnp.linalg.qr(table.T @ jnp.linalg.qr(table @ basis)[0])[0]
+    scores = table @ basis
+    rotation = _leading_axes(jnp, scores, count)
+    return basis @ rotation, scores @ rotation
+
+
+def _leading_axes(xp: Any, table: Any, count: int) -> Any:
+    """Find `count` principal axes from the smaller Gram matrix. `xp` is `numpy` or `jax.numpy`."""
     n_rows, n_columns = table.shape
-    if min(n_rows, n_columns) > 6 * MAX_COMPONENTS:
-        return randomized_svd(table, count, n_iter=3, random_state=0)[2].T
     if n_columns <= n_rows:
-        return leading_eigenpairs(table.T @ table, count)[1]
-    return np.linalg.qr(table.T @ leading_eigenpairs(table @ table.T, count)[1])[0]
+        return xp.linalg.eigh(table.T @ table)[1][:, ::-1][:, :count]
+    return xp.linalg.qr(table.T @ _leading_axes(xp, table.T, count))[0]

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import linalg, sparse
 from sklearn.neighbors import NearestNeighbors
 
-from mvh.zoo._linalg import factor_signs, leading_eigenpairs, matrix_power, padded
+from mvh.zoo._linalg import factor_signs, floored, inverse, leading_eigenpairs, matrix_power, padded, whitener
 from mvh.zoo.factor_mixture.components import Components, column_weights, principal_components
 
 _SINGLE_VIEW_SHARED_FRACTION = 0.25
@@ -120,10 +120,10 @@ def fit_factors(
     factors = shared_factors(components, mixture, *shared_directions(components, mixture, n_shared, floor))
 
     shared, private, noise = [], [], []
-    for view, (table, axes, residual) in enumerate(zip(tables, components.axes, factors.rest, strict=True)):
+    for view, (table, axes, spectrum) in enumerate(zip(tables, components.axes, factors.spectra, strict=True)):
         outside = outside_variance(components, smoothing, view)
         a = axes @ factors.loadings[components.spans[view]]
-        b = axes @ private_factors(residual, n_private[view], len(axes), outside, floor)[0]
+        b = axes @ private_factors(spectrum, n_private[view], len(axes), outside, floor)[0]
         variance = (1 - smoothing.shrinkage) * np.mean(table**2, axis=0) + smoothing.shrinkage
         psi = np.maximum(variance - np.sum(a**2, axis=1) - np.sum(b**2, axis=1), floor)
         shared.append(a)
@@ -280,8 +280,13 @@ def _shrink_centres(centres: np.ndarray, weights: np.ndarray, covariance: np.nda
     Along a direction in which neighbours are hardly more alike than any other rows, their average is mostly noise.
     """
     total = covariance + 1e-3 * np.eye(len(covariance))  # This jitter is less than any shrinkage adds.
-    explained, directions = linalg.eigh(centres.T * weights @ centres, total)
-    return (centres @ directions * np.clip(explained, 0, 1) ** 0.25) @ (total @ directions).T
+    white = centres @ whitener(total)
+    if len(white) < len(total):  # The smaller Gram matrix has the same eigenvalues, and scales from the other side.
+        root = np.sqrt(weights)[:, None]
+        explained, mixtures = np.linalg.eigh((root * white) @ (root * white).T)
+        return (mixtures * np.clip(explained, 0, 1) ** 0.25) @ (mixtures.T @ (root * centres)) / root
+    explained, directions = np.linalg.eigh(white.T * weights @ white)
+    return white @ (directions * np.clip(explained, 0, 1) ** 0.25 @ (np.linalg.cholesky(total) @ directions).T)
 
 
 # Step 2: a regularised mixture of Gaussians with a tied covariance.
@@ -341,8 +346,8 @@ class SharedFactors:
     """(mixture components, shared factors)."""
     within: np.ndarray
     """(shared factors, shared factors)."""
-    rest: list[np.ndarray]
-    """For each view, the residual covariance of its principal components."""
+    spectra: list[tuple[np.ndarray, np.ndarray]]
+    """For each view, the eigenvalues and vectors of its principal components' residual covariance, largest first."""
 
 
 def shared_directions(components: Components, mixture: Mixture, rank: int, floor: float) -> tuple[np.ndarray, ...]:
@@ -363,10 +368,14 @@ def shared_directions(components: Components, mixture: Mixture, rank: int, floor
     if mixture.class_probabilities is not None:
         return _discriminant_directions(spans, mixture, mixture.class_probabilities, rank, floor)
     linear = _linear_loadings(spans, mixture.within, rank, floor)
-    noise = linalg.block_diag(*_noise_blocks(spans, mixture.within, linear, floor))
+    noise = _noise_blocks(spans, mixture.within, linear, floor)
+    if not mixture.between.any():  # The directions are then a rotation of the linear loadings.
+        weighted = _by_blocks(list(map(inverse, noise)), linear)
+        values, rotation = leading_eigenpairs(linear.T @ weighted, rank)
+        return linear @ rotation, weighted @ rotation / (values + 1e-9)
     values, vectors = _generalised_eigenpairs(linear @ linear.T + mixture.between, noise, rank)
     deviations = np.sqrt(values + 1e-9)
-    return noise @ vectors * deviations, vectors / deviations
+    return _by_blocks(noise, vectors) * deviations, vectors / deviations
 
 
 def shared_factors(
@@ -374,9 +383,10 @@ def shared_factors(
 ) -> SharedFactors:
     """Express the mixture through some of its `shared_directions`. Each view keeps its total covariance."""
     centres = mixture.centres @ projection
-    within = matrix_power(np.eye(projection.shape[1]) - projection.T @ mixture.between @ projection, 1.0, floor=0.01)
+    within = floored(np.eye(projection.shape[1]) - projection.T @ mixture.between @ projection, 0.01)
     residuals = [mixture.within[s, s] + mixture.between[s, s] - loadings[s] @ loadings[s].T for s in components.spans]
-    return SharedFactors(loadings, mixture.weights, centres, within, residuals)
+    spectra = [(values[::-1], vectors[:, ::-1]) for values, vectors in map(np.linalg.eigh, residuals)]
+    return SharedFactors(loadings, mixture.weights, centres, within, spectra)
 
 
 def _discriminant_directions(
@@ -387,18 +397,18 @@ def _discriminant_directions(
         # A single view has only the label to share with. Counting some of its own variance as shared keeps a row's
         # features from collapsing onto the centre of its mixture component.
         common = _SINGLE_VIEW_SHARED_FRACTION * mixture.within
-        noise = (1 - _SINGLE_VIEW_SHARED_FRACTION) * mixture.within
+        noise = [(1 - _SINGLE_VIEW_SHARED_FRACTION) * mixture.within]
     else:
         linear = _linear_loadings(spans, mixture.within, rank, floor)
         common = linear @ linear.T
-        noise = linalg.block_diag(*_noise_blocks(spans, mixture.within, linear, floor))
+        noise = _noise_blocks(spans, mixture.within, linear, floor)
     # Each class mean is scaled by the root of its frequency, so that `means.T @ means` is the between-class covariance.
     frequencies = mixture.weights @ probabilities
     means = (probabilities.T * mixture.weights) @ mixture.centres / np.sqrt(frequencies + 1e-12)[:, None]
     signal = common + mixture.between
     vectors = _generalised_eigenpairs(signal + _CLASS_PRIORITY * means.T @ means, noise, rank)[1]
     lower = np.linalg.cholesky(vectors.T @ signal @ vectors + 1e-9 * np.eye(vectors.shape[1]))
-    return noise @ vectors @ lower, linalg.solve_triangular(lower, vectors.T, lower=True).T
+    return _by_blocks(noise, vectors) @ lower, linalg.solve_triangular(lower, vectors.T, lower=True).T
 
 
 def _linear_loadings(spans: list[slice], covariance: np.ndarray, rank: int, floor: float) -> np.ndarray:
@@ -406,40 +416,51 @@ def _linear_loadings(spans: list[slice], covariance: np.ndarray, rank: int, floo
     if len(spans) == 1:
         values, vectors = leading_eigenpairs(covariance, rank)
         return vectors * np.sqrt(np.maximum(values - 2 * floor, 0))
-    blocks = linalg.block_diag(*(covariance[s, s] for s in spans))
+    blocks = [covariance[s, s] for s in spans]
     values, vectors = _generalised_eigenpairs(covariance, blocks, rank)
     # This is probabilistic CCA. It is exact for two views, and for more it initialises expectation-maximisation.
-    loadings = blocks @ vectors * np.sqrt(np.maximum(values - 1, 0) * len(spans) / (len(spans) - 1))
+    loadings = _by_blocks(blocks, vectors) * np.sqrt(np.maximum(values - 1, 0) * len(spans) / (len(spans) - 1))
     for _ in range(5 if len(spans) > 2 else 0):
         noise = _noise_blocks(spans, covariance, loadings, floor)
-        weighted = np.vstack([np.linalg.solve(psi, loadings[s]) for psi, s in zip(noise, spans, strict=True)])
-        posterior = np.linalg.inv(np.eye(loadings.shape[1]) + loadings.T @ weighted)
+        weighted = _by_blocks(list(map(inverse, noise)), loadings)
+        posterior = inverse(np.eye(loadings.shape[1]) + loadings.T @ weighted)
         cross = covariance @ weighted @ posterior
         loadings = cross @ matrix_power(posterior + posterior @ weighted.T @ cross, -0.5)
     return loadings
 
 
-def _generalised_eigenpairs(matrix: np.ndarray, metric: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` largest solutions of `matrix v = value metric v`, with `v' metric v = 1` and values floored at 0."""
-    values, vectors = linalg.eigh(matrix, metric)
-    return np.maximum(values[::-1][:count], 0.0), vectors[:, ::-1][:, :count]
+def _generalised_eigenpairs(matrix: np.ndarray, blocks: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` largest solutions of `matrix v = value metric v`, with `v' metric v = 1` and values floored at 0.
+
+    The metric is block-diagonal, with these blocks.
+    """
+    whiteners = list(map(whitener, blocks))
+    transposed = [upper.T for upper in whiteners]
+    values, vectors = leading_eigenpairs(_by_blocks(transposed, _by_blocks(transposed, matrix).T), count)
+    return values, _by_blocks(whiteners, vectors)
+
+
+def _by_blocks(blocks: list[np.ndarray], matrix: np.ndarray) -> np.ndarray:
+    """The product of a block-diagonal matrix, given as its blocks, and another matrix."""
+    parts = np.split(matrix, np.cumsum([len(block) for block in blocks])[:-1])
+    return np.vstack([block @ part for block, part in zip(blocks, parts, strict=True)])
 
 
 def _noise_blocks(spans: list[slice], covariance: np.ndarray, loadings: np.ndarray, floor: float) -> list[np.ndarray]:
     """For each view, the covariance that the loadings leave unexplained, with eigenvalues of at least `floor`."""
-    return [matrix_power(covariance[s, s] - loadings[s] @ loadings[s].T, 1.0, floor) for s in spans]
+    return [floored(covariance[s, s] - loadings[s] @ loadings[s].T, floor) for s in spans]
 
 
 # Step 4: the private factors.
 
 
 def private_factors(
-    residual: np.ndarray, rank: int, columns: int, outside: float, floor: float
+    spectrum: tuple[np.ndarray, np.ndarray], rank: int, columns: int, outside: float, floor: float
 ) -> tuple[np.ndarray, float]:
     """Fit probabilistic PCA to the covariance that the shared factors leave in one view.
 
     Args:
-        residual: that covariance, among the view's principal components.
+        spectrum: its eigenvalues and vectors among the view's principal components, from `SharedFactors.spectra`.
         rank: the most private factors to find.
         columns: the view's number of columns.
         outside: its `outside_variance`.
@@ -448,9 +469,9 @@ def private_factors(
     Returns:
         The loadings, (the view's principal components, factors), and the isotropic noise variance.
     """
-    values, vectors = leading_eigenpairs(residual, rank)
+    values, vectors = np.maximum(spectrum[0][:rank], 0), spectrum[1][:, :rank]
     n_discarded = columns - len(values)
-    noise = (np.trace(residual) - values.sum() + outside) / n_discarded if n_discarded else values[-1]
+    noise = (spectrum[0].sum() - values.sum() + outside) / n_discarded if n_discarded else values[-1]
     noise = max(noise, floor)
     return vectors * np.sqrt(np.maximum(values - noise, 0)), noise
 

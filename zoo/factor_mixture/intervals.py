@@ -6,6 +6,7 @@ that is reported is the model's own plus a multiple of the column's noise varian
 scattered missing values, and one for when the whole view is missing.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import special
 
 from mvh.extend import Grouping
 from mvh.zoo._linalg import inverse
+from mvh.zoo._threads import concurrently
 from mvh.zoo.factor_mixture.estimate import FactorEstimate
 from mvh.zoo.factor_mixture.validation import row_softmax
 
@@ -49,8 +51,10 @@ def noise_multiples(
         estimate = fit([table[~held] - mean for table, mean in zip(tables, means, strict=True)], ~held)
         stride = -(-held.sum() // (2 * _HELD_OUT_ROWS))
         rows = (np.hstack([table[held] for table in tables]) - np.concatenate(means))[::stride]
-        for kind, missing in _masks(rng, view_of_column):
-            multiples = _multiples_to_cover(estimate, rows, missing)
+        kinds, masks = zip(*_masks(rng, view_of_column), strict=True)
+        work = rows.size * max(estimate.centres.shape)
+        found = concurrently(functools.partial(_multiples_to_cover, estimate, *estimate.joined(), rows), masks, work)
+        for kind, missing, multiples in zip(kinds, masks, found, strict=True):
             for view in np.unique(view_of_column[missing]):
                 needed[view][kind].append(multiples[:, view_of_column[missing] == view].ravel())
     return np.array([[_covering_multiple(parts) for parts in by_kind] for by_kind in needed])
@@ -69,9 +73,13 @@ def _masks(rng: np.random.Generator, view_of_column: np.ndarray) -> Iterator[tup
                 yield _WHOLE_VIEW, absent[view_of_column]
 
 
-def _multiples_to_cover(estimate: FactorEstimate, rows: np.ndarray, missing: np.ndarray) -> np.ndarray:
-    """(rows, missing columns): the least multiple of the noise whose addition puts the true value in the interval."""
-    loadings, noise = estimate.joined()
+def _multiples_to_cover(
+    estimate: FactorEstimate, loadings: np.ndarray, noise: np.ndarray, rows: np.ndarray, missing: np.ndarray
+) -> np.ndarray:
+    """(rows, missing columns): the least multiple of the noise whose addition puts the true value in the interval.
+
+    `loadings` and `noise` are the estimate's, joined.
+    """
     centres = estimate.centres
     shared = slice(centres.shape[1])
     # The posterior of the factors, for a mixture component whose centre is at zero.

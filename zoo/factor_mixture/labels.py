@@ -187,7 +187,7 @@ class ClassSearch(Search):
         # Only the few rows near a class boundary decide the loss, so it is noisy. Each departure from the simplest
         # model is therefore charged some nats.
         penalty = 3 * bool(s.neighbours) + (s.dimensions != Smoothing.dimensions) + sum(x < 1 for x in s.cross_view)
-        loss = _at_best_temperature([fold.held_out_labels(fold.mixture(s)) for fold in self.folds])[0]
+        loss = _at_best_temperature(self._on_each_fold(lambda fold: fold.held_out_labels(fold.mixture(s))))[0]
         n_scored = sum(len(fold.test_labels) for fold in self.folds)
         n_observed = np.sum(self.labels == 1)  # Imputed labels don't count.
         return float(loss + penalty / min(n_scored, n_observed)) ** _LOSS_EXPONENT

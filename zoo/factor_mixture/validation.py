@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
 
 from mvh.extend import Grouping
-from mvh.zoo._linalg import inverse
+from mvh.zoo._linalg import fill, inverse
 from mvh.zoo._search import tune
+from mvh.zoo._threads import concurrently
 from mvh.zoo.factor_mixture.components import column_weights, principal_components
 from mvh.zoo.factor_mixture.estimate import (
     Mixture,
     MixtureComponents,
+    SharedFactors,
     Smoothing,
     find_mixture_components,
     outside_variance,
@@ -106,23 +107,24 @@ class Fold:
     Attributes:
         components: the principal components of the training rows.
         scores: (held-out rows, all components).
-        observed_fraction: for each view, the fraction of its entries that each held-out row has.
-        outside_squares: for each view, each held-out row's squared length outside the principal components.
+        row_weights: (held-out rows, views), which turn the rows' squared errors into a mean per observed entry. A row
+            counts by the fraction of the view that it has.
+        outside_squares: (held-out rows, views), the squared length outside the principal components.
         n_prototypes: the number of mixture components.
     """
 
     def __init__(self, tables: Sequence[np.ndarray], held: np.ndarray, max_prototypes: int) -> None:
-        train = [np.nan_to_num(table[~held]) for table in tables]
+        train = [fill(table[~held], 0) for table in tables]
         means = [table.mean(axis=0) for table in train]
-        test = [np.nan_to_num(table[held] - mean) for table, mean in zip(tables, means, strict=True)]
+        test = [fill(table[held] - mean, 0) for table, mean in zip(tables, means, strict=True)]
         centred = [table - mean for table, mean in zip(train, means, strict=True)]
         self.components = principal_components(centred, MAX_SEARCHED_COMPONENTS)
         self.scores = self.components.project(test).astype(np.float32)
-        self.observed_fraction = [np.mean(~np.isnan(table[held]), axis=1) for table in tables]
-        self.outside_squares = [
-            np.maximum(np.sum(table**2, axis=1) - np.sum(self.scores[:, span] ** 2, axis=1), 0)
-            for table, span in zip(test, self.components.spans, strict=True)
-        ]
+        self._starts = [span.start for span in self.components.spans]
+        observed = np.column_stack([np.mean(~np.isnan(table[held]), axis=1) for table in tables])
+        self.row_weights = observed / np.maximum(np.sum(observed**2, axis=0), 1e-9) / [x.shape[1] for x in tables]
+        squares = np.column_stack([np.sum(table**2, axis=1) for table in test])
+        self.outside_squares = np.maximum(squares - np.add.reduceat(self.scores**2, self._starts, axis=1), 0)
         self.n_prototypes = min(len(train[0]), max_prototypes)
         self._prototypes: dict[tuple[int, int], MixtureComponents] = {}
 
@@ -135,8 +137,7 @@ class Fold:
 
     def errors_of_the_mean(self) -> np.ndarray:
         """Return each view's held-out mean squared error when it is predicted by its training mean."""
-        spans = self.components.spans
-        return np.array([self._mean_square(view, self.scores[:, span]) for view, span in enumerate(spans)])
+        return self._mean_squares(self.scores)
 
     def squared_errors(self, mixture: Mixture, smoothing: Smoothing) -> np.ndarray:
         """Compute a mixture's mean squared errors on the held-out rows, for three tasks.
@@ -153,59 +154,56 @@ class Fold:
         information = self.scores @ precision
         centre_information = centres @ precision
         logits = log_weights + information @ centres.T - 0.5 * np.sum(centre_information * centres, axis=1)
-        # This is minus the gradient of the log density. Over the precision's diagonal, it is an entry's residual.
-        gradient = information - row_softmax(logits) @ centre_information
-        errors = np.zeros((3, len(spans)))
-        for view, span in enumerate(spans):
+
+        def residual_given_others(span: slice) -> np.ndarray:
             # Integrate the view out of the logits, by the Schur complement of its block of the precision.
             covariance = inverse(precision64[span, span]).astype(np.float32)
             shifts = centre_information[:, span] @ covariance
-            marginal_logits = (
-                logits - information[:, span] @ shifts.T + 0.5 * np.sum(shifts * centre_information[:, span], axis=1)
-            )
-            residual = information[:, span] @ covariance - row_softmax(marginal_logits) @ shifts
-            errors[0, view] = self._mean_square(view, residual)
+            marginal_logits = logits - information[:, span] @ shifts.T
+            marginal_logits += 0.5 * np.sum(shifts * centre_information[:, span], axis=1)
+            return information[:, span] @ covariance - row_softmax(marginal_logits) @ shifts
 
-            # The diagonal of the precision, in the view's own columns, is approximated by its mean.
-            n_columns, n_components = self.components.axes[view].shape
-            n_outside = n_columns - n_components
-            outside_precision = n_outside / outside_variance(self.components, smoothing, view) if n_outside else 0.0
-            diagonal = (np.trace(precision[span, span]) + n_outside * outside_precision) / n_columns
-            errors[2, view] = self._mean_square(view, gradient[:, span] / diagonal, outside_precision / diagonal)
-        errors[1] = self._errors_from_single_views(mixture) if len(spans) > 2 else errors[0]
-        return errors
+        def errors_given_only(span: slice) -> np.ndarray:
+            own_precision = inverse(mixture.within[span, span]).astype(np.float32)
+            fields = centres[:, span] @ own_precision
+            own_logits = self.scores[:, span] @ fields.T
+            own_logits += log_weights - 0.5 * np.sum(fields * centres[:, span], axis=1)
+            residual = self.scores - row_softmax(own_logits) @ centres
+            residual -= residual[:, span] @ own_precision @ mixture.within[span].astype(np.float32)
+            return self._mean_squares(residual)
 
-    def _errors_from_single_views(self, mixture: Mixture) -> np.ndarray:
-        """Return each view's mean squared error given one other view, averaged over the other views."""
-        spans = self.components.spans
-        centres = mixture.centres.astype(np.float32)
-        log_weights = np.log(mixture.weights).astype(np.float32)
-        errors = np.zeros(len(spans))
-        for given, span in enumerate(spans):
-            precision = inverse(mixture.within[span, span]).astype(np.float32)
-            information = centres[:, span] @ precision
-            offsets = 0.5 * np.sum(information * centres[:, span], axis=1)
-            logits = log_weights + self.scores[:, span] @ information.T - offsets
-            residual = self.scores - row_softmax(logits) @ centres
-            residual -= residual[:, span] @ precision @ mixture.within[span].astype(np.float32)
-            errors += [0 if view == given else self._mean_square(view, residual[:, s]) for view, s in enumerate(spans)]
-        return errors / (len(spans) - 1)
+        work = self.scores.size * len(centres)
+        from_others = from_one = self._mean_squares(np.hstack(concurrently(residual_given_others, spans, work)))
+        if len(spans) > 2:
+            by_given_view = np.array(concurrently(errors_given_only, spans, work))
+            from_one = np.mean(by_given_view, axis=0, where=~np.eye(len(spans), dtype=bool))
 
-    def _mean_square(self, view: int, residual: np.ndarray, outside_scale: float = 1.0) -> float:
-        """Return a view's squared error per observed entry.
+        # This is minus the gradient of the log density. Over the precision's diagonal, it is an entry's residual.
+        gradient = information - row_softmax(logits) @ centre_information
+        # That diagonal, in each view's own columns, is approximated by its mean.
+        n_columns, n_components = np.transpose([axes.shape for axes in self.components.axes])
+        n_outside = n_columns - n_components
+        outside = np.array([outside_variance(self.components, smoothing, view) for view in range(len(spans))])
+        outside_precision = n_outside / np.where(n_outside, outside, 1)
+        diagonal = (np.add.reduceat(np.diag(precision64), self._starts) + n_outside * outside_precision) / n_columns
+        return np.array([from_others, from_one, self._mean_squares(gradient, outside_precision) / diagonal**2])
 
-        `residual` is in the view's principal components. The residual outside them is the rows' own part there, times
-        `outside_scale`. Rows are weighted by the fraction of the view that they have.
+    def _mean_squares(self, residual: np.ndarray, outside_scale: np.ndarray | float = 1.0) -> np.ndarray:
+        """Return each view's squared error per observed entry.
+
+        `residual` is (held-out rows, all components). The residual outside the components is the rows' own part there,
+        times each view's `outside_scale`.
         """
-        per_row = np.sum(residual**2, axis=1) + outside_scale**2 * self.outside_squares[view]
-        observed = self.observed_fraction[view]
-        return observed @ per_row / max(observed @ observed, 1e-9) / len(self.components.axes[view])
+        per_row = np.add.reduceat(residual**2, self._starts, axis=1) + outside_scale**2 * self.outside_squares
+        return np.sum(self.row_weights * per_row, axis=0)
 
 
 def row_softmax(logits: np.ndarray) -> np.ndarray:
     """Apply softmax to each row. A floor keeps out subnormal numbers, which make matrix products many times slower."""
-    weights = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
-    return weights / weights.sum(axis=1, keepdims=True)
+    weights = logits - logits.max(axis=1, keepdims=True)
+    np.exp(np.maximum(weights, -30, out=weights), out=weights)
+    weights *= 1 / weights.sum(axis=1, keepdims=True)
+    return weights
 
 
 def combined_error(squared_errors: Sequence[np.ndarray], entries: float = 0.1) -> float:
@@ -264,20 +262,23 @@ class Search:
         """Choose the numbers of factors that are not given, and adjust the regularisation to them."""
 
         @functools.cache
-        def full_rank(s: Smoothing) -> list[tuple[Mixture, tuple[np.ndarray, ...]]]:
-            """Return each fold's mixture with its shared directions, whose leading ones serve any smaller rank."""
-            mixtures = [fold.mixture(s) for fold in self.folds]
-            return [
-                (mixture, shared_directions(fold.components, mixture, n_shared or RANKS[-1], s.shrinkage / 2))
-                for fold, mixture in zip(self.folds, mixtures, strict=True)
-            ]
+        def full_rank(fold: Fold, s: Smoothing) -> tuple[Mixture, tuple[np.ndarray, ...]]:
+            """Return a fold's mixture with its shared directions, whose leading ones serve any smaller rank."""
+            mixture = fold.mixture(s)
+            return mixture, shared_directions(fold.components, mixture, n_shared or RANKS[-1], s.shrinkage / 2)
+
+        @functools.cache
+        def factors(fold: Fold, s: Smoothing, shared: int) -> SharedFactors:
+            mixture, directions = full_rank(fold, s)
+            return shared_factors(fold.components, mixture, *(matrix[:, :shared] for matrix in directions))
 
         @functools.cache
         def errors(s: Smoothing, shared: int, private: int) -> list[Any]:
-            return [
-                self._errors(fold, _low_rank(fold, mixture, directions, s, shared, private), s)
-                for fold, (mixture, directions) in zip(self.folds, full_rank(s), strict=True)
-            ]
+            def of_fold(fold: Fold) -> Any:
+                mixture = _low_rank(fold, full_rank(fold, s)[0], factors(fold, s, shared), s, private)
+                return self._errors(fold, mixture, s)
+
+            return self._on_each_fold(of_fold)
 
         shared = n_shared or _smallest_rank(lambda rank: self._combined(errors(smoothing, rank, RANKS[-1])))
         # Private factors show mostly in how well a view's entries predict each other.
@@ -328,7 +329,11 @@ class Search:
 
     def _full_rank_errors(self, s: Smoothing) -> list[Any]:
         """Return each fold's errors with a covariance of full rank."""
-        return [self._errors(fold, fold.mixture(s), s) for fold in self.folds]
+        return self._on_each_fold(lambda fold: self._errors(fold, fold.mixture(s), s))
+
+    def _on_each_fold(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Apply a function that factorises a covariance to each fold."""
+        return concurrently(function, self.folds, work=len(self.folds[0].components.covariance) ** 3)
 
     def _fold(self, tables: Sequence[np.ndarray], held: np.ndarray) -> Any:
         """Make the `Fold` that holds out the masked rows."""
@@ -364,18 +369,14 @@ class Search:
         return np.nan if np.isnan(scores).all() else float(np.nanmean(scores))
 
 
-def _low_rank(
-    fold: Fold, mixture: Mixture, directions: tuple[np.ndarray, ...], s: Smoothing, n_shared: int, n_private: int
-) -> Mixture:
-    """Approximate a mixture by one with so many shared and private factors, and isotropic noise in each view."""
+def _low_rank(fold: Fold, mixture: Mixture, factors: SharedFactors, s: Smoothing, n_private: int) -> Mixture:
+    """Approximate a mixture by one with these shared factors, some private ones, and isotropic noise in each view."""
     components = fold.components
-    factors = shared_factors(components, mixture, *(matrix[:, :n_shared] for matrix in directions))
-    blocks = []
-    for view, residual in enumerate(factors.rest):
+    within = factors.loadings @ factors.within @ factors.loadings.T
+    for view, (span, spectrum) in enumerate(zip(components.spans, factors.spectra, strict=True)):
         outside = outside_variance(components, s, view)
-        private, noise = private_factors(residual, n_private, len(components.axes[view]), outside, s.shrinkage / 2)
-        blocks.append(private @ private.T + noise * np.eye(len(residual)))
-    within = factors.loadings @ factors.within @ factors.loadings.T + linalg.block_diag(*blocks)
+        private, noise = private_factors(spectrum, n_private, len(components.axes[view]), outside, s.shrinkage / 2)
+        within[span, span] += private @ private.T + noise * np.eye(len(private))
     return dataclasses.replace(mixture, centres=factors.centres @ factors.loadings.T, within=within)
 
 
@@ -391,7 +392,7 @@ def _smallest_rank(error: Callable[[int], float]) -> int:
 
 def _kurtosis(table: np.ndarray) -> np.ndarray:
     """Return the fourth moment of each standardised column."""
-    return np.mean(np.square(np.nan_to_num(table) ** 2), axis=0)
+    return np.mean(np.square(fill(table, 0) ** 2), axis=0)
 
 
 def _canonical_order(statistics: ArrayLike, grouping: Grouping) -> np.ndarray:
