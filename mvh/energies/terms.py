@@ -1,6 +1,7 @@
 """The terms that most energies are made of: a block's own energy, a coupling of two blocks, and bounded filters."""
 
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +21,9 @@ listener: contextvars.ContextVar[Callable[..., None] | None] = contextvars.Conte
 """While it is set, `announce` calls it. Initialisation sets it to learn which blocks each term is applied to."""
 
 
-_normal = quick_jit(jax.random.normal, static_argnums=1)
+@functools.partial(quick_jit, static_argnums=1)
+def _normal(key: Array, shape: tuple[int, ...], scale: float = 1.0) -> Array:
+    return scale * jax.random.normal(key, shape)
 
 
 def announce(term: nnx.Module, *values: Array) -> None:
@@ -161,7 +164,7 @@ class Coupling(nnx.Module):
     def __init__(self, first: Family, second: Family, *, rngs: nnx.Rngs, scale: float = 0.01) -> None:
         self.first = first
         self.second = second
-        self.weight = nnx.Param(scale * _normal(rngs.params(), (_width(first), _width(second))))
+        self.weight = nnx.Param(_normal(rngs.params(), (_width(first), _width(second)), scale))
         self.first_offset = nnx.Variable(jnp.zeros(first.shape))
         self.second_offset = nnx.Variable(jnp.zeros(second.shape))
         if first._has_field_bounds:

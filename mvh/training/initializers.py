@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mvh._compiling import quick_jit
 from mvh._encoded import Data, Encoded, Marginals
 from mvh.energies import terms
 from mvh.energies.base import Energy, State
 from mvh.energies.family_parameters import keep_fields_in_range, match_families
 from mvh.energies.terms import term_calls
 from mvh.families import Bernoulli
-from mvh.families.base import Natural
+from mvh.families.base import Family, Natural
 from mvh.inference.posterior import draws
 
 Quality = Literal["random", "warm", "fitted"]
@@ -231,11 +232,11 @@ class Initialization:
 def match_moments(energy: Energy, marginals: Marginals, n_rows: int) -> None:
     """Give each view's `Unary` the view's moments, and centre each `Coupling`. Other parameters are left alone."""
     offsets: dict[str, jax.Array] = {name: jnp.asarray(mean) for name, mean in marginals.means.items()}
-    for name, family in energy.hidden.items():
-        if family.n_values:
-            offsets[name] = family.mean(Natural(jnp.zeros(family.shape)))
+    calls = term_calls(energy)
+    coupled = {name for term, names in calls if isinstance(term, terms.Coupling) for name in names}
+    offsets |= {name: _resting_mean(f) for name, f in energy.hidden.items() if f.n_values and name in coupled}
     matched = set()
-    for term, names in term_calls(energy):
+    for term, names in calls:
         if isinstance(term, terms.Coupling):
             for offset, block in zip((term.first_offset, term.second_offset), names, strict=True):
                 if block in offsets:
@@ -245,10 +246,21 @@ def match_moments(energy: Energy, marginals: Marginals, n_rows: int) -> None:
             family = energy.visible[block]
             mean = offsets[block]
             if family.discrete:  # A pseudo-count of half a row keeps a value that was never seen possible.
-                mean = (n_rows * mean + 0.5 * family.mean(Natural(jnp.zeros(family.shape)))) / (n_rows + 0.5)
+                mean = _with_pseudo_count(family, mean, float(n_rows))
             term._start(family.match(mean, jnp.asarray(marginals.variances[block])))
             matched.add(block)
     match_families(energy, marginals.means, marginals.variances)
+
+
+@functools.partial(quick_jit, static_argnums=0)
+def _resting_mean(family: Family) -> jax.Array:
+    """The mean of discrete units under no field."""
+    return family.mean(Natural(jnp.zeros(family.shape)))
+
+
+@functools.partial(quick_jit, static_argnums=0)
+def _with_pseudo_count(family: Family, mean: jax.Array, n_rows: float) -> jax.Array:
+    return (n_rows * mean + 0.5 * _resting_mean(family)) / (n_rows + 0.5)
 
 
 def make_sparse(energy: Energy, seed: int) -> None:

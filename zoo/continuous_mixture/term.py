@@ -22,7 +22,7 @@ from jax.scipy.special import ndtri
 from scipy.stats import qmc
 
 from mvh import Family, Gaussian, Ordinal
-from mvh.extend import Mixture, positive_integer
+from mvh.extend import Mixture, positive_integer, quick_jit
 
 FEW_COLUMNS = 32
 """A table with more columns than this gets a larger network and more points."""
@@ -173,7 +173,7 @@ def _level_shapes(family: Ordinal, bias: Array) -> Array:
     return jnp.stack([scores, *(_MINOR * shape for shape in minor)], axis=-2)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(quick_jit, static_argnums=1)
 def _normal_draws(key: Array, shapes: tuple[tuple[int, int], ...]) -> list[Array]:
     """Matrices of standard normals. They are cut from one draw, since every draw is slow to compile."""
     ends = np.cumsum([math.prod(shape) for shape in shapes])
