@@ -36,7 +36,7 @@ from mvh.inference.fixed_totals import allow_missing_counts, cap_totals, restore
 from mvh.inference.gaussian_mixture import Masks
 from mvh.inference.placement import row_sharding
 from mvh.inference.plan import ModelGraph, gibbs_plan, graph_of, mean_field_holds, posterior_plan, solves_exactly
-from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, map_rows, missing_units
+from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, is_small, map_rows, missing_units
 from mvh.inference.solver import Solver, initialize_chain, solve_rows, with_hidden
 from mvh.inference.stacked import StackedEnergy
 from mvh.inference.variational import FactorPosterior, linear_factors_of
@@ -419,10 +419,13 @@ class EnergyPosterior:
 
         def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: np.ndarray | None) -> tuple:
             own = job(chunk.context)
-            run = with_effort(_run, _STATIC_ARGUMENTS, quick=own.quick)
+            quick = own.quick and is_small(data, 0 if chunk.shared else dense)
+            run = with_effort(_run, _STATIC_ARGUMENTS, quick=quick)
             found = run(own, chunk.context, self.energy, values, free, extra, self.seed, len(chunk.rows))
             return tuple({k: x[k] for k in names if k in x} if isinstance(x, dict) else x for x in found)
 
+        graph = graph_of(self.energy)
+        dense = sum(graph.blocks[name].size for name in posterior_plan(graph).dense)
         views = self.energy.visible
         fill = {name: self.fill[name] for name in inputs_of(self.energy) | views}
         return map_rows(
@@ -518,7 +521,7 @@ class _Job(NamedTuple):
     function: Callable[..., tuple]
     settings: tuple
     quick: bool = False
-    """Whether to compile it with little optimisation, which suits a closed form: that is mostly linear algebra."""
+    """Whether to compile it with little optimisation for a small table. That suits a job that takes few passes."""
 
 
 _STATIC_ARGUMENTS = (0, 1)

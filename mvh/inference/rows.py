@@ -100,6 +100,19 @@ def group_rows(
         yield RowGroup(np.concatenate(rare), _chunk_size(width * (1 + dense), max_rows), frozenset(), context)
 
 
+def is_small(data: Rows, dense: int = 0) -> bool:
+    """Whether optimising a closed form's program would take longer than it saved on these rows.
+
+    The parts into which an estimator cuts a large table are not small, apart from its last.
+
+    Args:
+        data: block -> (rows, *shape).
+        dense: the number of units that are factorised anew for each row, if any.
+    """
+    rows = n_rows(data)
+    return rows < 4096 and sum(x.size for x in data.values()) < 2**20 and rows * dense**2 < 2**24
+
+
 @one_blas_thread()
 def scan_rows(
     step: Callable[[Carry, RowGroup, Rows, Rows, Any], tuple[Carry, Any]],

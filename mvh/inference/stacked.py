@@ -30,7 +30,16 @@ from mvh.families.base import Natural, extra_of
 from mvh.inference.gaussian_mixture import Masks
 from mvh.inference.placement import row_sharding
 from mvh.inference.plan import InferencePlan, graph_of, mean_field_holds, posterior_plan
-from mvh.inference.rows import MAX_CHUNK_ROWS, RowGroup, Rows, group_rows, is_all_or_nothing, map_rows, missing_units
+from mvh.inference.rows import (
+    MAX_CHUNK_ROWS,
+    RowGroup,
+    Rows,
+    group_rows,
+    is_all_or_nothing,
+    is_small,
+    map_rows,
+    missing_units,
+)
 from mvh.inference.solver import Solver, initialize_chain, vmap_masks, with_hidden
 
 Value = TypeVar("Value")
@@ -391,9 +400,11 @@ def _map(
     """Run `job(stack, all_or_nothing, *settings)` on every row. Only a job that `samples` is told `all_or_nothing`."""
     # In closed form, a layer's work is mostly linear algebra, which gains little from the compiler's optimisation.
     is_closed_form = not any(posterior_plan(graph_of(layer.energy)).rest for layer in stack.parts)
-    run = with_effort(_run, _STATIC_ARGUMENTS, quick=is_closed_form and job in (_mean_field_means, _upper_draw))
+    is_brief = is_closed_form and job in (_mean_field_means, _upper_draw)
+    dense = _most_dense_units(stack)
 
     def of_chunk(chunk: RowGroup, values: Rows, free: Rows, extra: Any) -> Any:
+        run = with_effort(_run, _STATIC_ARGUMENTS, quick=is_brief and is_small(data, 0 if chunk.shared else dense))
         return run(job, chunk.context, settings, stack, values, free, extra)
 
     # Each layer fills its own views, so the value that stands in for their NaN here is never read as data.
@@ -404,12 +415,18 @@ def _map(
     )
 
 
+def _most_dense_units(stack: StackedEnergy) -> int:
+    """The most units that one layer factorises together."""
+    graphs = (graph_of(layer.energy) for layer in stack.parts)
+    return max(sum(graph.blocks[name].size for name in posterior_plan(graph).dense) for graph in graphs)
+
+
 def _groups(stack: StackedEnergy, data: Rows, samples: bool) -> Iterator[RowGroup]:
     """Group the rows by `all_or_nothing`, which is each group's context, and then by their masks."""
     graphs = [graph_of(layer.energy) for layer in stack.parts]
     width = sum(family.size for graph in graphs for family in graph.blocks.values())
     width += sum(family.size for family in stack.inputs.values())
-    dense = max(sum(graph.blocks[name].size for name in posterior_plan(graph).dense) for graph in graphs)
+    dense = _most_dense_units(stack)
 
     missing = {name: missing_units(family, data[name]) for name, family in stack.visible.items()}
     linked = [link.view for layer in stack.parts if layer.level == 0 for link in layer.links]
