@@ -1,8 +1,9 @@
 """How time and memory grow with the rows and the columns, for memory-mapped and for sparse data.
 
 Each case runs in a new process: `fit`, then `transform`, `predict` and `score_samples` on all the rows. Each of the
-last three first runs on a few rows. So does the RBM's fit, of one epoch, so that its figures are free of compilation.
+last three first runs on fewer rows. So does the RBM's fit, of one epoch, so that its figures are free of compilation.
 The default harmonium takes its sizes from the data, so its fit includes compilation, with no cache.
+The baselines are only timed, for a fit and one prediction.
 
 Memory is the peak of the process's anonymous resident pages during the call, sampled every 5 ms, less what it held with
 the data loaded before the fit, and less the call's result. Pages of a mapped file are not anonymous: they are the
@@ -37,7 +38,11 @@ MODELS: dict[str, Callable[[int], Any]] = {
     "rbm": lambda seed: zoo.RBM(12, trainer=mvh.CD(), epochs=1, optimizer="adam", random_state=seed),
     "multi-view-harmonium": lambda seed: zoo.MultiViewHarmonium(random_state=seed),
 }
+BASELINES = "RidgeBaseline", "NeighborsBaseline", "KernelRidgeBaseline", "CCA", "LinearGaussian"
+BASELINE_SIZES = [(100_000, 50), (1500, 20_000)]
 FACTORS, PREDICTED_COLUMNS = 5, 10
+WARM_UP_ROWS = 4200
+"""More than a whole part of a table, so that the programs for both large and small parts get compiled."""
 STATUS = Path("/proc/self/status")
 
 
@@ -106,7 +111,7 @@ def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[s
     with warnings.catch_warnings(record=True) as caught:
         for name, call in calls.items():
             if name != "fit":
-                call(views[:64])
+                call(views[:WARM_UP_ROWS])
                 settled_mib()
             wall, processor = time.perf_counter(), time.process_time()
             with watching_memory() as peak:
@@ -120,6 +125,13 @@ def measure(model_name: str, kind: str, folder: Path, seed: int) -> tuple[dict[s
     if isinstance(model, mvh.EnergyModel):
         figures["hidden_units"] = sum(family.size for family in model.energy_.hidden.values())
     return figures, [str(warning.message) for warning in caught]
+
+
+def baseline_seconds(model: Any, folder: Path) -> dict[str, float]:
+    """The time of a fit to rows in memory, and of a prediction for 100 of them."""
+    views, start = {name: np.load(folder / f"{name}.npy") for name in "xy"}, time.perf_counter()
+    model.fit(views).predict({"x": views["x"][:100]}, "y")
+    return {"wall seconds": time.perf_counter() - start}
 
 
 def set_cache(folder: Path | None) -> None:
@@ -139,6 +151,8 @@ def main(argv: list[str] | None = None) -> None:
     def case(model: str, kind: str, folder: Path, size: tuple[int, int], seed: int) -> common.Outcome:
         if not any(folder.iterdir()):
             write_data(folder, *size, seed)
+        if model not in MODELS:
+            return baseline_seconds(getattr(zoo, model)(random_state=seed), folder)
         cache = results.file("", cache="compiled") if model == "rbm" else None  # It only shortens the unmeasured runs.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_cache, (cache,)) as process:
             figures, doubts = process.submit(measure, model, kind, folder, seed).result()
@@ -149,11 +163,13 @@ def main(argv: list[str] | None = None) -> None:
     for seed in args.seeds:
         for rows, columns in QUICK_SIZES if args.quick else TALL + WIDE:
             with tempfile.TemporaryDirectory(dir=results.out) as folder:
-                for model in MODELS:
-                    usual = "sparse" if (rows, columns) in WIDE else "memmap"
-                    for kind in ("memmap", "sparse") if args.all or model == "rbm" else (usual,):
-                        run = functools.partial(case, model, kind, Path(folder), (rows, columns), seed)
-                        results.run(run, model=model, data=kind, rows=rows, columns=columns, seed=seed)
+                usual = "sparse" if (rows, columns) in WIDE else "memmap"
+                cases = [(model, kind) for model in MODELS for kind in ("memmap", "sparse")]
+                cases = [(model, kind) for model, kind in cases if args.all or model == "rbm" or kind == usual]
+                cases += [(name, "dense") for name in BASELINES if (rows, columns) in BASELINE_SIZES]
+                for model, kind in cases:
+                    run = functools.partial(case, model, kind, Path(folder), (rows, columns), seed)
+                    results.run(run, model=model, data=kind, rows=rows, columns=columns, seed=seed)
     print(results.summary("model", "data", "rows", "columns"))
 
 

@@ -1,15 +1,17 @@
-"""Each of the four variants, with no settings, on a task that suits it and beside the baselines.
+"""Each of five more models, with no settings, on a task that suits it and beside the baselines.
 
   tags    MultimodalDBM ranks the tags of a Corel5k photo, on the split of annotation.py
   moves   GatedHarmonium says how a digit moved between two pictures
   gaps    SpikeSlabHarmonium fills gaps in Corel5k's colour autocorrelograms
   digits  ConvolutionalHarmonium reads mfeat's 16 x 15 pictures, on the split of benchmark.py
+  wings   MultiWingHarmonium predicts mfeat's pix and fou from each other, on that split
 
 Choose among them with --only. docs/explanation/results.md has the figures.
 """
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,11 +87,27 @@ def digits(args: argparse.Namespace) -> Task:
     return Task(*benchmark.quarter(views, 3), accuracy, "digit")
 
 
+def wings(args: argparse.Namespace) -> Task:
+    """The error is in training deviations, and is the mean of the two directions."""
+    if args.quick:
+        views = benchmark.factor_data(80, {"pix": 4, "fou": 3}, np.ones(2), 0)
+    else:
+        with np.load(common.find_data(args, "mfeat.npz")) as file:
+            views = {name: file[name] for name in ("pix", "fou")}
+
+    def measure(model: Any, test: Any) -> common.Outcome:
+        errors = [model.predict({a: test[a]}, b) - test[b] for a, b in itertools.permutations(test)]
+        return {"rmse": np.mean(list(map(benchmark.rmse, errors)))}
+
+    return Task(*benchmark.standardised(*benchmark.quarter(views, 3)), measure)
+
+
 MODELS = {
     tags: (zoo.MultimodalDBM(), *PER_TASK),
     moves: (zoo.GatedHarmonium(), *PER_TASK),
     gaps: (zoo.SpikeSlabHarmonium(), zoo.MeanBaseline(), zoo.LinearGaussian(), zoo.NeighborsBaseline()),
     digits: (zoo.ConvolutionalHarmonium(), *PER_TASK),
+    wings: (zoo.MultiWingHarmonium(), *PER_TASK),
 }
 
 

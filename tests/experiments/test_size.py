@@ -41,3 +41,10 @@ def test_both_kinds_of_data_hold_the_same_numbers(size, tmp_path, monkeypatch):
     assert len(table) == 13 and np.isfinite(table).all(axis=None)
     assert table.loc["score", "sparse"] == pytest.approx(table.loc["score", "memmap"]) and table.loc["score"].min() > 0
     assert not list(tmp_path.rglob("*.np[yz]"))
+
+
+def test_baselines_are_timed_on_the_same_data(size, tmp_path, monkeypatch):
+    monkeypatch.setattr(size, "BASELINE_SIZES", size.QUICK_SIZES)
+    size.main(["--quick", "--only", "^RidgeBaseline", "--out", str(tmp_path)])
+    table = pd.read_csv(tmp_path / "results.csv")
+    assert table[["model", "data", "metric"]].to_numpy().tolist() == [["RidgeBaseline", "dense", "wall seconds"]]
