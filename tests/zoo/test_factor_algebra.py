@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, special, stats
+from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
 import mvh
@@ -81,9 +82,9 @@ def test_a_folds_errors_are_those_of_conditioning_its_mixture(neighbours):
     assert_allclose(fold.squared_errors(mixture, smoothing)[:2], [from_others, from_one], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("shape", "most"), [((40, 12), 256), ((12, 40), 256), ((60, 50), 4)])
+@pytest.mark.parametrize(("shape", "most"), [((40, 12), 256), ((12, 40), 256), ((60, 50), 4), ((50, 60), 4)])
 def test_principal_components_on_the_device_are_those_of_the_svd(shape, most, monkeypatch):
-    """With at most four components, the last table is large enough for the randomised method."""
+    """With at most four components, the last two tables are large enough for the randomised method."""
     rng = np.random.default_rng(0)
     table = rng.normal(size=(shape[0], 4)) * [9, 7, 5, 3] @ rng.normal(size=(4, shape[1])) + rng.normal(size=shape)
     table -= table.mean(axis=0)
@@ -95,6 +96,13 @@ def test_principal_components_on_the_device_are_those_of_the_svd(shape, most, mo
     assert_allclose(np.abs(rows[:4] @ axes[:, :4]), np.eye(4), atol=1e-3)
     assert_allclose(found.covariance, np.diag(values[:most] ** 2) / len(table), rtol=1e-4, atol=0.01)
     assert_allclose(found.residual_variance, np.sum(values[most:] ** 2) / len(table), atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(60, 50), (50, 60)])
+def test_randomised_axes_are_scikit_learns_even_in_noise(shape):
+    table = np.random.default_rng(0).normal(size=shape)
+    expected = randomized_svd(table, 5, n_iter=3, random_state=0)[2]
+    assert_allclose(np.abs(expected @ components._randomised_axes(table.astype(np.float32), 5)), np.eye(5), atol=1e-3)
 
 
 def test_threads_follow_the_openmp_limit_and_dont_nest():

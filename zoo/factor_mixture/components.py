@@ -122,16 +122,25 @@ def _axes_and_scores(table: np.ndarray, count: int) -> tuple[np.ndarray, np.ndar
 @functools.partial(quick_jit, static_argnums=1)
 @jax.default_matmul_precision("highest")
 def _analyse_on_device(table: Any, count: int) -> tuple[Any, Any]:
-    if min(table.shape) <= 6 * MAX_COMPONENTS:
-        axes = _leading_axes(jnp, table, count)
-        return axes, table @ axes
-    # Randomised subspace iteration (Halko, Martinsson and Tropp 2011) costs less than either Gram matrix.
-    basis = jax.random.normal(jax.random.key(0), (table.shape[1], count + _OVERSAMPLING), table.dtype)
-    for _ in range(1 + _POWER_ITERATIONS):
-        basis = jnp.linalg.qr(table.T @ jnp.linalg.qr(table @ basis)[0])[0]
-    scores = table @ basis
-    rotation = _leading_axes(jnp, scores, count)
-    return basis @ rotation, scores @ rotation
+    is_large = min(table.shape) > 6 * MAX_COMPONENTS
+    axes = _randomised_axes(table, count) if is_large else _leading_axes(jnp, table, count)
+    return axes, table @ axes
+
+
+def _randomised_axes(table: Any, count: int) -> Any:
+    """Find principal axes by subspace iteration (Halko, Martinsson and Tropp 2011), without either Gram matrix.
+
+    The random directions are those of scikit-learn's `randomized_svd`. A fit that resumes from a checkpoint repeats
+    its choice of sizes, so other directions could leave an old checkpoint with sizes that no longer match.
+    """
+    is_wide = table.shape[0] < table.shape[1]
+    tall = table.T if is_wide else table
+    directions = np.random.RandomState(0).normal(size=(tall.shape[1], count + _OVERSAMPLING))
+    basis = jnp.linalg.qr(tall @ directions.astype(table.dtype))[0]
+    for _ in range(_POWER_ITERATIONS):
+        basis = jnp.linalg.qr(tall @ jnp.linalg.qr(tall.T @ basis)[0])[0]
+    reduced = basis.T @ tall
+    return basis @ _leading_axes(jnp, reduced.T, count) if is_wide else _leading_axes(jnp, reduced, count)
 
 
 def _leading_axes(xp: Any, table: Any, count: int) -> Any:

@@ -1,6 +1,7 @@
 """The initialiser of a `FactorMixture` term: a regularised estimate of a mixture of factor analysers.
 
-It is computed on the host with NumPy. For most data it is the final fit, and no gradient steps follow.
+Large views are reduced to principal components on JAX's device, and the rest is computed on the host with NumPy. For
+most data it is the final fit, and no gradient steps follow.
 """
 
 import dataclasses
