@@ -43,7 +43,7 @@ def quick_jit(function: Function, static_argnums: int | tuple[int, ...] = ()) ->
     return cast(Function, run)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def with_effort(program: Any, static_argnums: int | tuple[int, ...], *, quick: bool) -> Any:
     """A jitted function that compiles quickly, or else runs quickly. It can't be called inside another.
 

@@ -7,6 +7,7 @@ don't depend on the number of threads.
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -18,6 +19,8 @@ Result = TypeVar("Result")
 
 _LEAST_WORK = 5e6
 """With fewer multiplications in a piece, the threads would spend their time waiting for the interpreter."""
+_MAX_THREADS = 5
+"""One for each fold of a cross-validation. Every thread holds the temporaries of its own piece."""
 _THREAD_NAME = "mvh-worker"
 
 
@@ -30,10 +33,11 @@ def concurrently(function: Callable[[Item], Result], items: Sequence[Item], work
         work: about how many multiplications one item takes.
     """
     is_nested = threading.current_thread().name.startswith(_THREAD_NAME)
-    n_threads = 1 if is_nested or work < _LEAST_WORK else min(len(items), _most_threads())
+    n_threads = 1 if is_nested or work < _LEAST_WORK else min(len(items), _MAX_THREADS, _most_threads())
     if n_threads <= 1:
         return list(map(function, items))
-    with ThreadPoolExecutor(n_threads, _THREAD_NAME) as pool:
+    # scikit-learn changes the warning filters while it checks an array, and threads may restore them out of turn.
+    with warnings.catch_warnings(), ThreadPoolExecutor(n_threads, _THREAD_NAME) as pool:
         return list(pool.map(function, items))
 
 
