@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from mvh.energies.base import Blocks, Energy, State, inputs_of, require_known
 from mvh.energies.family_parameters import with_learned
+from mvh.energies.flat_jaxpr import summands, without_dead_code
 from mvh.energies.sampled import Sampler, sampler_of
 from mvh.energies.structure import Structure, analyse
 from mvh.energies.tracing import FlatJaxpr, Step, run, trace
@@ -41,9 +42,10 @@ class BoundEnergy:
         bind: makes `function` for fixed inputs, if there is a cheaper way than to add them to every state.
         sampler: the user's kernels, which replace the derived ones in every sweep.
         compact: a one-hot unit, and a cheaper `function` that is right only at its classes. See `at_classes`.
+        selects_terms: whether `function` takes a second argument, the blocks for `involving`.
     """
 
-    function: Callable[[State], Array]
+    function: Callable[..., Array]
     visible: Blocks
     hidden: Blocks
     structure: Structure
@@ -51,6 +53,7 @@ class BoundEnergy:
     bind: Callable[[State], Callable[[State], Array]] | None = None
     sampler: Sampler = dataclasses.field(default_factory=dict)
     compact: tuple[str, Callable[[State], Array]] | None = None
+    selects_terms: bool = False
 
     @property
     def blocks(self) -> Blocks:
@@ -62,7 +65,15 @@ class BoundEnergy:
 
     def with_function(self, function: Callable[[State], Array]) -> "BoundEnergy":
         """The same blocks with another energy function. The caller must know that `structure` still holds for it."""
-        return dataclasses.replace(self, function=function, bind=None, compact=None)
+        return dataclasses.replace(self, function=function, bind=None, compact=None, selects_terms=False)
+
+    def involving(self, names: Collection[str], state: State) -> Array:
+        """The energy, up to terms of its sum that none of these blocks enters.
+
+        Its derivatives in those blocks are the energy's. Without it, tracing a sweep would take time in proportion to
+        the number of blocks times the number of terms.
+        """
+        return self.function(state, names) if self.selects_terms else self.function(state)
 
     def at_classes(self, names: Collection[str]) -> "BoundEnergy":
         """The cheapest form of the energy, if these blocks will hold only their own values and not be differentiated.
@@ -104,7 +115,7 @@ class BoundEnergy:
         form = self.structure.form[name]
         if form.kind != "independent":
             raise ValueError(f"The units of {name!r} have no independent closed form: {form.reason}.")
-        natural = family._natural_from_gradient(jax.grad(lambda x: -self({**state, name: x})))
+        natural = family._natural_from_gradient(jax.grad(lambda x: -self.involving([name], {**state, name: x})))
         return family._condition_on(natural, state[name]) if name in state else natural
 
     def naturals(self, names: Sequence[str], state: Mapping[str, Array]) -> dict[str, Natural]:
@@ -119,7 +130,7 @@ class BoundEnergy:
             family = self.blocks[name]
             point[name] = family._gradient_point()
             tangent[name] = jnp.full(family.shape, -float(family.quadratic))
-        gradient = jax.grad(lambda values: -self({**state, **values}))
+        gradient = jax.grad(lambda values: -self.involving(joint, {**state, **values}))
         if any(self.blocks[name].quadratic for name in joint):
             fields, precisions = jax.jvp(gradient, (point,), (tangent,))
         else:
@@ -150,7 +161,7 @@ class BoundEnergy:
         def gradient(flat: Array) -> Array:
             parts = zip(names, families, jnp.split(flat, ends[:-1]), strict=True)
             point = {name: part.reshape(family.shape) for name, family, part in parts}
-            gradients = jax.grad(lambda point: self({**state, **point}))(point)
+            gradients = jax.grad(lambda point: self.involving(names, {**state, **point}))(point)
             return jnp.concatenate([gradients[name].ravel() for name in names])
 
         at_zero, hessian_product = jax.linearize(gradient, jnp.zeros(ends[-1]))
@@ -173,19 +184,30 @@ def bind(energy: Energy) -> BoundEnergy:
     parameters = dict(zip(program.leaves, jax.tree.leaves(energy), strict=True))
     fixed = run(parameter_steps, program.constants | parameters)
 
-    def evaluate(known: dict[int, Any], state: State) -> Array:
-        return jnp.asarray(run(state_steps, known | _slot_values(program, blocks, state))[program.output])
+    terms = summands(program)
 
-    def bind_inputs(inputs: State) -> Callable[[State], Array]:
+    def evaluate(known: dict[int, Any], state: State, names: Collection[str] | None = None) -> Array:
+        values = known | _slot_values(program, blocks, state)
+        if names is None:
+            return jnp.asarray(run(state_steps, values)[program.output])
+        varying = {program.slots[name] for name in names}
+        varying.update(slot for step in _split_by_dependence(state_steps, varying)[1] for slot in step.outputs)
+        chosen = {slot: count for slot, count in terms.items() if slot in varying}
+        values = run(without_dead_code(state_steps, *chosen), values)
+        return sum((count * values[slot] for slot, count in chosen.items()), jnp.zeros(()))
+
+    def bind_inputs(inputs: State) -> Callable[..., Array]:
         return functools.partial(evaluate, run(input_steps, fixed | _slot_values(program, program.inputs, inputs)))
 
-    def function(state: State) -> Array:
-        return bind_inputs(state)(state)
+    def function(state: State, names: Collection[str] | None = None) -> Array:
+        return bind_inputs(state)(state, names)
 
     visible, hidden = with_learned(energy, program.visible), with_learned(energy, program.hidden)
     compact = (program.linearised[-1], _sharing(program.compact, fixed)) if program.compact else None
     sampler = sampler_of(energy)
-    return BoundEnergy(function, visible, hidden, analyse(program), program.inputs, bind_inputs, sampler, compact)
+    return BoundEnergy(
+        function, visible, hidden, analyse(program), program.inputs, bind_inputs, sampler, compact, selects_terms=True
+    )
 
 
 def _sharing(program: FlatJaxpr, fixed: dict[int, Any]) -> Callable[[State], Array]:

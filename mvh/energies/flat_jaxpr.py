@@ -13,6 +13,7 @@ from mvh.energies.base import Blocks, State
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 """Primitives that only wrap a function, and the parameter that holds it."""
+_SIGNS = {jax.lax.add_p: (1, 1), jax.lax.sub_p: (1, -1), jax.lax.neg_p: (-1,)}
 
 
 class Step(NamedTuple):
@@ -182,3 +183,14 @@ def without_dead_code(steps: Sequence[Step], *outputs: int) -> tuple[Step, ...]:
             live.update(step.inputs)
             kept.append(step)
     return tuple(reversed(kept))
+
+
+def summands(program: FlatJaxpr) -> dict[int, int]:
+    """The energy as a sum: the slot of each scalar term -> how often it is added, less how often it is subtracted."""
+    counts = {program.output: 1}
+    for step in reversed(program.steps):
+        if step.primitive in _SIGNS and step.outputs[0] in counts:
+            count = counts.pop(step.outputs[0])
+            for slot, sign in zip(step.inputs, _SIGNS[step.primitive], strict=True):
+                counts[slot] = counts.get(slot, 0) + sign * count
+    return counts
