@@ -31,14 +31,19 @@ def number(value: float, digits: int) -> str:
     return re.sub(r"^(-?)0\.", r"\1.", text) if digits >= 3 else text
 
 
+def is_among(column: pd.Series, wanted: str | list[str]) -> pd.Series:
+    """Which entries have the wanted value, or one of a list of them."""
+    return column.isin(wanted if isinstance(wanted, list) else [wanted])
+
+
 def cell(rows: pd.DataFrame, wanted: dict[str, Any]) -> str:
     """The median of the rows that have the wanted values; empty if there are none. A list allows several values."""
     if "text" in wanted:
         return wanted["text"]
     for key, value in wanted.items():
         if key not in (*FORMAT_KEYS, "metric"):
-            rows = rows[rows[key].isin(value if isinstance(value, list) else [value])]
-    values, digits = rows.loc[rows["metric"] == wanted["metric"], "value"], wanted.get("digits", 3)
+            rows = rows[is_among(rows[key], value)]
+    values, digits = rows.loc[is_among(rows["metric"], wanted["metric"]), "value"], wanted.get("digits", 3)
     if values.empty:
         return "diverges" if (rows["metric"] == "diverged").any() else ""
     middle, least, most = (number(x, digits) for x in values.agg([wanted.get("summary", "median"), "min", "max"]))
