@@ -165,5 +165,5 @@ def test_the_experiment_sets_its_tasks(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
     importlib.import_module("variants").main(["--quick", "--out", str(tmp_path), "--only", "Mean| Ridge"])
     values = pd.read_csv(tmp_path / "results.csv").set_index(["task", "model"])["value"]
-    assert len(values) == 7 and np.isfinite(values).all()
+    assert len(values) == 9 and np.isfinite(values).all()
     assert values["digits", "RidgeBaseline"] > 0.7 and values["moves", "RidgeBaseline"] < 0.2  # A move isn't linear.
