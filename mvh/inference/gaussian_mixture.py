@@ -25,7 +25,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from mvh.energies.base import State
 from mvh.energies.binding import BoundEnergy
@@ -34,6 +33,7 @@ from mvh.energies.one_hot import is_one_class
 from mvh.families import Categorical
 from mvh.families.base import Family, Natural, extra_of, n_states, states
 from mvh.families.multinomial import MAX_LOG_ODDS, PartlyObservedMultinomial
+from mvh.inference.cholesky import inverse_cholesky
 from mvh.inference.plan import InferencePlan, self_interacting_blocks
 
 LOG_2PI = math.log(2 * math.pi)
@@ -597,10 +597,8 @@ def covariance_factor(precision: Array, free: Array) -> tuple[Array, Array]:
         R, such that their covariance is R'R; and the log of the integral of the quadratic term over them. Both are NaN
         if that is infinite.
     """
-    identity = jnp.eye(len(free))
-    lower = jnp.linalg.cholesky(jnp.where(free & free[:, None], precision, identity))
-    factor = solve_triangular(lower, jnp.broadcast_to(identity, lower.shape), lower=True) * free
-    return factor, 0.5 * LOG_2PI * free.sum() - jnp.log(jnp.diagonal(lower, axis1=-2, axis2=-1)).sum(axis=-1)
+    factor = inverse_cholesky(jnp.where(free & free[:, None], precision, jnp.eye(len(free))))
+    return factor * free, 0.5 * LOG_2PI * free.sum() + jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(axis=-1)
 
 
 def _at_each_state(linear: Array, flat_states: Array | None) -> Array:

@@ -122,7 +122,7 @@ def test_rows_share_a_factorisation_that_the_inputs_leave_alone():
         text = posterior._run.trace(
             posterior._Job(posterior._exact_moments, (1, ())), frozenset(), energy, values, free, None, 0
         ).jaxpr.pretty_print()
-        return next(line for line in text.splitlines() if "= cholesky" in line)
+        return next(line for line in text.splitlines() if "= custom_jvp_call" in line)
 
     assert "[3,1,1]" in factorised(Spread()) and "[1,1]" in factorised(Spread(varying=False))
 
