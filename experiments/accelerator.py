@@ -2,7 +2,7 @@
 
 Each model is fitted on both. The device's model is then loaded on the CPU, so that the two backends also answer from
 the same parameters. On a machine without an accelerator both are the CPU. Last, training steps and Gibbs sweeps are
-timed as in speed.py, beside the rivals that run on the same device. docs/how-to/devices.md has the results.
+timed as in speed.py, beside the rivals that run on the same device. docs/how-to/devices.md says what has been run.
 """
 
 import functools
@@ -50,10 +50,10 @@ def models() -> dict[str, Any]:
 
 
 def generated(rows: int, seed: int) -> dict[str, np.ndarray]:
-    """A small image, some numbers and a class, which all follow from four factors."""
+    """A small image, some numbers and a class, which all follow from four factors. GroupNMF needs them positive."""
     rng = np.random.default_rng(seed)
     factors = rng.normal(size=(rows, 4))
-    image, numbers = (10 + factors @ rng.normal(size=(4, n)) + 0.3 * rng.normal(size=(rows, n)) for n in (16, 12))
+    image, numbers = (30 + factors @ rng.normal(size=(4, n)) + 0.3 * rng.normal(size=(rows, n)) for n in (16, 12))
     kind = np.array(["a", "b", "c"])[(factors[:, :3] + 0.5 * rng.gumbel(size=(rows, 3))).argmax(axis=1)]
     return {"image": image.reshape(rows, 4, 4), "numbers": numbers, "kind": kind}
 

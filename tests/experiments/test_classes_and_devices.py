@@ -43,3 +43,9 @@ def test_compilation_is_part_of_the_wait(monkeypatch, tmp_path):
 def test_depth_is_measured_as_shares_of_variance(monkeypatch, tmp_path):
     found = quick_run("depth", monkeypatch, tmp_path, "--only", "smallNORB")
     assert len(found) == 4 and found.max() <= 1 and found["view, by kernel ridge"] > 0
+
+
+def test_the_accelerators_data_suits_a_non_negative_model(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
+    generated = importlib.import_module("accelerator").generated
+    assert min(generated(700, seed)[name].min() for seed in range(20) for name in ("image", "numbers")) > 0
